@@ -1,0 +1,1 @@
+"""Fusewright beside its peers. See docs/performance.md for the method."""

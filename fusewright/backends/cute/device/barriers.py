@@ -1,0 +1,92 @@
+"""Barriers in shared memory, and the ring of stages between a loader and the MMAs."""
+
+from __future__ import annotations
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from fusewright.backends.cute.device.control import Value, Variable, loop, select, split, when
+from fusewright.backends.cute.device.memory import SharedMemory
+
+
+class Barriers:
+    """An array of mbarriers."""
+
+    def __init__(self, address: Value) -> None:
+        self.first = cute.make_ptr(Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
+
+    def __getitem__(self, index: Value) -> cute.Pointer:
+        return self.first + index
+
+    def initialise(self, count: int, arrivals: int) -> None:
+        """One warp calls this. Others may use the barriers after synchronising with it."""
+        with cute.arch.elect_one():
+            for index in range(count):
+                cute.arch.mbarrier_init(self[index], arrivals)
+        cute.arch.mbarrier_init_fence()
+
+    def expect(self, index: Value, length: int) -> None:
+        """Arrive for a warp that is about to request `length` bytes."""
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(self[index], length)
+
+
+class Cursor:
+    """One role's place in the ring. It counts two laps, as barriers tell only odd laps from even."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages = stages
+        self._position = Variable(Int32(0))
+
+    def peek(self) -> tuple[Value, Value]:
+        """The stage, and the parity of the lap."""
+        position = self._position.get()
+        odd = position >= self.stages
+        return select(odd, position - self.stages, position), select(odd, 1, 0)
+
+    def advance(self) -> None:
+        position = self._position.get() + 1
+        self._position.set(select(position == 2 * self.stages, 0, position))
+
+    def skip(self, count: Value) -> None:
+        self._position.set(split(self._position.get() + count, 2 * self.stages)[1])
+
+
+class Ring:
+    """A stage is full when its bytes have landed, and empty when the whole cluster has read it.
+
+    It takes the whole cluster because a multicast load writes to that stage of every block.
+    """
+
+    def __init__(self, shared: SharedMemory, stages: int, blocks: int) -> None:
+        self.stages, self.blocks = stages, blocks
+        self.full = Barriers(shared.take(8 * stages))
+        self.empty = Barriers(shared.take(8 * stages))
+
+    def initialise(self, reading_warps: int) -> None:
+        self.full.initialise(self.stages, 1)
+        self.empty.initialise(self.stages, reading_warps * self.blocks)
+
+    def await_empty(self, cursor: Cursor) -> Value:
+        stage, lap = cursor.peek()
+        # A new barrier counts as having completed an odd phase, so the first lap does not wait.
+        cute.arch.mbarrier_wait(self.empty[stage], lap ^ 1)
+        cursor.advance()
+        return stage
+
+    def await_full(self, cursor: Cursor) -> Value:
+        stage, lap = cursor.peek()
+        cute.arch.mbarrier_wait(self.full[stage], lap)
+        cursor.advance()
+        return stage
+
+    def release(self, stage: Value) -> None:
+        lane = cute.arch.lane_idx()
+        with when(lane < self.blocks):
+            cute.arch.mbarrier_arrive(self.empty[stage], lane if self.blocks > 1 else None)
+
+    def drain(self, cursor: Cursor) -> None:
+        """A block must outlive the arrivals that its peers still send to its barriers."""
+        for _ in loop(0, self.stages):
+            self.await_empty(cursor)

@@ -1,0 +1,75 @@
+"""Values to the bits that memory holds, and back. A word is 32 bits, or 64 for int64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from fusewright.backends.cute.device.control import Value, ptx, select
+from fusewright.ir.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, I32, I64, U8, DType
+
+
+def register(dtype: DType) -> Any:
+    return {BOOL: Boolean, I32: Int32, I64: Int64, F32: Float32}[dtype.wide]
+
+
+def word_type(dtype: DType) -> Any:
+    return Int64 if dtype.size == 8 else Int32
+
+
+def per_word(dtype: DType) -> int:
+    return max(1, 4 // dtype.size)
+
+
+def _from_half(bits: Value) -> Value:
+    return ptx("{ .reg .b16 h; cvt.u16.u32 h, %1; cvt.f32.f16 %0, h; }", Float32, bits)
+
+
+def decode(word: Value, dtype: DType, position: int = 0) -> Value:
+    """The element at `position` of `word`."""
+    if dtype.size >= 4:
+        return word.bitcast(Float32) if dtype == F32 else word
+    if dtype == BF16:
+        return (word & -0x10000 if position else word << 16).bitcast(Float32)
+    width = 8 * dtype.size
+    low = word >> width * position if position else word
+    if dtype == F16:
+        return _from_half(low)
+    if dtype == E5M2:  # It is the upper byte of a float16.
+        return _from_half(low << 8)
+    if dtype == E4M3:
+        return _from_half(
+            ptx("{ .reg .b16 t; cvt.u16.u32 t, %1; cvt.rn.f16x2.e4m3x2 %0, t; }", Int32, low)
+        )
+    if dtype in (BOOL, U8):
+        return (low & 0xFF) != 0 if dtype == BOOL else low & 0xFF
+    return (low << 32 - width) >> 32 - width
+
+
+def _encode_two(low: Value, high: Value, dtype: DType) -> Value:
+    if dtype in (BF16, F16):
+        return ptx(f"cvt.rn.{dtype}x2.f32 %0, %2, %1;", Int32, low, high)
+    if dtype == E4M3:
+        code = "{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, %2, %1; cvt.u32.u16 %0, t; }"
+        return ptx(code, Int32, low, high)
+    if dtype == E5M2:
+        return ptx("prmt.b32 %0, %1, 0, 0x4431;", Int32, _encode_two(low, high, F16))
+    if dtype == BOOL:
+        return select(low, 1, 0) | select(high, 0x100, 0)
+    mask = (1 << 8 * dtype.size) - 1
+    return (low & mask) | (high & mask) << 8 * dtype.size
+
+
+def encode(values: Sequence[Value], dtype: DType) -> list[Value]:
+    """Pack neighbouring elements into words. BF16, FP16 and E4M3 are rounded on the way."""
+    if dtype.size >= 4:
+        return [value.bitcast(Int32) if dtype == F32 else value for value in values]
+    padded = [*values, *values[-1:] * (len(values) % 2)]
+    twos = [_encode_two(a, b, dtype) for a, b in zip(padded[::2], padded[1::2], strict=True)]
+    if dtype.size == 2:
+        return twos
+    return [
+        twos[i] | twos[i + 1] << 16 if twos[i + 1 :] else twos[i] for i in range(0, len(twos), 2)
+    ]

@@ -1,0 +1,93 @@
+"""Branches, loops and variables of the GPU's, and its 32-bit index arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32, Uint64
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import scf
+
+Value: TypeAlias = Any
+"""A number in a register, or a Python number if it is known while compiling."""
+
+WARP = 32
+WARPGROUP = 128
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    branch = scf.IfOp(cutlass.Boolean(condition).ir_value())
+    with ir.InsertionPoint(branch.then_block):
+        yield
+        scf.YieldOp([])
+
+
+def loop(start: Value, stop: Value, step: Value = 1, *, unroll: int = 1) -> Iterator[Value]:
+    """The body of a `for` over this is recorded once. State that it changes is a `Variable`."""
+    kind = Int64 if any(isinstance(bound, Int64) for bound in (start, stop, step)) else Int32
+    times = cutlass.LoopUnroll(count=unroll) if unroll > 1 else cutlass.LoopUnroll(disable=True)
+    for index in cutlass.for_generate(kind(start), kind(stop), kind(step), unroll=times):
+        yield kind(index)
+        cutlass.yield_out()
+
+
+class Variable:
+    """A register that can change inside `when` and `loop`."""
+
+    def __init__(self, value: Value) -> None:
+        self._cell = cute.make_rmem_tensor(1, type(value))
+        self.set(value)
+
+    def get(self) -> Value:
+        return self._cell[0]
+
+    def set(self, value: Value) -> None:
+        self._cell[0] = value
+
+
+def select(condition: Value, a: Value, b: Value) -> Value:
+    kind = next((type(x) for x in (a, b) if isinstance(x, cutlass.Numeric)), Int32)
+    return kind(cutlass.select_(condition, kind(a), kind(b)))
+
+
+def least(a: Value, b: Value) -> Value:
+    return select(a < b, a, b)
+
+
+def at_least_one(count: Value) -> Value:
+    return max(count, 1) if isinstance(count, int) else select(count < 1, 1, count)
+
+
+def split(value: Value, by: Value) -> tuple[Value, Value]:
+    """`divmod` of numbers that are not negative, which spares the corrections for sign."""
+    if isinstance(value, int) and isinstance(by, int):
+        return divmod(value, by)
+    signed, unsigned = (Int64, Uint64) if Int64 in (type(value), type(by)) else (Int32, Uint32)
+    quotient = signed(unsigned(value) // unsigned(by))
+    return quotient, signed(value) - quotient * signed(by)
+
+
+def ceil_div(value: Value, by: Value) -> Value:
+    return split(value + (by - 1), by)[0]
+
+
+def ptx(
+    code: str, results: Any, *operands: Value, pure: bool = True, only_if: Value = None
+) -> Value:
+    """Inline PTX. In `code`, `%0`, `%1`, ... are the results and then the operands."""
+    types = list(results) if isinstance(results, tuple) else [results]
+    names = [f"{{$w{i}}}" for i in range(len(types))] + [f"{{$r{i}}}" for i in range(len(operands))]
+    for number, name in reversed(list(enumerate(names))):
+        code = code.replace(f"%{number}", name)
+    return cute.arch.inline_ptx(
+        code,
+        write_only_types=types,
+        read_only_args=list(operands),
+        predicate=None if only_if is None else cutlass.Boolean(only_if),
+        has_side_effects=not pure or not types,
+    )

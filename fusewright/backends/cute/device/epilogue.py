@@ -1,0 +1,175 @@
+"""The epilogue of any mainloop: runs the generated body over one warp's accumulators.
+
+A warp owns strips of the tile and walks each in subtiles. It shares nothing with other warps but
+reductions over rows, so it never waits for them. Each input and output keeps its own state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import cutlass.cute as cute
+from cutlass import Int32
+
+from fusewright.backends.cute.device.control import WARP, Value, Variable, least, split
+from fusewright.backends.cute.device.memory import Point, SharedMemory
+from fusewright.backends.cute.device.problem import Gemm
+from fusewright.backends.cute.device.scheduler import Tile
+from fusewright.backends.cute.device.tma import Boxes
+
+Values: TypeAlias = list[list[Value]]
+"""A thread's share of a subtile, by its rows and then its columns."""
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """How the mainloop spreads a strip over the lanes of a warp."""
+
+    lanes_per_row: int
+    rows_per_thread: int
+    run: int
+    """Neighbouring columns that one thread holds."""
+
+    @property
+    def height(self) -> int:
+        return WARP // self.lanes_per_row * self.rows_per_thread
+
+    def row(self, lane: Value, number: int) -> Value:
+        """Where in the strip a thread's row of that number is."""
+        return split(lane, self.lanes_per_row)[0] + number * (WARP // self.lanes_per_row)
+
+    def col(self, lane: Value, number: Value) -> Value:
+        runs, within = split(number, self.run)
+        start = split(lane, self.lanes_per_row)[1] * self.run
+        return start + (runs * self.lanes_per_row * self.run + within)
+
+
+@dataclass(frozen=True)
+class Subtile:
+    number: int
+    strip: int
+    offset: int
+    """Of its first column in the tile."""
+    columns: range
+    """The numbers of a thread's columns."""
+    ends_strip: bool
+
+
+class Edge:
+    """The life cycle of an input or an output. `warp` is set before any other method runs."""
+
+    warp: Epilogue
+    boxes: Boxes | None = None
+
+    def attach(self, warp: Epilogue) -> None:
+        """On the host and on the device."""
+        self.warp = warp
+
+    def allocate(self, shared: SharedMemory) -> None:
+        """Once, in each warp of the epilogue."""
+
+    def begin_tile(self) -> None:
+        """Before the mainloop, which hides the latency of whatever is requested here."""
+
+    def end_subtile(self, subtile: Subtile) -> None:
+        """The warp is done with the subtile's shared memory, and the copy engine may have it."""
+
+
+class Input(Edge):
+    def get(self, subtile: Subtile) -> Values:
+        raise NotImplementedError
+
+
+class Output(Edge):
+    def put(self, subtile: Subtile, values: Values) -> None:
+        raise NotImplementedError
+
+
+class Epilogue:
+    def __init__(self, gemm: Gemm, fragment: Fragment, warps: int, strips: int) -> None:
+        self.gemm, self.fragment, self.warps, self.strips = gemm, fragment, warps, strips
+        self.edges: list[Edge] = [*gemm.inputs, *gemm.outputs]
+        self.width, self.buffers = gemm.schedule.subtile, gemm.schedule.buffers
+        across, each = gemm.tile_cols // self.width, self.width // fragment.lanes_per_row
+        self.subtiles = [
+            Subtile(
+                s * across + i, s, i * self.width, range(i * each, (i + 1) * each), i == across - 1
+            )
+            for s in range(strips)
+            for i in range(across)
+        ]
+        for edge in self.edges:
+            edge.attach(self)
+        self.boxes = [edge.boxes for edge in self.edges if edge.boxes]
+        self.stages_stores = any(output.boxes for output in gemm.outputs)
+
+    def start(self, shared: SharedMemory, number: Value) -> None:
+        """`number` counts the warps of the epilogue."""
+        self.number, self.lane = number, cute.arch.lane_idx()
+        self.tiles_done = Variable(Int32(0))
+        # Swizzled buffers go first, so that their alignment wastes nothing.
+        for edge in sorted(self.edges, key=lambda edge: edge.boxes is None):
+            edge.allocate(shared)
+
+    def row(self, strip: int, number: int) -> Value:
+        return self.first_rows[strip] + self.fragment.row(self.lane, number)
+
+    def rows(self, strip: int) -> list[Value]:
+        return [self.row(strip, number) for number in range(self.fragment.rows_per_thread)]
+
+    def cols(self, subtile: Subtile) -> list[Value]:
+        return [self.first_col + self.fragment.col(self.lane, number) for number in subtile.columns]
+
+    def has_row(self, row: Value) -> Value:
+        return row < self.gemm.rows.size
+
+    def has_col(self, col: Value) -> Value:
+        """Plain True where the tiles are known to divide the columns."""
+        size, span = self.gemm.cols.size, self.gemm.tile_cols * self.gemm.schedule.cluster[1]
+        return True if isinstance(size, int) and size % span == 0 else col < size
+
+    def row_point(self, row: Value) -> Point:
+        """Rows past the edge stand for the last one, so that loads need no predicate."""
+        rows = self.gemm.rows
+        return {**self.gemm.batch.point(self.tile.batch), **rows.point(least(row, rows.size - 1))}
+
+    def col_point(self, col: Value) -> Point:
+        cols = self.gemm.cols
+        return cols.point(col if self.has_col(col) is True else least(col, cols.size - 1))
+
+    def begin_tile(self, tile: Tile, offsets: Sequence[Value]) -> None:
+        """`offsets` are the first rows of this warp's strips within the tile."""
+        self.tile = tile
+        self.first_rows = [tile.m * self.gemm.schedule.tile[0] + offset for offset in offsets]
+        self.first_col = tile.n * self.gemm.tile_cols
+        for edge in self.edges:
+            edge.begin_tile()
+
+    def run(self, accumulators: Callable[[Subtile, int], Values]) -> None:
+        """`accumulators` gives a subtile of one part."""
+        gemm = self.gemm
+        for subtile in self.subtiles:
+            given = [accumulators(subtile, part) for part in range(gemm.parts)]
+            given += [source.get(subtile) for source in gemm.inputs]
+            results = [list(map(gemm.body, *row)) for row in zip(*given, strict=True)]
+            if self.stages_stores:
+                cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
+                cute.arch.sync_warp()
+            for number, output in enumerate(gemm.outputs):
+                output.put(subtile, [[result[number] for result in row] for row in results])
+            if self.boxes:
+                # Orders this thread's accesses to shared memory before the copy engine's.
+                cute.arch.fence_proxy("async.shared", space="cta")
+                cute.arch.sync_warp()
+            for edge in self.edges:
+                edge.end_subtile(subtile)
+            if self.stages_stores:
+                cute.arch.cp_async_bulk_commit_group()
+        self.tiles_done.set(self.tiles_done.get() + 1)
+
+    def finish(self) -> None:
+        """Shared memory must outlive the stores that read it."""
+        if self.stages_stores:
+            cute.arch.cp_async_bulk_wait_group(0, read=True)

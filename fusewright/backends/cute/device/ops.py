@@ -1,0 +1,134 @@
+"""Scalar operations that emitted bodies call. Narrow values live in registers of their wide type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from fusewright.backends.cute.device.bits import decode, encode, register
+from fusewright.backends.cute.device.control import Value, ptx, select
+from fusewright.ir.dtypes import BOOL, E5M2, F32, I32, DType
+from fusewright.ir.ops import identity as _identity
+
+
+def exp(x: Value) -> Value:
+    return ptx("ex2.approx.ftz.f32 %0, %1;", Float32, x * math.log2(math.e))
+
+
+def rcp(x: Value) -> Value:
+    return ptx("rcp.approx.ftz.f32 %0, %1;", Float32, x)
+
+
+def rsqrt(x: Value) -> Value:
+    return ptx("rsqrt.approx.f32 %0, %1;", Float32, x)
+
+
+def sqrt(x: Value) -> Value:
+    return ptx("sqrt.rn.f32 %0, %1;", Float32, x)
+
+
+def div(a: Value, b: Value) -> Value:
+    return ptx("div.rn.f32 %0, %1, %2;", Float32, a, b)
+
+
+def log(x: Value) -> Value:
+    return Float32(cute.math.log(x))
+
+
+def tanh(x: Value) -> Value:
+    return Float32(cute.math.tanh(x))
+
+
+def erf(x: Value) -> Value:
+    return Float32(cute.math.erf(x))
+
+
+def absolute(x: Value) -> Value:
+    return Float32(cute.math.abs(x)) if isinstance(x, Float32) else select(x < 0, -x, x)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    floats = isinstance(a, Float32)
+    return ptx("max.NaN.f32 %0, %1, %2;", Float32, a, b) if floats else select(a < b, b, a)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    floats = isinstance(a, Float32)
+    return ptx("min.NaN.f32 %0, %1, %2;", Float32, a, b) if floats else select(a < b, a, b)
+
+
+def floordiv(a: Value, b: Value) -> Value:
+    return select(b == 0, 0, a // select(b == 0, 1, b))
+
+
+def mod(a: Value, b: Value) -> Value:
+    return a % select(b == 0, 1, b)
+
+
+def shl(a: Value, b: Value) -> Value:
+    return select((b < 0) | (b >= type(a).width), 0, a << b)
+
+
+def shr(a: Value, b: Value) -> Value:
+    return a >> select((b < 0) | (b >= type(a).width), type(a).width - 1, b)
+
+
+def invert(x: Value) -> Value:
+    return x ^ Boolean(True) if isinstance(x, Boolean) else x ^ -1
+
+
+def differ(a: Value, b: Value) -> Value:
+    return invert(a == b)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    """Round to `dtype`."""
+    if dtype == BOOL:
+        return differ(x, type(x)(0))
+    if isinstance(x, Boolean):
+        return select(x, register(dtype)(1), 0)
+    if dtype == E5M2:
+        pair = ptx(
+            "{ .reg .b16 t; cvt.rn.satfinite.e5m2x2.f32 t, %1, %1; cvt.u32.u16 %0, t; }",
+            Int32,
+            Float32(x),
+        )
+        return decode(pair, dtype)
+    if dtype.kind == "float":
+        return Float32(x) if dtype == F32 else decode(encode([Float32(x)], dtype)[0], dtype)
+    if isinstance(x, Float32):
+        wide = I32 if dtype.limits else dtype
+        rounding = "rni" if dtype.limits else "rzi"
+        whole = ptx(f"cvt.{rounding}.s{8 * wide.size}.f32 %0, %1;", register(wide), x)
+        # A 64-bit conversion does not give 0 for NaN.
+        x = whole if wide == I32 else select(x == x, whole, 0)
+    if dtype.limits:
+        x = minimum(maximum(x, type(x)(dtype.limits[0])), type(x)(dtype.limits[1]))
+    return register(dtype)(x)
+
+
+def identity(kind: str, dtype: DType) -> Value:
+    return register(dtype)(_identity(kind, dtype))
+
+
+def combine(kind: str, a: Value, b: Value) -> Value:
+    return a + b if kind == "sum" else maximum(a, b) if kind == "max" else minimum(a, b)
+
+
+def fold(kind: str, values: Iterable[Value]) -> Value:
+    """Combine in a balanced tree, so that the steps do not wait on each other."""
+    level = list(values)
+    while len(level) > 1:
+        pairs = zip(level[::2], level[1::2], strict=False)
+        level = [combine(kind, a, b) for a, b in pairs] + level[len(level) // 2 * 2 :]
+    return level[0]
+
+
+def fold_lanes(kind: str, value: Value, first: int, last: int) -> Value:
+    """Combine over the lanes whose numbers differ only in the bits from `first` up to `last`."""
+    while first < last:
+        value, first = combine(kind, value, cute.arch.shuffle_sync_bfly(value, first)), 2 * first
+    return value

@@ -1,0 +1,131 @@
+"""Reductions in an epilogue. Each stores one partial for its tile, always folded in one order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cutlass.cute as cute
+
+from fusewright.backends.cute.device import ops
+from fusewright.backends.cute.device.control import WARP, WARPGROUP, Value, select, split, when
+from fusewright.backends.cute.device.epilogue import Output, Subtile, Values
+from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_run, store_run
+from fusewright.ir.program import COL_TILE, ROW_TILE
+
+FIRST_BARRIER = 1
+"""Each warpgroup of the epilogue has the named barrier of its number, counted from here."""
+
+_WARPS = WARPGROUP // WARP
+
+
+class _Partial(Output):
+    def __init__(self, memory: Memory, kind: str) -> None:
+        self.memory, self.kind, self.dtype = memory, kind, memory.dtype
+
+    def masked(self, value: Value, inside: Value) -> Value:
+        return (
+            value if inside is True else select(inside, value, ops.identity(self.kind, self.dtype))
+        )
+
+    def destination(self, subtile: Subtile) -> tuple[Memory, Value]:
+        """This tile's partials, and whether the tile has any elements at all."""
+        warp = self.warp
+        down = split(warp.first_rows[subtile.strip], warp.gemm.schedule.reduced_rows)[0]
+        point = {**warp.gemm.batch.point(warp.tile.batch), ROW_TILE: down, COL_TILE: warp.tile.n}
+        inside = warp.has_row(down * warp.gemm.schedule.reduced_rows) & warp.has_col(warp.first_col)
+        return self.memory.at(point), inside
+
+    def along_rows(self, subtile: Subtile, values: Values) -> list[Value]:
+        """For each of a thread's rows, its own columns of the strip so far, folded."""
+        inside = [self.warp.has_col(col) for col in self.warp.cols(subtile)]
+        folded = [ops.fold(self.kind, map(self.masked, row, inside)) for row in values]
+        if subtile.offset:
+            folded = [
+                ops.combine(self.kind, *pair) for pair in zip(self.so_far, folded, strict=True)
+            ]
+        self.so_far: list[Value] = folded
+        return folded
+
+    def down_columns(self, subtile: Subtile, values: Values) -> list[Value]:
+        inside = [self.warp.has_row(row) for row in self.warp.rows(subtile.strip)]
+        return [
+            ops.fold(self.kind, map(self.masked, col, inside)) for col in zip(*values, strict=True)
+        ]
+
+
+class RowPartials(_Partial):
+    """One for each row: a row's columns all lie in a few lanes of one warp."""
+
+    def put(self, subtile: Subtile, values: Values) -> None:
+        warp, folded = self.warp, self.along_rows(subtile, values)
+        if subtile.ends_strip:
+            partials, inside = self.destination(subtile)
+            leads = split(warp.lane, warp.fragment.lanes_per_row)[1] == 0
+            for row, value in zip(warp.rows(subtile.strip), folded, strict=True):
+                total = ops.fold_lanes(self.kind, value, 1, warp.fragment.lanes_per_row)
+                place = partials.at(warp.gemm.rows.point(row))
+                place.store(total, only_if=inside & leads & warp.has_row(row))
+
+
+class _AcrossWarps(_Partial):
+    """The four warps of a warpgroup hold neighbouring strips, and meet in shared memory."""
+
+    def allocate(self, shared: SharedMemory) -> None:
+        self.pitch = self.warp.width * self.dtype.size
+        self.group, self.member = split(self.warp.number, _WARPS)
+        self.scratch = shared.take(self.warp.warps * self.pitch) + self.group * (
+            _WARPS * self.pitch
+        )
+        self.thread = self.member * WARP + self.warp.lane
+
+    def exchange(self, slots: Sequence[tuple[Value, Value]], only_if: Value = None) -> None:
+        cute.arch.barrier(barrier_id=FIRST_BARRIER + self.group, number_of_threads=WARPGROUP)
+        for slot, value in slots:
+            address = self.scratch + self.member * self.pitch + slot * self.dtype.size
+            store_run("shared", address, self.dtype, [value], only_if)
+        cute.arch.barrier(barrier_id=FIRST_BARRIER + self.group, number_of_threads=WARPGROUP)
+
+    def gathered(self) -> Value:
+        """The warps' values in the slot that has this thread's number."""
+        first = self.scratch + self.thread * self.dtype.size
+        parts = (
+            load_run("shared", first + warp * self.pitch, self.dtype)[0] for warp in range(_WARPS)
+        )
+        return ops.fold(self.kind, parts)
+
+
+class ColumnPartials(_AcrossWarps):
+    def put(self, subtile: Subtile, values: Values) -> None:
+        warp, held = self.warp, self.down_columns(subtile, values)
+        # At each step two lanes swap halves, so each column costs one shuffle and not three.
+        first, mask = 0, warp.fragment.lanes_per_row
+        while mask < WARP:
+            upper, half = (warp.lane & mask) != 0, len(held) // 2
+            held = [
+                ops.combine(
+                    self.kind,
+                    select(upper, b, a),
+                    cute.arch.shuffle_sync_bfly(select(upper, a, b), mask),
+                )
+                for a, b in zip(held[:half], held[half:], strict=True)
+            ]
+            first, mask = first + select(upper, half, 0), 2 * mask
+        self.exchange(
+            [(warp.fragment.col(warp.lane, first + i), value) for i, value in enumerate(held)]
+        )
+
+        partials, inside = self.destination(subtile)
+        col = warp.first_col + subtile.offset + self.thread
+        with when(inside & (self.thread < warp.width) & warp.has_col(col)):
+            partials.at(warp.gemm.cols.point(col)).store(self.gathered())
+
+
+class ScalarPartials(_AcrossWarps):
+    def put(self, subtile: Subtile, values: Values) -> None:
+        folded = self.along_rows(subtile, values)
+        if subtile.ends_strip:
+            (own,) = self.down_columns(subtile, [[value] for value in folded])
+            self.exchange([(0, ops.fold_lanes(self.kind, own, 1, WARP))], self.warp.lane == 0)
+            partial, inside = self.destination(subtile)
+            with when(inside & (self.thread == 0)):
+                partial.store(self.gathered())

@@ -1,0 +1,90 @@
+"""An emitted module to a shared library: the CuTe DSL makes an object, and `cc` links it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import inspect
+import os
+import platform
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+from typing import Any
+
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.target import Target
+
+_DISTRIBUTION = "nvidia-cutlass-dsl"
+_INSTALL = "Install Fusewright with its `cute` extra, as with `pip install '.[cute]'` in its folder"
+_PACKAGE = Path(__file__).parents[2]
+_DSL_LOCK = threading.Lock()
+
+
+def _options(target: Target) -> str:
+    return f"--enable-tvm-ffi --gpu-arch {target.arch} --divmod-semantics=python"
+
+
+@functools.cache
+def _skeletons() -> str:
+    """A hash of everything that an emitted module imports from us."""
+    shared = [_PACKAGE / "ir" / f"{name}.py" for name in ("dtypes", "ops", "program", "sizes")]
+    files = [*sorted(Path(__file__).with_name("device").glob("*.py")), *shared]
+    return hashlib.sha256("\0".join(file.read_text("utf-8") for file in files).encode()).hexdigest()
+
+
+def fingerprint(target: Target) -> str:
+    return f"{_skeletons()} {_options(target)} {platform.machine()}"
+
+
+@functools.cache
+def version() -> str | None:
+    try:
+        return importlib.metadata.version(_DISTRIBUTION)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _compile(source: Path, target: Target, output: Path) -> Path:
+    """Write the object file, and return the DSL's static runtime, which it needs."""
+    try:
+        import cutlass
+        import cutlass.cute as cute
+    except ImportError as problem:
+        raise FusewrightError(
+            f"This kernel is not built yet, and the CuTe DSL cannot be imported ({problem}). "
+            f"{_INSTALL}, or build a bundle on another machine and open it with `fw.load`."
+        ) from None
+
+    spec = importlib.util.spec_from_file_location("fusewright_kernel", source)
+    assert spec is not None and spec.loader is not None
+    module: Any = importlib.util.module_from_spec(spec)
+    exec(compile(source.read_text("utf-8"), source, "exec", dont_inherit=True), module.__dict__)
+    *numbers, _ = inspect.signature(module.launch).parameters.values()
+    examples = [parameter.annotation(0) for parameter in numbers]
+    compiled = cute.compile(
+        module.launch, *examples, cute.runtime.make_fake_stream(), options=_options(target)
+    )
+    # The host code must run on other CPUs than the one that builds it.
+    portable = "x86-64" if platform.machine() == "x86_64" else "generic"
+    compiled.export_to_c(str(output), function_name="launch", host_cpu=portable)
+    return Path(cutlass.__file__).parents[2] / "cu13" / "lib" / "libcuda_dialect_runtime_static.a"
+
+
+def build(source: Path, library: Path, target: Target) -> None:
+    linker = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("cc")
+    objects = library.with_suffix(".o")
+    with _DSL_LOCK:
+        runtime = _compile(source, target, objects)
+    if not runtime.exists():
+        raise FusewrightError(f"The CuTe DSL was installed without CUDA 13 support. {_INSTALL}.")
+    if linker is None:
+        raise FusewrightError("Linking a kernel needs a C compiler. Install gcc, or set CC to one.")
+    done = subprocess.run(
+        [linker, "-shared", "-o", library, objects, runtime], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise FusewrightError(f"{linker} cannot link a kernel. Check that it works.\n{done.stderr}")

@@ -1,0 +1,86 @@
+"""The pointwise and reducing primitives on torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Node
+from fusewright.ir.ops import identity
+from fusewright.torch_types import TO_TORCH
+
+
+def _or_zero(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """A kernel cannot raise, so an integer division by zero is defined to give 0."""
+    return lambda a, b: torch.where(b == 0, 0, divide(a, torch.where(b == 0, 1, b)))
+
+
+_OPS: dict[str, Callable[..., torch.Tensor]] = {
+    "exp": torch.exp,
+    "log": torch.log,
+    "sqrt": torch.sqrt,
+    "rsqrt": torch.rsqrt,
+    "rcp": torch.reciprocal,
+    "tanh": torch.tanh,
+    "erf": torch.erf,
+    "neg": torch.neg,
+    "abs": torch.abs,
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "div": torch.div,
+    "floordiv": _or_zero(torch.floor_divide),
+    "mod": _or_zero(torch.remainder),
+    "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
+    "invert": torch.bitwise_not,
+    "bitand": torch.bitwise_and,
+    "bitor": torch.bitwise_or,
+    "bitxor": torch.bitwise_xor,
+    "eq": torch.eq,
+    "ne": torch.ne,
+    "lt": torch.lt,
+    "le": torch.le,
+    "select": torch.where,
+}
+
+_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+}
+
+
+def _cast(x: torch.Tensor, source: DType, target: DType) -> torch.Tensor:
+    x = x.to(TO_TORCH[source.wide])
+    if target.kind == "float":
+        x = x.float()
+    elif target.kind == "int" and source.kind == "float":
+        # As the hardware does: NaN gives 0 and the rest saturates.
+        limits = torch.iinfo(TO_TORCH[target])
+        x = (x.round() if target.limits else x.trunc()).nan_to_num(0).double()
+        inside = x.clamp(limits.min, min(limits.max, 2**63 - 1024)).long()
+        x = torch.where(x >= 2.0**63, limits.max, inside)
+    if target.limits and source.kind != "bool":
+        x = x.clamp(*target.limits)
+    return x.to(TO_TORCH[target])
+
+
+def pointwise(node: Node, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    if node.op == "const":
+        return torch.tensor(node.attrs["value"], dtype=TO_TORCH[node.dtype], device="cpu")
+    if node.op == "cast":
+        return _cast(operands[0], node.operand.dtype, node.dtype)
+    return _OPS[node.op](*operands)
+
+
+def fold(node: Node, x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    """Reduce `axes` of `x`, and keep them with size 1."""
+    if any(x.shape[axis] == 0 for axis in axes):
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        return x.new_full(shape, identity(node.attrs["kind"], node.dtype))
+    return _FOLDS[node.attrs["kind"]](x, tuple(axes), keepdim=True).to(x.dtype) if axes else x

@@ -1,0 +1,116 @@
+"""The `fusewright` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from fusewright import __version__
+from fusewright.cli.sources import lower_source, read_graph
+from fusewright.conformance import suite
+from fusewright.demo import demo
+from fusewright.driver.registry import backend_for
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.printer import format_ir
+from fusewright.ir.target import TARGETS, find_target
+from fusewright.passes import PASSES, run_passes
+from fusewright.passes.context import Context
+
+
+def _explain(options: argparse.Namespace) -> int:
+    lowered = lower_source(options.function, options.arguments, options.target)
+    print(lowered.explain())
+    for number, kernel in enumerate(lowered.kernels if options.source else ()):
+        print(f"\n# kernel {number}\n{kernel.source}")
+    return 0
+
+
+def _build(options: argparse.Namespace) -> int:
+    lower_source(options.function, options.arguments, options.target).compile().save(options.output)
+    print(f"wrote {options.output} for {options.target}")
+    return 0
+
+
+def _opt(options: argparse.Namespace) -> int:
+    graph, target = read_graph(options.file), find_target(options.target)
+    names = [name.strip() for name in options.passes.split(",") if name.strip()]
+    stages = [
+        graph,
+        *(ir for _, ir in run_passes(graph, Context(backend_for(target), target), names)),
+    ]
+    print(format_ir(stages[-1]), end="")
+    return 0
+
+
+def _conformance(options: argparse.Namespace) -> int:
+    names = suite.select(options.cases)
+    if options.list:
+        print("\n".join(names))
+        return 0
+    job = suite.Job(options.target, options.backend, options.build, options.run)
+    outcomes: Counter[str] = Counter()
+    for name, outcome, details in suite.run_suite(
+        names, job, max(options.jobs, 0), options.timeout
+    ):
+        print(f"{name}: {outcome}" + (f"\n  {details}" if details else ""), flush=True)
+        outcomes[outcome] += 1
+    print("; ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
+    return int(suite.FAILED in outcomes)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fusewright", description="A fusing GPU kernel compiler.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    targeted = argparse.ArgumentParser(add_help=False)
+    targeted.add_argument("--target", choices=TARGETS, default="sm90")
+    traced = argparse.ArgumentParser(add_help=False, parents=[targeted])
+    traced.add_argument("function", help="path/to/file.py:name or package.module:name")
+    traced.add_argument(
+        "arguments", nargs="*", help="such as 'bf16[4096,1024]', 'bf16[64,8].T', 0.5 or eps=1e-6"
+    )
+
+    command = commands.add_parser("demo", help="run a fused GEMM + SwiGLU beside PyTorch")
+    command.set_defaults(action=lambda _: demo())
+
+    command = commands.add_parser("explain", parents=[traced], help="show a function's kernels")
+    command.add_argument("--source", action="store_true", help="print the emitted code too")
+    command.set_defaults(action=_explain)
+
+    command = commands.add_parser("build", parents=[traced], help="compile a function to a bundle")
+    command.add_argument("-o", "--output", type=Path, required=True, help="the bundle's folder")
+    command.set_defaults(action=_build)
+
+    command = commands.add_parser("opt", parents=[targeted], help="run passes on Graph text")
+    command.add_argument("file", help="Graph text, or - for standard input")
+    command.add_argument("--passes", default=",".join(PASSES), help="default: %(default)s")
+    command.set_defaults(action=_opt)
+
+    command = commands.add_parser("conformance", parents=[targeted], help="check a backend")
+    command.add_argument("cases", nargs="*", help="patterns such as 'swiglu-*'; default: all")
+    command.add_argument("--backend", help="'reference' runs on the CPU")
+    where = command.add_mutually_exclusive_group()
+    where.add_argument("--build", type=Path, metavar="DIR", help="save bundles, and run nothing")
+    where.add_argument("--run", type=Path, metavar="DIR", help="run the bundles of --build")
+    where.add_argument("--list", action="store_true", help="print the names of the cases")
+    jobs = min(os.cpu_count() or 1, 8)
+    command.add_argument("--jobs", type=int, default=jobs, help="processes; 0 runs all in this one")
+    command.add_argument("--timeout", type=float, default=300, help="seconds for each case")
+    command.set_defaults(action=_conformance)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return int(options.action(options))
+    except FusewrightError as problem:
+        # With no line of the user's in play, the nearest frame is only the launcher script's.
+        launcher = problem.origin is None or problem.origin.path in (sys.argv[0], "<frozen runpy>")
+        print(f"error: {problem.message if launcher else problem}", file=sys.stderr)
+        return 1

@@ -1,0 +1,164 @@
+"""A case: a fused function, its inputs, and the same maths in float64 PyTorch."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusewright.driver.fused import Fused, Options
+from fusewright.driver.lowered import Lowered
+
+M = "M"
+"""In a shape, stands for each of the case's `sizes` in turn."""
+
+_ARITHMETIC_ERROR = 1e-5
+"""Allowed for fp32 arithmetic, relative to the largest expected magnitude in the tensor."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """A random tensor. The argument is `view` of it, and all of it is compared afterwards."""
+
+    shape: tuple[int | str, ...]
+    dtype: torch.dtype = torch.bfloat16
+    scale: float = 1.0
+    whole: bool = False
+    """Small whole numbers, so that sums are exact and a rounding inside cannot go either way."""
+    view: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    plant: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+
+    def make(self, size: int, generator: torch.Generator) -> torch.Tensor:
+        shape = [size if extent == M else int(extent) for extent in self.shape]
+        values = torch.randn(shape, generator=generator, device="cpu")
+        values = (
+            values > 0
+            if self.dtype == torch.bool
+            else (values.round() if self.whole else values) * self.scale
+        )
+        for index, value in self.plant.items():
+            values[index] = value
+        return values.to(self.dtype)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    fn: Callable[..., Any]
+    expect: Callable[..., Any]
+    """Gets float64 and int64 tensors, and writes in place what `fn` does."""
+    args: Sequence[Data | float | int]
+    dtypes: Sequence[torch.dtype] = (torch.float32,)
+    kernels: int = 1
+    sizes: Sequence[int] = (777, 1, 130)
+    """The function is compiled for the first, and must run them all."""
+    pinned: Mapping[str, object] = field(default_factory=dict)
+    dynamic: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    also: Sequence[Data | float | int] | None = None
+    """The arguments in other layouts, for the same compiled function."""
+
+    def lower(self, target: str, backend: str | None = None) -> Lowered:
+        fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=self.pinned))
+        lowered = fused.lower(
+            *_views(self.args, self.bases(self.args, self.sizes[0])), target=target
+        )
+        assert len(lowered.kernels) == self.kernels, (
+            f"expected {self.kernels}:\n{lowered.explain()}"
+        )
+        return lowered
+
+    def bases(self, args: Sequence[Data | float | int], size: int) -> list[Any]:
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.name} {size}".encode()))
+        return [arg.make(size, generator) if isinstance(arg, Data) else arg for arg in args]
+
+    def check(self, op: Callable[..., Any], device: str) -> None:
+        """Raise AssertionError unless `op` is right, and gives the same bits a second time."""
+        for args in (self.args, *([self.also] if self.also else [])):
+            for size in self.sizes:
+                bases = self.bases(args, size)
+                exact = _each(bases, lambda t: t.to(_exact_type(t), copy=True))
+                expected = _outputs(self.expect(*_views(args, exact)))
+                runs = []
+                for _ in range(2):
+                    given = _each(bases, lambda t: t.to(device, copy=True))
+                    with poisoned():
+                        results = _outputs(op(*_views(args, given)))
+                    runs.append(
+                        [t.cpu() for t in (*results, *given) if isinstance(t, torch.Tensor)]
+                    )
+                types = [result.dtype for result in results]
+                assert types == list(self.dtypes), f"the results are {types}"
+                wanted = [*expected, *(t for t in exact if isinstance(t, torch.Tensor))]
+                for number, (first, second, want) in enumerate(zip(*runs, wanted, strict=True)):
+                    where = f"at size {size}, " + (
+                        f"result {number}" if number < len(results) else "an argument"
+                    )
+                    assert_close(first, want, where)
+                    assert torch.equal(_bits(first), _bits(second)), (
+                        f"{where} differs between two runs"
+                    )
+
+
+def _exact_type(tensor: torch.Tensor) -> torch.dtype:
+    return (
+        torch.float64
+        if tensor.is_floating_point()
+        else torch.bool
+        if tensor.dtype == torch.bool
+        else torch.int64
+    )
+
+
+def _each(values: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+    return [change(value) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def _views(args: Sequence[Data | float | int], bases: Sequence[Any]) -> list[Any]:
+    return [
+        a.view(base) if isinstance(a, Data) else base for a, base in zip(args, bases, strict=True)
+    ]
+
+
+def _outputs(returned: Any) -> Sequence[torch.Tensor]:
+    return (
+        () if returned is None else returned if isinstance(returned, tuple | list) else [returned]
+    )
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).contiguous().view(torch.uint8)
+
+
+@contextmanager
+def poisoned() -> Iterator[None]:
+    """New results and workspaces start as NaN, or as the largest integer."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)
+
+
+def assert_close(actual: torch.Tensor, expected: torch.Tensor, what: str = "the result") -> None:
+    """Floats may be off by one rounding to their type, plus the error of fp32. Integers may not."""
+    assert actual.shape == expected.shape, f"{what} has shape {actual.shape}, not {expected.shape}"
+    if actual.is_floating_point():
+        info, got, want = torch.finfo(actual.dtype), actual.double(), expected.double()
+        magnitude = want.abs().nan_to_num(0, posinf=0)
+        largest = magnitude.max() if magnitude.numel() else 0
+        allowed = info.eps / 2 * magnitude.clamp(min=info.tiny) + _ARITHMETIC_ERROR * largest
+        right = ((got - want).abs() <= allowed) | (got == want) | (got.isnan() & want.isnan())
+    else:
+        got, want = actual.long(), expected.long()
+        right = got == want
+    if not right.all():
+        at = tuple((~right).nonzero()[0].tolist())
+        raise AssertionError(
+            f"{what} is wrong in {int((~right).sum())} of {right.numel()} places, first at {at}: "
+            f"{got[at].item()} for {want[at].item()}"
+        )

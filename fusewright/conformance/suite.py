@@ -1,0 +1,111 @@
+"""Build and run cases, each in a process of its own so that a hang or a fault costs only that one."""
+
+from __future__ import annotations
+
+import fnmatch
+import multiprocessing
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from fusewright.conformance.case import Case
+from fusewright.conformance.cases import CASES
+from fusewright.driver.fused import Fused, Options
+from fusewright.driver.registry import REFERENCE
+from fusewright.driver.simulated import Simulated
+from fusewright.ir.errors import FusewrightError
+from fusewright.runtime.compiled import load
+from fusewright.runtime.loader import target_name
+
+FAILED = "FAILED"
+
+
+@dataclass(frozen=True)
+class Job:
+    target: str = "sm90"
+    backend: str | None = None
+    save_to: Path | None = None
+    load_from: Path | None = None
+
+
+def gpu_target() -> str | None:
+    return target_name(torch.device("cuda")) if torch.cuda.is_available() else None
+
+
+def run_case(case: Case, job: Job) -> str:
+    """Say what was done. A wrong result raises AssertionError."""
+    if job.backend == REFERENCE:
+        case.check(Fused(case.fn, Options(dynamic=case.dynamic, backend=REFERENCE)), "cpu")
+        case.check(Simulated(case.lower(job.target)), "cpu")
+        return "passed on the CPU"
+    if job.load_from:
+        if gpu_target() is None:
+            raise FusewrightError("There is no GPU to run built cases on. Use a machine with one.")
+        op = load(job.load_from / f"{case.name}.fw")
+    else:
+        op = case.lower(job.target, job.backend).compile()
+        if job.save_to:
+            op.save(job.save_to / f"{case.name}.fw")
+        if job.save_to or gpu_target() != job.target:
+            return "compiled, not run"
+    case.check(op, "cuda")
+    return "passed on the GPU"
+
+
+def _attempt(name: str, job: Job) -> tuple[str, str]:
+    try:
+        return run_case(CASES[name], job), ""
+    except (AssertionError, FusewrightError) as problem:
+        return FAILED, str(problem) or traceback.format_exc()
+    except Exception:
+        return FAILED, traceback.format_exc()
+
+
+def _child(name: str, job: Job, parent: Connection) -> None:
+    torch.set_num_threads(1)
+    parent.send(_attempt(name, job))
+
+
+def _isolated(name: str, job: Job, seconds: float) -> tuple[str, str]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_child, args=(name, job, theirs))
+    process.start()
+    theirs.close()
+    try:
+        outcome: tuple[str, str] = (
+            ours.recv() if ours.poll(seconds) else (FAILED, f"no result in {seconds:g} s")
+        )
+    except EOFError:
+        outcome = FAILED, "its process died"
+    process.kill()
+    process.join()
+    return outcome
+
+
+def select(patterns: Sequence[str]) -> list[str]:
+    for pattern in patterns:
+        if not fnmatch.filter(CASES, pattern):
+            raise FusewrightError(
+                f"No case matches {pattern!r}. See `fusewright conformance --list`."
+            )
+    return [
+        name for name in CASES if not patterns or any(fnmatch.fnmatch(name, p) for p in patterns)
+    ]
+
+
+def run_suite(
+    names: Sequence[str], job: Job, processes: int, seconds: float
+) -> Iterator[tuple[str, str, str]]:
+    """Yield each case's name, outcome and details. With no `processes`, all run in this one."""
+    if not processes:
+        yield from ((name, *_attempt(name, job)) for name in names)
+        return
+    with ThreadPoolExecutor(processes) as pool:
+        yield from pool.map(lambda name: (name, *_isolated(name, job, seconds)), names)

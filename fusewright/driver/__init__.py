@@ -1,0 +1,1 @@
+"""Strings the layers together: trace, run the passes, emit, build, launch."""

@@ -1,0 +1,78 @@
+"""A scheduled Program in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from fusewright.ir import sizes
+from fusewright.ir.graph import Node
+from fusewright.ir.printer import format_domain, format_guard, format_schedule
+from fusewright.ir.program import Buffer, Kernel, Program, Variant, access_of, extent_of
+from fusewright.passes.context import Context
+
+
+def _amount(count: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if count < 999.5 or prefix == "T":
+            break
+        count /= 1000
+    return f"{count:.3g} {prefix}{unit}"
+
+
+def _traffic(kernel: Kernel, edges: list[Node], symbols: Mapping[str, int]) -> dict[Buffer, int]:
+    """Bytes for each buffer, counting each element once."""
+    moved: dict[Buffer, int] = {}
+    for access in map(access_of, edges):
+        buffer = access.buffer
+        if buffer.role != "scalar":
+            count = moved.get(buffer, 0) + sizes.evaluate(
+                extent_of(access.among(kernel.axes)), symbols
+            )
+            moved[buffer] = min(count, sizes.evaluate(sizes.product(buffer.shape), symbols))
+    return {buffer: count * buffer.dtype.size for buffer, count in moved.items()}
+
+
+def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -> Iterator[str]:
+    if kernel.skeleton == "gemm":
+        points = extent_of((*kernel.batch, *kernel.rows, *kernel.cols, *kernel.depth))
+        work = _amount(2 * kernel.parts * sizes.evaluate(points, symbols), "FLOP")
+        yield f"does    {work}" + (f", {kernel.parts} parts to a tile" if kernel.parts > 1 else "")
+    for verb, edges in (("reads ", kernel.find("load")), ("writes", list(kernel.stores))):
+        moved = _traffic(kernel, edges, symbols)
+        if moved:
+            each = ", ".join(
+                f"{buffer.name} {_amount(count, 'B')}" for buffer, count in moved.items()
+            )
+            yield f"{verb}  {_amount(sum(moved.values()), 'B')}: {each}"
+    for variant in kernel.variants:
+        yield f"for {format_guard(variant)}: {format_schedule(variant.schedule)}"
+    for edge, packing in zip(kernel.edges, chosen.packings, strict=True):
+        if packing and not packing.expected(access_of(edge)):
+            yield (
+                f"copies {access_of(edge)} first, unless its rows turn out dense and a multiple of "
+                "16 bytes apart"
+            )
+
+
+def explain(program: Program, context: Context, example: Mapping[str, int]) -> str:
+    """`example` gives the symbols the values that bytes are counted for."""
+    count, symbols = len(program.kernels), dict(example)
+    lines = [
+        f"{program.name}: {count} kernel{'s' * (count != 1)} for {context.target.name}, "
+        f"by the {context.backend.name} backend"
+    ]
+    if example:
+        lines.append(f"sizes: {', '.join(f'{name} = {value}' for name, value in example.items())}")
+    for number, kernel in enumerate(program.kernels):
+        rows = sizes.evaluate(extent_of(kernel.rows), symbols)
+        chosen = next(v for v in kernel.variants if v.max_rows is None or rows <= v.max_rows)
+        for axis, extent, grain in kernel.tile_counts(chosen.schedule):
+            symbols[str(axis.extent)] = sizes.ceil_div(sizes.evaluate(extent, symbols), grain)
+        lines += ["", f"kernel {number}: {kernel.skeleton}({format_domain(kernel)})"]
+        lines += [f"  {line}" for line in _kernel_lines(kernel, chosen, symbols)]
+
+    read = {access_of(node).buffer.name for k in program.kernels for node in k.find("load")}
+    unfused = [
+        f"  {name}, the {reason}" for name, reason in program.reasons.items() if name in read
+    ]
+    return "\n".join(lines + (["", "not fused:", *unfused] if unfused else []))

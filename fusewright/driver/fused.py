@@ -1,0 +1,208 @@
+"""`fuse`: the function that users call, and the traces and kernels that it has collected."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+import torch
+
+from fusewright.backends.reference import run_graph
+from fusewright.driver.lowered import Lowered
+from fusewright.driver.registry import REFERENCE, backend_for, find_backend
+from fusewright.frontend.dims import Dim
+from fusewright.frontend.tensor import Tensor
+from fusewright.frontend.trace import trace
+from fusewright.ir.errors import FusewrightError, user_origin
+from fusewright.ir.graph import Graph
+from fusewright.ir.interface import Interface
+from fusewright.ir.target import find_target
+from fusewright.passes.context import Context
+from fusewright.runtime.call import Call, Dispatcher, Mismatch, Runner, returner
+from fusewright.runtime.compiled import Compiled
+from fusewright.runtime.loader import target_name
+from fusewright.runtime.overlap import overlap_check
+from fusewright.torch_types import major_axis
+
+_QUIET_SPECIALISATIONS = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_invariant: bool = False
+    dynamic: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    backend: str | None = None
+    pinned: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass
+class _Trace:
+    graph: Graph
+    interface: Interface
+    compiled: dict[str, Compiled] = field(default_factory=dict)
+
+    def suits(self, call: Call) -> bool:
+        """Kernels take any strides, but another major order deserves kernels of its own."""
+        tensors = (
+            (call.tensors.get(buffer.name), buffer.major) for buffer in self.interface.arguments
+        )
+        return all(
+            t is None or major_axis(t) == major or t.stride(major) == 1 or t.shape[major] <= 1
+            for t, major in tensors
+        )
+
+
+def _on_reference(found: _Trace, call: Call, symbols: Mapping[str, int]) -> Runner:
+    positions = {b.name: call.positions[b.name] for b in found.interface.arguments}
+    check, defaults = overlap_check(found.interface.written, call), call.defaults
+    finish = returner(found.interface, call, symbols)
+
+    def run(values: Sequence[Any]) -> Any:
+        values = (*values, *defaults)
+        check(values)
+        return finish(
+            values, run_graph(found.graph, {k: values[at] for k, at in positions.items()}, symbols)
+        )
+
+    return run
+
+
+class Fused(Dispatcher):
+    """Runs generated kernels on CUDA tensors, and the reference on CPU tensors."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        super().__init__()
+        self._fn, self._options = fn, options
+        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._signature = inspect.signature(fn)
+        self._traces: list[_Trace] = []
+        self._lock = threading.RLock()
+        for name, axes in options.dynamic.items():
+            if name not in self._signature.parameters or not isinstance(axes, list | tuple):
+                raise FusewrightError(
+                    f"`dynamic=` has {name!r}: {axes!r}. Map arguments of {self._name}"
+                    f'{self._signature} to lists of axes, as in {{"x": [-1]}}.'
+                )
+
+    def __repr__(self) -> str:
+        return f"<fused {self._name}{self._signature}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Fused:
+        if instance is not None:
+            raise FusewrightError(
+                f"`{self._name}` is a method, and a fused function cannot take `self`. Make it a "
+                "`@staticmethod`, and pass the weights as arguments."
+            )
+        return self
+
+    def _trace(self, call: Call) -> tuple[_Trace, dict[str, int]]:
+        why = "an argument has another major order"
+        for known in self._traces:
+            try:
+                symbols = call.match(known.interface)
+            except Mismatch as reason:
+                why = str(reason)
+            else:
+                if known.suits(call):
+                    return known, symbols
+        found = _Trace(*trace(self._fn, call.bound, self._options.dynamic))
+        self._traces.append(found)
+        if len(self._traces) == _QUIET_SPECIALISATIONS + 1:
+            origin = user_origin()
+            warnings.warn_explicit(
+                f"{self._name} has been specialised more than {_QUIET_SPECIALISATIONS} times, now "
+                f"because {why}. Pass numbers that vary as floats, and name axes in `dynamic=`.",
+                UserWarning,
+                *((origin.path, origin.line) if origin else (__file__, 0)),
+            )
+        return found, call.match(found.interface)
+
+    def _lower(self, found: _Trace, symbols: dict[str, int], name: str) -> Lowered:
+        target, options = find_target(name), self._options
+        context = Context(
+            backend_for(target, options.backend), target, options.batch_invariant, options.pinned
+        )
+        return Lowered(found.graph, found.interface, context, symbols)
+
+    def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
+        """Plan the kernels for arguments like these, which may be on the CPU or on "meta".
+
+        The target defaults to the arguments' GPU, or else to "sm90".
+        """
+        return self._lower_call(args, kwargs, target)
+
+    def _lower_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None
+    ) -> Lowered:
+        call = Call(self._name, self._signature, args, kwargs)
+        if target is None:
+            device = call.device()
+            target = target_name(device) if device.type == "cuda" else "sm90"
+        with self._lock:
+            return self._lower(*self._trace(call), target)
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
+        if any(isinstance(value, Tensor | Dim) for value in (*args, *kwargs.values())):
+            # Called from another fused function, of whose graph it becomes a part.
+            count, names = len(args), list(kwargs)
+            return lambda v: self._fn(*v[:count], **dict(zip(names, v[count:], strict=True)))
+
+        call = Call(self._name, self._signature, args, kwargs)
+        device, backend = call.device(), self._options.backend
+        wanted = (
+            ("cpu", "cuda") if backend is None else ("cpu" if backend == REFERENCE else "cuda",)
+        )
+        if device.type not in wanted:
+            who = f"the backend {backend!r}" if backend else "a fused function"
+            raise FusewrightError(
+                f"The tensors are on {device}, and {who} runs on {' or '.join(wanted)}. Move them "
+                "there, or use `.lower(...)` to compile without running."
+            )
+        with self._lock:
+            found, symbols = self._trace(call)
+            if device.type == "cpu":
+                return _on_reference(found, call, symbols)
+            target = target_name(device)
+            if target not in found.compiled:
+                if torch.cuda.is_current_stream_capturing():
+                    raise FusewrightError(
+                        f"{self._name} has no kernels for these arguments yet, and cannot get them "
+                        "during CUDA graph capture. Warm up: call it once before capturing."
+                    )
+                found.compiled[target] = self._lower(found, symbols, target).compile()
+        return found.compiled[target]._prepare(args, kwargs)
+
+
+@overload
+def fuse(fn: Callable[..., Any], **options: Any) -> Fused: ...
+@overload
+def fuse(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(
+    fn: Callable[..., Any] | None = None,
+    *,
+    reassociate: bool = False,
+    batch_invariant: bool = False,
+    dynamic: Mapping[str, Sequence[int]] | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Compile a function of tensors into fused kernels. Use as `@fuse` or `@fuse(...)`.
+
+    `reassociate` permits passes to move a rounding point; no present pass does.
+    `batch_invariant` makes the bits of a row independent of how many rows there are.
+    `dynamic={"x": [-1]}` keeps axes symbolic that would otherwise be fixed when compiling.
+    `backend` insists on one: "cute" for CUDA tensors, "reference" for CPU tensors.
+    """
+    if backend not in (None, REFERENCE):
+        find_backend(str(backend))
+    if not isinstance(dynamic, Mapping | None) or not (fn is None or callable(fn)):
+        raise FusewrightError(
+            '`fuse` takes a function, and keywords such as `dynamic={"x": [-1]}`.'
+        )
+    options = Options(batch_invariant, dict(dynamic or {}), backend)
+    return functools.partial(Fused, options=options) if fn is None else Fused(fn, options)

@@ -1,0 +1,105 @@
+"""A traced function on its way to kernels."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fusewright.driver.explain import explain
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import Graph
+from fusewright.ir.interface import Interface
+from fusewright.ir.printer import format_graph, format_ir
+from fusewright.ir.program import Kernel, Program, Variant
+from fusewright.passes import run_passes
+from fusewright.passes.context import Context
+from fusewright.runtime import cache
+from fusewright.runtime.compiled import Compiled
+from fusewright.runtime.plan import make_plan
+
+
+@dataclass(frozen=True)
+class EmittedKernel:
+    source: str
+    """Of the variant that takes any number of rows."""
+
+
+class _Dump:
+    """The folder that FUSEWRIGHT_DUMP gives one graph, if it is set."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.folder = None
+        if root := os.environ.get("FUSEWRIGHT_DUMP"):
+            name, text = re.sub(r"\W+", "_", graph.name).strip("_"), format_graph(graph)
+            self.folder = Path(root, f"{name}-{cache.digest(text.encode())[:8]}")
+
+    def write(self, name: str, text: str) -> None:
+        assert self.folder is not None
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text, encoding="utf-8")
+        except OSError as problem:
+            raise FusewrightError(
+                f"Cannot write to {self.folder}: {problem.strerror}. "
+                "Set FUSEWRIGHT_DUMP to a folder that you can write to."
+            ) from problem
+
+
+class Lowered:
+    """The kernels of one function for one target. Making this needs no GPU and no compiler."""
+
+    def __init__(
+        self, graph: Graph, interface: Interface, context: Context, symbols: dict[str, int]
+    ) -> None:
+        self._graph, self._interface, self._context, self._symbols = (
+            graph,
+            interface,
+            context,
+            symbols,
+        )
+        dump = _Dump(graph)
+        if dump.folder:
+            dump.write("0-trace.txt", format_graph(graph, origins=True))
+        for number, (name, ir) in enumerate(run_passes(graph, context), start=1):
+            if dump.folder:
+                dump.write(f"{number}-{name}.txt", format_ir(ir, origins=True))
+        assert isinstance(ir, Program)
+        self._program = ir
+        for number, kernel in enumerate(ir.kernels if dump.folder else ()):
+            for choice, variant in enumerate(kernel.variants):
+                name = f"kernel{number}-variant{choice}{context.backend.source_suffix}"
+                dump.write(name, self._source(kernel, variant))
+
+    def _source(self, kernel: Kernel, variant: Variant) -> str:
+        return self._context.backend.emit(kernel, variant, self._context.target)
+
+    @cached_property
+    def kernels(self) -> list[EmittedKernel]:
+        """In launch order."""
+        return [EmittedKernel(self._source(k, k.variants[-1])) for k in self._program.kernels]
+
+    def explain(self) -> str:
+        """The kernels, the bytes that each moves, and why each edge between them is not fused."""
+        return explain(self._program, self._context, self._symbols)
+
+    def compile(self) -> Compiled:
+        """Build every variant, or find it in the cache. This needs no GPU."""
+        backend, target = self._context.backend, self._context.target
+        libraries: dict[str, Path] = {}
+
+        def build(kernel: Kernel, variant: Variant) -> str:
+            recipe = cache.Recipe(
+                self._source(kernel, variant),
+                backend.source_suffix,
+                backend.fingerprint(target),
+                backend.toolchain(),
+                lambda source, library: backend.build(source, library, target),
+            )
+            if recipe.key not in libraries:
+                libraries[recipe.key] = cache.fetch(recipe)
+            return recipe.key
+
+        return Compiled(make_plan(self._interface, self._program, target.name, build), libraries)

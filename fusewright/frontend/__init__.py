@@ -1,0 +1,1 @@
+"""Python functions to Graphs, by running them on proxies."""

@@ -1,0 +1,195 @@
+"""Graph nodes with PyTorch's rules for broadcasting, our rules for types, and users' errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.frontend.dims import Solver, Wish
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, DType
+from fusewright.ir.errors import FusewrightError, user_origin
+from fusewright.ir.graph import Node
+from fusewright.ir.ops import ELEMENTWISE
+from fusewright.ir.sizes import Shape, Size
+
+_LADDER = (BOOL, I32, I64, F32)
+
+
+def node(
+    op: str, operands: Sequence[Node], dtype: DType, shape: Sequence[Size], **attrs: Any
+) -> Node:
+    return Node(op, tuple(operands), dtype, tuple(shape), attrs, user_origin())
+
+
+def describe(solver: Solver, shape: Shape) -> str:
+    return str(tuple(solver.hint(size) for size in shape))
+
+
+def constant(value: bool | int | float) -> Node:
+    if isinstance(value, bool):
+        return node("const", (), BOOL, (), value=value)
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        return node("const", (), I32 if -(2**31) <= value < 2**31 else I64, (), value=int(value))
+    with np.errstate(over="ignore"):
+        return node("const", (), F32, (), value=float(np.float32(value)))
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype == dtype else node("cast", [x], dtype, x.shape)
+
+
+def common_type(types: Sequence[DType]) -> DType:
+    return max((dtype.wide for dtype in types), key=_LADDER.index)
+
+
+def broadcast_shape(solver: Solver, shapes: Sequence[Shape]) -> Shape:
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        size: Size = 1
+        for other in (solver.resolve(shape[axis]) for shape in shapes if len(shape) >= -axis):
+            if size == 1 or other == 1:
+                size = size * other
+            elif solver.unify(size, other):
+                size = solver.resolve(size)
+            elif solver.unify(size, 1):
+                size = other
+            elif not solver.unify(other, 1):
+                raise FusewrightError(
+                    f"Shapes {' and '.join(describe(solver, s) for s in shapes)} do not broadcast: "
+                    f"axis {axis} is {solver.hint(size)} in one and {solver.hint(other)} in another. "
+                    "Make them equal, or add an axis of size 1, as in `v[:, None]`."
+                )
+        result.append(size)
+    return tuple(result)
+
+
+def stretch(solver: Solver, x: Node, shape: Shape) -> Node:
+    joint = broadcast_shape(solver, [x.shape, shape])
+    if len(joint) != len(shape) or not all(map(solver.unify, joint, shape)):
+        raise FusewrightError(
+            f"A value of shape {describe(solver, x.shape)} does not fit {describe(solver, shape)}. "
+            "Reshape, slice or reduce it first."
+        )
+    return node("broadcast", [x], x.dtype, shape)
+
+
+def elementwise(solver: Solver, op: str, operands: Sequence[Node]) -> Node:
+    rule, have = ELEMENTWISE[op], common_type([x.dtype for x in operands])
+    dtype = next((t for t in _LADDER[_LADDER.index(have) :] if t in rule.types), None)
+    if dtype is None:
+        raise FusewrightError(
+            f"`{op}` takes integers, and got a float. Cast it first, with `.to(torch.int32)`."
+        )
+    shape = broadcast_shape(solver, [x.shape for x in operands])
+    return node(op, [cast(x, dtype) for x in operands], BOOL if rule.compares else dtype, shape)
+
+
+def select(solver: Solver, condition: Node, a: Node, b: Node) -> Node:
+    dtype = common_type([a.dtype, b.dtype])
+    shape = broadcast_shape(solver, [condition.shape, a.shape, b.shape])
+    return node("select", [cast(condition, BOOL), cast(a, dtype), cast(b, dtype)], dtype, shape)
+
+
+def axis_of(axis: object, rank: int) -> int:
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        allowed = f"Use an integer from {-rank} to {rank - 1}." if rank else "Leave it out."
+        raise FusewrightError(f"A tensor with {rank} axes has no axis {axis!r}. {allowed}")
+    return axis % rank
+
+
+def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
+    exact = x.dtype.kind != "float" and kind == "sum"
+    x = cast(x, I64 if exact else common_type([x.dtype, I32]))
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return node("reduce", [x], x.dtype, kept, kind=kind, axes=tuple(sorted(axes)))
+
+
+def reshape(solver: Solver, x: Node, shape: Sequence[Size]) -> Node:
+    """One size may be -1."""
+    count, asked = sizes.product(x.shape), list(shape)
+    known = sizes.product(size for size in asked if size != -1)
+    if asked.count(-1) == 1 and (solver.hint(known) > 0 or sizes.divide(count, known) is not None):
+        asked[asked.index(-1)] = solver.divmod(count, known)[0]
+    if min(map(solver.hint, asked), default=0) < 0 or not solver.unify(sizes.product(asked), count):
+        raise FusewrightError(
+            f"Shape {describe(solver, x.shape)} cannot become {describe(solver, tuple(shape))}. "
+            f"Give sizes that multiply to {solver.hint(count)}, with at most one -1."
+        )
+    return node("reshape", [x], x.dtype, asked)
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    return node("permute", [x], x.dtype, [x.shape[axis] for axis in order], order=tuple(order))
+
+
+def narrow(x: Node, axis: int, start: Size, count: Size, step: int = 1) -> Node:
+    def replaced(values: Sequence[Size], value: Size) -> Shape:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    rank = len(x.shape)
+    starts, steps = replaced([0] * rank, start), replaced([1] * rank, step)
+    return node("slice", [x], x.dtype, replaced(x.shape, count), starts=starts, steps=steps)
+
+
+def concat(solver: Solver, parts: Sequence[Node], axis: int) -> Node:
+    first = parts[0].shape
+    for part in parts:
+        pairs = enumerate(zip(first, part.shape, strict=False))
+        if len(part.shape) != len(first) or not all(
+            i == axis or solver.unify(*p) for i, p in pairs
+        ):
+            raise FusewrightError(
+                f"Shapes {describe(solver, first)} and {describe(solver, part.shape)} cannot be "
+                f"joined along axis {axis}. Make every other axis equal."
+            )
+    types = [part.dtype for part in parts]
+    dtype = types[0] if len(set(types)) == 1 else common_type(types)
+    shape = (*first[:axis], sizes.total(part.shape[axis] for part in parts), *first[axis + 1 :])
+    return node("concat", [cast(part, dtype) for part in parts], dtype, shape, axis=axis)
+
+
+def matmul(solver: Solver, a: Node, b: Node) -> Node:
+    for side, x in (("left", a), ("right", b)):
+        if x.dtype not in (F16, BF16):
+            other = next((y.dtype for y in (a, b) if y.dtype in (F16, BF16)), BF16)
+            raise FusewrightError(
+                f"The {side} operand of `@` is {x.dtype.torch_name}, and a matmul takes bfloat16 "
+                f"or float16. Round it first, with `.to(torch.{other.torch_name})`."
+            )
+    if a.dtype != b.dtype:
+        raise FusewrightError(
+            f"The operands of `@` are {a.dtype.torch_name} and {b.dtype.torch_name}. "
+            f"Give them one type, with `.to(torch.{a.dtype.torch_name})` on the right one."
+        )
+    if not solver.unify(a.shape[-1], b.shape[-2]):
+        transposed = solver.hint(a.shape[-1]) == solver.hint(b.shape[-1])
+        raise FusewrightError(
+            f"Shapes {describe(solver, a.shape)} and {describe(solver, b.shape)} cannot be "
+            f"multiplied: {solver.hint(a.shape[-1])} columns meet {solver.hint(b.shape[-2])} rows. "
+            + ("Transpose the right operand, with `.mT`." if transposed else "Make those equal.")
+        )
+    for size in b.shape[-2:]:
+        solver.specialise(size, up_to=Wish.DEFAULT)
+    batch = broadcast_shape(solver, [a.shape[:-2], b.shape[:-2]])
+    return node("matmul", [a, b], F32, (*batch, a.shape[-2], b.shape[-1]))
+
+
+def power(solver: Solver, x: Node, exponent: object) -> Node:
+    if exponent in (0.5, -0.5) and isinstance(exponent, float):
+        return elementwise(solver, "sqrt" if exponent > 0 else "rsqrt", [x])
+    whole = isinstance(exponent, int | float) and math.isfinite(exponent) and exponent % 1 == 0
+    if not isinstance(exponent, int | float) or not whole or abs(exponent) > 64:
+        raise FusewrightError(
+            "`**` takes a constant exponent: an integer up to 64, or ±0.5. "
+            "For any other, write `fw.exp(y * fw.log(x))`."
+        )
+    result = stretch(solver, constant(type(exponent)(1)), x.shape) if exponent == 0 else x
+    for _ in range(int(abs(exponent)) - 1):
+        result = elementwise(solver, "mul", [result, x])
+    if exponent < 0:
+        return elementwise(solver, "div", [constant(1.0), result])
+    return cast(result, F32 if isinstance(exponent, float) else common_type([result.dtype, I32]))

@@ -1,0 +1,136 @@
+"""Run a function on proxies and collect its Graph."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fusewright.frontend import build, misuse
+from fusewright.frontend.dims import Dim, Solver, Wish
+from fusewright.frontend.mutation import Contents
+from fusewright.frontend.tensor import Tensor
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import F32
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.interface import Interface, Slot, map_leaves, spread
+from fusewright.ir.program import argument_buffer
+from fusewright.ir.sizes import Poly, Size
+from fusewright.ir.verify import verify_graph
+from fusewright.torch_types import from_torch, is_constant, major_axis
+
+
+class _Tracer:
+    def __init__(self, dynamic: Mapping[str, Sequence[int]]) -> None:
+        self.dynamic = dynamic
+        self.solver = Solver()
+        self.inputs: list[Node] = []
+        self.contents: list[Contents] = []
+        self.constants: dict[str, object] = {}
+        self.results: dict[Node, int] = {}
+        self.named: dict[str, Size] = {}
+
+    def size(self, name: str, tensor: torch.Tensor, axis: int) -> Size:
+        hint = tensor.shape[axis]
+        if axis in [build.axis_of(listed, tensor.ndim) for listed in self.dynamic.get(name, ())]:
+            self.named[f"axis {axis} of `{name}`"] = size = self.solver.fresh(hint, Wish.NAMED)
+            return size
+        if axis < tensor.ndim - 1:
+            return self.solver.fresh(hint, Wish.DEFAULT)
+        return 1 if hint == 1 and tensor.ndim > 1 else self.solver.fresh(hint, Wish.FOLLOW)
+
+    def proxy(self, name: str, value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            shape = [self.size(name, value, axis) for axis in range(value.ndim)]
+            layout = {} if major_axis(value) == -1 else {"major": major_axis(value)}
+            dtype = from_torch(value.dtype, f"`{name}`")
+            self.inputs.append(build.node("input", (), dtype, shape, name=name, **layout))
+            self.contents.append(Contents(self.inputs[-1]))
+            return Tensor(self.solver, self.inputs[-1], self.contents[-1])
+        if isinstance(value, float):
+            self.inputs.append(build.node("scalar", (), F32, (), name=name))
+            return Tensor(self.solver, self.inputs[-1])
+        self.constants[name] = value
+        return value
+
+    def slot(self, value: object) -> object:
+        if isinstance(value, Dim):
+            return Slot("size", value.size)
+        if not isinstance(value, Tensor):
+            if isinstance(value, torch.Tensor):
+                raise misuse.not_an_operand(value)
+            if not is_constant(value):
+                raise FusewrightError(
+                    f"A fused function cannot return a {type(value).__name__}. Return tensors and "
+                    "plain values, alone or in tuples, lists and dicts."
+                )
+            return value
+        if value.contents and not value.views:
+            return Slot("argument", value.contents.argument.attrs["name"])
+        return Slot("result", self.results.setdefault(value.node, len(self.results)))
+
+    def final_sizes(self) -> Callable[[Size], Size]:
+        """Settle every symbol, and number those that remain in order of appearance."""
+        solver = self.solver
+        extents = [size for node in self.inputs for size in node.shape]
+        for size in extents:
+            solver.specialise(size, up_to=Wish.FOLLOW)
+        for label, size in self.named.items():
+            if isinstance(solver.resolve(size), int) and solver.hint(size) != 1:
+                warnings.warn(
+                    f"`dynamic=` names {label}, but the function ties it to a fixed size, so a new "
+                    "size will compile again. Name the axes that it must equal as well.",
+                    stacklevel=2,
+                )
+        free = dict.fromkeys(
+            n for size in extents for n in sorted(sizes.symbols(solver.resolve(size)))
+        )
+        names = {name: sizes.symbol(f"S{number}") for number, name in enumerate(free)}
+        return lambda size: sizes.substitute(solver.resolve(size), names)
+
+
+def _resized(node: Node, final: Callable[[Size], Size]) -> Node:
+    attrs = {
+        k: map_leaves(v, lambda x: final(x) if isinstance(x, Poly) else x)
+        for k, v in node.attrs.items()
+    }
+    return replace(node, shape=tuple(map(final, node.shape)), attrs=attrs)
+
+
+def trace(
+    fn: Callable[..., Any], bound: inspect.BoundArguments, dynamic: Mapping[str, Sequence[int]]
+) -> tuple[Graph, Interface]:
+    tracer = _Tracer(dynamic)
+    proxies = inspect.BoundArguments(bound.signature, bound.arguments.copy())
+    spread(proxies, tracer.proxy)
+    returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
+
+    final = tracer.final_sizes()
+    writes = tuple(write for contents in tracer.contents for write in contents.writes())
+    guards = tuple(
+        dict.fromkeys(g for g in map(final, tracer.solver.guards) if not sizes.at_most(0, g))
+    )
+    name = getattr(fn, "__name__", type(fn).__name__)
+    graph = Graph(name, tuple(tracer.inputs), tuple(tracer.results), writes, guards)
+    if any(node.op in ("input", "scalar") and node not in graph.inputs for node in graph.nodes):
+        raise misuse.leaked()
+    graph = graph.rewritten(lambda node: _resized(node, final))
+    verify_graph(graph)
+
+    def settled(leaf: object) -> object:
+        sized = isinstance(leaf, Slot) and leaf.kind == "size"
+        return Slot("size", final(leaf.key)) if isinstance(leaf, Slot) and sized else leaf
+
+    written = frozenset(
+        c.argument.attrs["name"] for c in tracer.contents if c.current is not c.argument
+    )
+    arguments = tuple(map(argument_buffer, graph.inputs))
+    returns = map_leaves(returns, settled)
+    return graph, Interface(
+        name, bound.signature, tracer.constants, arguments, guards, written, returns
+    )

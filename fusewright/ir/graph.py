@@ -1,0 +1,153 @@
+"""The Graph: an immutable DAG of typed values. `verify.py` says what each op means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import Origin
+from fusewright.ir.sizes import Shape, Size, divide, product
+
+_Item = TypeVar("_Item", bound=Hashable)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One value, compared by identity. Kernel bodies are made of nodes too, with no shape."""
+
+    op: str
+    operands: tuple[Node, ...]
+    dtype: DType
+    shape: Shape = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.op}: {self.type}"
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}{list(self.shape) if self.shape else ''}"
+
+    @property
+    def operand(self) -> Node:
+        (only,) = self.operands
+        return only
+
+    def key(self) -> Hashable:
+        """Equal for nodes that compute the same thing from the same operands."""
+        # As floats, 0.0 equals -0.0 and NaN equals nothing.
+        attrs = ((k, v.hex() if isinstance(v, float) else v) for k, v in sorted(self.attrs.items()))
+        return self.op, self.operands, self.dtype, self.shape, tuple(attrs)
+
+
+def postorder(roots: Iterable[_Item], children: Callable[[_Item], Sequence[_Item]]) -> list[_Item]:
+    """Everything reachable from `roots`, children first. Depth is not limited by the stack."""
+    order: list[_Item] = []
+    seen: set[_Item] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            order.append(item)
+        elif item not in seen:
+            seen.add(item)
+            stack.append((item, True))
+            stack.extend((child, False) for child in reversed(children(item)))
+    return order
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    return postorder(roots, lambda node: node.operands)
+
+
+def rebuild(roots: Sequence[Node], rule: Callable[[Node], Node] = lambda n: n) -> tuple[Node, ...]:
+    """Copy a DAG from its leaves up through `rule`, merging the nodes that come out equal."""
+    unique: dict[Hashable, Node] = {}
+    merged: dict[Node, Node] = {}
+    rebuilt: dict[Node, Node] = {}
+
+    def over(node: Node, table: Mapping[Node, Node]) -> Node:
+        operands = tuple(table[operand] for operand in node.operands)
+        return node if operands == node.operands else replace(node, operands=operands)
+
+    for node in reachable(roots):
+        result = rule(over(node, rebuilt))
+        for made in postorder([result], lambda n: () if n in merged else n.operands):
+            if made not in merged:
+                twin = over(made, merged)
+                twin = unique.setdefault(twin.key(), twin)
+                merged[made] = merged[twin] = twin
+        rebuilt[node] = merged[result]
+    return tuple(rebuilt[root] for root in roots)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    inputs: tuple[Node, ...]
+    results: tuple[Node, ...]
+    writes: tuple[tuple[Node, Node], ...] = ()
+    """(view of an input, value). Every read of an input sees it as it was before any write."""
+    guards: tuple[Size, ...] = ()
+    """Sizes that must not be negative for this graph to apply."""
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return (*self.inputs, *self.results, *(node for write in self.writes for node in write))
+
+    @property
+    def nodes(self) -> list[Node]:
+        return reachable(self.roots)
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
+        new = dict(zip(self.roots, rebuild(self.roots, rule), strict=True))
+        return replace(
+            self,
+            inputs=tuple(new[node] for node in self.inputs),
+            results=tuple(new[node] for node in self.results),
+            writes=tuple((new[place], new[value]) for place, value in self.writes),
+        )
+
+    def _structure(self) -> Hashable:
+        number = {node: position for position, node in enumerate(self.nodes)}
+        nodes = tuple(
+            (replace(node, operands=()).key(), *(number[operand] for operand in node.operands))
+            for node in number
+        )
+        roots = tuple(number[root] for root in self.roots)
+        return self.name, nodes, roots, len(self.inputs), len(self.results), self.guards
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self._structure() == other._structure()
+
+    def __hash__(self) -> int:
+        return hash(self._structure())
+
+
+def reshape_groups(source: Shape, target: Shape) -> list[tuple[list[int], list[int]]]:
+    """Pair the shortest runs of axes that hold the same elements. Axes of size 1 are in none."""
+    left = [axis for axis, size in enumerate(source) if size != 1]
+    right = [axis for axis, size in enumerate(target) if size != 1]
+    groups = []
+    while left and right:
+        ours, theirs = [left.pop(0)], [right.pop(0)]
+        while left or right:
+            have, want = product(source[a] for a in ours), product(target[a] for a in theirs)
+            if have == want:
+                break
+            if right and (not left or divide(have, want) is not None):
+                theirs.append(right.pop(0))
+            else:
+                ours.append(left.pop(0))
+        groups.append((ours, theirs))
+    return groups
+
+
+def merges_axes(view: Node) -> bool:
+    """Whether `view` joins axes, so that its indices may not be affine in its operand's."""
+    return view.op == "reshape" and any(
+        len(axes) > 1 for axes, _ in reshape_groups(view.operand.shape, view.shape)
+    )

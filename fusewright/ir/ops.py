@@ -1,0 +1,50 @@
+"""The elementwise and reducing primitives. Each backend has one table row for each of these."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from fusewright.ir.dtypes import BOOL, F32, I32, I64, DType
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """Operands share one of `types`, which is also the result's unless the op `compares`."""
+
+    arity: int
+    types: tuple[DType, ...]
+    compares: bool = False
+
+
+_FLOAT, _INTEGER, _NUMBER, _BITS = (F32,), (I32, I64), (F32, I32, I64), (BOOL, I32, I64)
+
+ELEMENTWISE = {
+    **dict.fromkeys(("exp", "log", "sqrt", "rsqrt", "rcp", "tanh", "erf"), Elementwise(1, _FLOAT)),
+    **dict.fromkeys(("neg", "abs"), Elementwise(1, _NUMBER)),
+    **dict.fromkeys(("add", "sub", "mul", "max", "min"), Elementwise(2, _NUMBER)),
+    "div": Elementwise(2, _FLOAT),
+    **dict.fromkeys(("floordiv", "mod", "shl", "shr"), Elementwise(2, _INTEGER)),
+    "invert": Elementwise(1, _BITS),
+    **dict.fromkeys(("bitand", "bitor", "bitxor"), Elementwise(2, _BITS)),
+    **dict.fromkeys(("eq", "ne", "lt", "le"), Elementwise(2, _NUMBER, compares=True)),
+}
+
+POINTWISE = frozenset({*ELEMENTWISE, "cast", "select"})
+"""Ops whose result at an index depends only on their broadcast operands at that index."""
+
+VIEWS = frozenset({"reshape", "permute", "slice", "broadcast"})
+"""Ops that only change which element of their one operand an index means."""
+
+REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
+"""Each kind of reduction, and the elementwise op that it folds."""
+
+
+def identity(kind: str, dtype: DType) -> int | float:
+    """The result of reducing nothing."""
+    if kind == "sum":
+        return 0.0 if dtype.kind == "float" else 0
+    if dtype.kind == "float":
+        return -math.inf if kind == "max" else math.inf
+    limit = 1 << (8 * dtype.size - 1)
+    return -limit if kind == "max" else limit - 1

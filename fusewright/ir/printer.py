@@ -1,0 +1,85 @@
+"""Both IRs as text. A Graph's is a stored format, read by `parser.py`; a Program's is for people."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.program import Kernel, Program, Schedule, Variant, access_of
+
+GRAPH_VERSION = 1
+
+
+def _call(node: Node, names: Mapping[Node, str]) -> str:
+    operands = [names[operand] for operand in node.operands]
+    attrs = [f"{key}={value!r}" for key, value in node.attrs.items() if key != "name"]
+    return f"{node.op}({', '.join(operands + attrs)})"
+
+
+def format_graph(graph: Graph, *, origins: bool = False) -> str:
+    names = {node: node.attrs["name"] for node in graph.inputs}
+    taken = set(names.values())
+    fresh = (name for number in itertools.count() if (name := f"v{number}") not in taken)
+    lines = [f"graph({graph.name!r}, version={GRAPH_VERSION})"]
+    for node in graph.nodes:
+        if node not in names:
+            names[node] = next(fresh)
+        where = f"  # {ascii(str(node.origin))[1:-1]}" if origins and node.origin else ""
+        lines.append(f"{names[node]}: {node.type} = {_call(node, names)}{where}")
+    lines += [f"assert {guard} >= 0" for guard in graph.guards]
+    lines += [f"write({names[place]}, {names[value]})" for place, value in graph.writes]
+    lines += [f"result({names[node]})" for node in graph.results]
+    return "\n".join(lines) + "\n"
+
+
+def format_schedule(schedule: Schedule) -> str:
+    fields = ((field, getattr(schedule, field.name)) for field in dataclasses.fields(schedule))
+    return ", ".join(f"{field.name}={value}" for field, value in fields if value != field.default)
+
+
+def format_domain(kernel: Kernel) -> str:
+    groups = {name: getattr(kernel, name) for name in ("batch", "rows", "cols", "depth", "tiles")}
+    return ", ".join(f"{name}={list(axes)}" for name, axes in groups.items() if axes)
+
+
+def format_guard(variant: Variant) -> str:
+    return "any rows" if variant.max_rows is None else f"up to {variant.max_rows} rows"
+
+
+def _kernel_lines(kernel: Kernel) -> Iterator[str]:
+    names: dict[Node, str] = {}
+    numbers = itertools.count()
+    for node in kernel.body:
+        if node.op == "store":
+            yield f"{access_of(node)} = {names[node.operand]}"
+        elif node.op == "load":
+            names[node] = str(access_of(node))
+        elif node.op == "const":
+            names[node] = repr(node.attrs["value"])
+        else:
+            names[node] = f"v{next(numbers)}"
+            yield f"{names[node]}: {node.dtype} = {_call(node, names)}"
+    for variant in kernel.variants:
+        yield f"{format_guard(variant)}: {format_schedule(variant.schedule)}"
+        for edge, packing in zip(kernel.edges, variant.packings, strict=True):
+            if packing:
+                along = ", ".join(axis.name for axis in packing.groups[0])
+                yield f"  {access_of(edge)} packed along {along or 'nothing'}"
+
+
+def format_program(program: Program) -> str:
+    lines = [f"program {program.name}"]
+    for buffer in (*program.arguments, *program.results, *program.temporaries):
+        slot = f" in slot {program.slots[buffer.name]}" if buffer.name in program.slots else ""
+        shape = list(buffer.shape) if buffer.shape else ""
+        lines.append(f"{buffer.role} {buffer.name}: {buffer.dtype}{shape}{slot}")
+    for kernel in program.kernels:
+        lines.append(f"{kernel.skeleton}({format_domain(kernel)}):")
+        lines += [f"  {line}" for line in _kernel_lines(kernel)]
+    return "\n".join(lines) + "\n"
+
+
+def format_ir(ir: Graph | Program, *, origins: bool = False) -> str:
+    return format_graph(ir, origins=origins) if isinstance(ir, Graph) else format_program(ir)

@@ -1,0 +1,315 @@
+"""The Program: an ordered list of kernels and the buffers between them.
+
+A kernel's body is the scalar computation at one point of the kernel's axes. Besides the Graph's
+pointwise ops and `const` it has:
+
+    load(access)           one element of a buffer
+    index(value)           a size, which may mention axes
+    dot(a, b)              the sum of a * b over the kernel's depth; a and b are loads
+    reduce(x, kind, over)  x folded over some axes
+    pair(x, y)             x where the axis PAIR is 0, y where it is 1
+    unpair(x, part)        x where the axis PAIR is `part`
+    store(x, access)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Node, reachable
+from fusewright.ir.sizes import Shape, Size
+
+ALIGNMENT = 16
+"""Bytes that the pointer and the pitches of a packed access are multiples of."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    extent: Size
+
+    def __repr__(self) -> str:
+        return f"{self.name}:{self.extent}"
+
+    @property
+    def symbol(self) -> Size:
+        return sizes.symbol(self.name)
+
+
+Axes: TypeAlias = tuple[Axis, ...]
+"""Outermost first. A skeleton walks a group of axes as one flat range."""
+
+PAIR = Axis("p", 2)
+"""Tells apart two neighbouring columns that a GEMM moves together."""
+
+ROW_TILE, COL_TILE = "tm", "tn"
+"""The axes that number the partials of a reduction across a GEMM's tiles."""
+
+
+def extent_of(axes: Iterable[Axis]) -> Size:
+    return sizes.product(axis.extent for axis in axes)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: DType
+    shape: Shape
+    role: Literal["argument", "scalar", "result", "temporary"]
+    major: int = -1
+    """The axis whose elements are adjacent."""
+
+    @cached_property
+    def strides(self) -> Shape:
+        """In elements. An argument's are only expected: the real ones are read at each call."""
+        order = list(range(len(self.shape)))
+        if order:
+            order.append(order.pop(self.major))
+        strides: list[Size] = [0] * len(order)
+        pitch: Size = 1
+        for axis in reversed(order):
+            strides[axis], pitch = pitch, pitch * self.shape[axis]
+            if self.role == "temporary" and axis == order[-1] and isinstance(pitch, int):
+                pitch = sizes.round_up(pitch, ALIGNMENT // self.dtype.size) if pitch > 1 else pitch
+        return tuple(strides)
+
+    @property
+    def footprint(self) -> Size:
+        """Bytes, with padding."""
+        return self.dtype.size * (self.shape[0] * self.strides[0] if self.shape else 1)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Which element of a buffer a point of the kernel's axes touches. Affine in those axes."""
+
+    buffer: Buffer
+    index: Shape
+
+    def __repr__(self) -> str:
+        return f"{self.buffer.name}{list(self.index) if self.index else ''}"
+
+    def among(self, axes: Iterable[Axis]) -> Axes:
+        """Those of `axes` that move this access."""
+        used = sizes.symbols(*self.index)
+        return tuple(axis for axis in axes if axis.name in used)
+
+    @cached_property
+    def offset(self) -> Size:
+        """In elements, under the buffer's expected strides."""
+        return sizes.total(i * s for i, s in zip(self.index, self.buffer.strides, strict=True))
+
+    def stride(self, group: Axes) -> Size | None:
+        """The expected step for each point of `group`, or None if the steps are uneven."""
+        steps = [sizes.coefficient(self.offset, axis.name) for axis in group]
+        even = all(steps[i - 1] == steps[i] * group[i].extent for i in range(1, len(group)))
+        return (steps[-1] if steps else 0) if even else None
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    tile: tuple[int, int]
+    """Rows and columns of accumulators. Parts share the columns."""
+    cluster: tuple[int, int]
+    pingpong: bool
+    stages: int
+    band: int
+    """Tiles are walked across bands of this many clusters, so that a wave shares operands in L2."""
+    subtile: int
+    """Columns that the epilogue handles at a time."""
+    buffers: int
+    """Subtiles that each staged load or store has in flight."""
+    reduced_rows: int = 64
+    """Rows that one partial of a reduction over rows covers."""
+
+
+@dataclass(frozen=True)
+class RowSchedule:
+    threads_per_row: int
+    rows_per_block: int
+    transposed: bool = False
+    """Neighbouring threads take neighbouring rows, not neighbouring columns."""
+
+
+Schedule: TypeAlias = GemmSchedule | RowSchedule
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What a variant assumes of one access, in return for moving it in bulk.
+
+    Each group of axes has one even stride. That of the first is 1, and the others' are aligned,
+    as is the pointer. Tensors that turn out otherwise pass through a workspace by `copy`.
+    """
+
+    groups: tuple[Axes, ...]
+    copy: Kernel | None = None
+
+    def expected(self, access: Access) -> bool:
+        """Whether this holds if the buffer has its expected strides."""
+        inner, *outer = (access.stride(group) for group in self.groups)
+        start = sizes.substitute(access.offset, {a.name: 0 for g in self.groups for a in g})
+        unit = ALIGNMENT // access.buffer.dtype.size
+        aligned = all(s is not None and sizes.divide(s, unit) is not None for s in (start, *outer))
+        return aligned and (inner == 1 or not self.groups[0])
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a kernel. A launch takes the first whose `max_rows` admits it."""
+
+    schedule: Schedule
+    packings: tuple[Packing | None, ...]
+    """One for each of the kernel's edges. None accepts any strides."""
+    max_rows: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A skeleton and a body.
+
+    Once built, it is called with: for each edge, its address in bytes (a scalar: its value) and
+    its stride in elements along each of `strided`; each of `symbols`; the SM count; the stream.
+    """
+
+    skeleton: Literal["gemm", "row"]
+    stores: tuple[Node, ...]
+    rows: Axes
+    cols: Axes
+    batch: Axes = ()
+    depth: Axes = ()
+    tiles: Axes = ()
+    """Where reductions are split: the row and the column of a partial. See `tile_counts`."""
+    variants: tuple[Variant, ...] = ()
+
+    @cached_property
+    def body(self) -> list[Node]:
+        return reachable(self.stores)
+
+    def find(self, op: str) -> list[Node]:
+        return [node for node in self.body if node.op == op]
+
+    @cached_property
+    def edges(self) -> list[Node]:
+        return [*self.find("load"), *self.stores]
+
+    @cached_property
+    def axes(self) -> Axes:
+        loops = (axis for node in self.find("reduce") for axis in node.attrs["over"])
+        own = (*self.batch, *self.rows, *self.cols, *self.depth, *self.tiles)
+        return tuple(dict.fromkeys((*own, *loops, PAIR)))
+
+    @cached_property
+    def operands(self) -> dict[Node, Axes]:
+        """A GEMM's A, then each B, with the axes that each has besides batch and depth."""
+        found = {dot.operands[0]: self.rows for dot in self.find("dot")}
+        for _, b in (dot.operands for dot in self.find("dot")):
+            found[b] = (*self.cols, *access_of(b).among([PAIR]))
+        return found
+
+    def strided(self, edge: Node) -> Axes:
+        """The axes that `edge` has strides for. A GEMM operand has all of each of its groups."""
+        if edge not in self.operands:
+            return access_of(edge).among(self.axes)
+        batch = self.batch if access_of(edge).among(self.batch) else ()
+        return (*batch, *self.operands[edge], *self.depth)
+
+    @cached_property
+    def symbols(self) -> list[str]:
+        """The run-time sizes that the kernel's code needs."""
+        extents = (axis.extent for axis in self.axes if axis not in self.tiles)
+        used = sizes.symbols(*extents, *(node.attrs["value"] for node in self.find("index")))
+        return sorted(used - {axis.name for axis in self.axes})
+
+    @cached_property
+    def varies(self) -> dict[Node, frozenset[str]]:
+        """The axes along which each value of the body changes."""
+        names = {axis.name for axis in self.axes}
+        return {node: axes & names for node, axes in free_symbols(self.body, self.depth).items()}
+
+    @property
+    def parts(self) -> int:
+        """Accumulators for each column of a GEMM: two when it is gated."""
+        return sum(1 + (PAIR.name in self.varies[dot]) for dot in self.find("dot"))
+
+    def tile_counts(self, schedule: Schedule) -> list[tuple[Axis, Size, int]]:
+        """For each of `tiles`, the extent that it divides up and how much one partial covers."""
+        if not self.tiles or not isinstance(schedule, GemmSchedule):
+            return []
+        return [
+            (self.tiles[0], extent_of(self.rows), schedule.reduced_rows),
+            (self.tiles[1], extent_of(self.cols), schedule.tile[1] // self.parts),
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    arguments: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    kernels: tuple[Kernel, ...]
+    guards: tuple[Size, ...] = ()
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """For each buffer that links kernels, why that edge is not fused."""
+    slots: Mapping[str, int] = field(default_factory=dict)
+    """The part of the workspace that each temporary lives in."""
+
+    @property
+    def temporaries(self) -> list[Buffer]:
+        written = (access_of(store).buffer for kernel in self.kernels for store in kernel.stores)
+        return [buffer for buffer in dict.fromkeys(written) if buffer.role == "temporary"]
+
+
+def argument_buffer(node: Node) -> Buffer:
+    """The buffer of one of a Graph's inputs."""
+    role: Literal["scalar", "argument"] = "scalar" if node.op == "scalar" else "argument"
+    return Buffer(node.attrs["name"], node.dtype, node.shape, role, node.attrs.get("major", -1))
+
+
+def access_of(edge: Node) -> Access:
+    access: Access = edge.attrs["access"]
+    return access
+
+
+def load(access: Access) -> Node:
+    return Node("load", (), access.buffer.dtype, attrs={"access": access})
+
+
+def store(access: Access, value: Node) -> Node:
+    return Node("store", (value,), value.dtype, attrs={"access": access})
+
+
+def reduction(kind: str, over: Axes, value: Node) -> Node:
+    return Node("reduce", (value,), value.dtype, attrs={"kind": kind, "over": over})
+
+
+def reindex(node: Node, values: Mapping[str, Size]) -> Node:
+    """`node` with other expressions for the axes that it mentions itself."""
+    if node.op == "index":
+        return replace(node, attrs={"value": sizes.substitute(node.attrs["value"], values)})
+    if "access" in node.attrs:
+        access = access_of(node)
+        index = tuple(sizes.substitute(size, values) for size in access.index)
+        return replace(node, attrs={"access": Access(access.buffer, index)})
+    return node
+
+
+def free_symbols(body: Sequence[Node], depth: Axes = ()) -> dict[Node, frozenset[str]]:
+    """The symbols that each node of a body depends on, less the axes that it has summed away."""
+    free: dict[Node, frozenset[str]] = {}
+    for node in body:
+        names = {name for operand in node.operands for name in free[operand]}
+        if "access" in node.attrs:
+            names |= sizes.symbols(*access_of(node).index)
+        elif node.op == "index":
+            names |= sizes.symbols(node.attrs["value"])
+        elif node.op == "pair":
+            names.add(PAIR.name)
+        bound = {"dot": depth, "unpair": (PAIR,)}.get(node.op, node.attrs.get("over", ()))
+        free[node] = frozenset(names - {axis.name for axis in bound})
+    return free

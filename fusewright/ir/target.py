@@ -1,0 +1,33 @@
+"""The GPUs that we compile for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright.ir.errors import FusewrightError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str
+    sm_count: int
+    """Of the usual card, for the cost model. Kernels get the real count at launch."""
+    shared_memory: int
+    """Bytes that one block may use."""
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm90", "sm_90a", 132, 232_448),
+        Target("sm100", "sm_100a", 148, 232_448),
+        Target("sm120", "sm_120a", 170, 101_376),
+    )
+}
+
+
+def find_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise FusewrightError(f"There is no target {name!r}. Choose one of {', '.join(TARGETS)}.")
+    return TARGETS[name]

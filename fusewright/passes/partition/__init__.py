@@ -1,0 +1,126 @@
+"""Graph to Program: decide what becomes one kernel.
+
+It starts from fusing everything. Whatever cannot fuse raises a `Cut` that names a value and the
+reason, and the attempt repeats with that value in memory.
+"""
+
+from __future__ import annotations
+
+import networkx as nx
+
+from fusewright.ir import sizes
+from fusewright.ir.graph import Graph, Node, merges_axes
+from fusewright.ir.program import Buffer, Kernel, Program, argument_buffer
+from fusewright.passes.context import Context
+from fusewright.passes.partition.gemm import gemm_kernels
+from fusewright.passes.partition.homes import Cut, Homes, find_homes
+from fusewright.passes.partition.order import Clobbered, dependencies, in_order
+from fusewright.passes.partition.pieces import Piece, Root, pieces_of
+from fusewright.passes.partition.rows import row_kernels
+
+
+def _input_under(place: Node) -> Node:
+    while place.operands:
+        place = place.operand
+    return place
+
+
+class _Partitioner:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph = graph
+        self.context = context
+        self.arguments = {node: argument_buffer(node) for node in graph.inputs}
+        self.results = [
+            Buffer(f"out.{number}", node.dtype, node.shape, "result")
+            for number, node in enumerate(graph.results)
+        ]
+        self.writes = list(graph.writes)
+        self.cuts: dict[Node, str] = {}
+        self.deferred: set[Node] = set()
+
+    def storage(self, homes: Homes) -> dict[Node, Buffer]:
+        """A buffer for each value that links kernels. A result serves as its own."""
+        results = dict(zip(self.graph.results, self.results, strict=True))
+        stored = {}
+        for number, node in enumerate({**homes.cuts, **homes.exports}):
+            flat = merges_axes(node)
+            shape = (sizes.product(node.shape),) if flat else node.shape
+            own = node in results and not flat and node.op != "reduce"
+            stored[node] = (
+                results[node] if own else Buffer(f"tmp.{number}", node.dtype, shape, "temporary")
+            )
+        return stored
+
+    def root(
+        self, value: Node, place: Buffer | Node, homes: Homes, stored: dict[Node, Buffer]
+    ) -> Root:
+        makes_it = stored.get(value) == place
+        gemm = homes.gemm.get(value) if makes_it else homes.visible(value)
+        memory = {
+            node: buffer
+            for node, buffer in stored.items()
+            if not (makes_it and node is value) and (gemm is None or homes.visible(node) != gemm)
+        }
+        return Root(value, place, gemm, {**self.arguments, **memory})
+
+    def kernels(self, pieces: list[Piece]) -> list[Kernel]:
+        epilogues: dict[int | None, list[Piece]] = {}
+        for piece in pieces:
+            if piece.products:
+                epilogues.setdefault(piece.root.gemm, []).append(piece)
+        declines = self.context.backend.declines
+        gemms = [kernel for group in epilogues.values() for kernel in gemm_kernels(group, declines)]
+
+        late = [
+            p for p in pieces if p.root.value in self.deferred and isinstance(p.root.place, Node)
+        ]
+        rest = [piece for piece in pieces if not piece.products and piece not in late]
+        needs = dependencies([[piece.store] for piece in rest] + [gemm.stores for gemm in gemms])
+        waves = [
+            [rest[number] for number in sorted(wave) if number < len(rest)]
+            for wave in nx.topological_generations(needs)
+        ]
+        return in_order(gemms + [kernel for wave in (*waves, late) for kernel in row_kernels(wave)])
+
+    def attempt(self) -> Program:
+        outputs = [
+            *zip(self.graph.results, self.results, strict=True),
+            *((v, p) for p, v in self.writes),
+        ]
+        homes = find_homes((value for value, _ in outputs), self.cuts)
+        stored = self.storage(homes)
+        jobs = dict.fromkeys([*outputs, *stored.items()])
+        roots = [self.root(value, place, homes, stored) for value, place in jobs]
+        kernels = self.kernels([piece for root in roots for piece in pieces_of(root)])
+        reasons = {
+            stored[node].name: f"{node.op}{f' at {node.origin}' if node.origin else ''}: {reason}"
+            for node, reason in {**homes.exports, **homes.cuts}.items()
+        }
+        arguments, results = tuple(self.arguments.values()), tuple(self.results)
+        return Program(
+            self.graph.name, arguments, results, tuple(kernels), self.graph.guards, reasons
+        )
+
+    def defer_writes(self, buffer: Buffer) -> None:
+        """Compute what goes into `buffer` on the side, and copy it in last."""
+        for number, (place, value) in enumerate(self.writes):
+            if self.arguments[_input_under(place)] == buffer:
+                assert value not in self.deferred
+                aside = Node("reshape", (value,), value.dtype, value.shape, origin=value.origin)
+                self.writes[number] = place, aside
+                self.deferred.add(aside)
+                self.cuts[aside] = f"it replaces elements of {buffer.name} that are still needed"
+
+    def run(self) -> Program:
+        while True:
+            try:
+                return self.attempt()
+            except Cut as cut:
+                assert not self.cuts.keys() >= set(cut.nodes), f"no progress: {cut.reason}"
+                self.cuts.update(dict.fromkeys(cut.nodes, cut.reason))
+            except Clobbered as clobbered:
+                self.defer_writes(clobbered.buffer)
+
+
+def partition(graph: Graph, context: Context) -> Program:
+    return _Partitioner(graph, context).run()

@@ -1,0 +1,82 @@
+"""Which GEMM's epilogue computes each value, and which values must go through memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from fusewright.ir.graph import Node, reachable
+from fusewright.ir.ops import VIEWS
+
+
+class Cut(Exception):
+    """Fusing cannot go through `nodes`: partition again with them in memory."""
+
+    def __init__(self, reason: str, *nodes: Node) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.nodes = nodes
+
+
+@dataclass
+class Homes:
+    """GEMMs are numbered, and one only ever waits for lower ones, so kernels form no cycle."""
+
+    cuts: dict[Node, str]
+    """Values that all their users read from memory, and why."""
+    exports: dict[Node, str] = field(default_factory=dict)
+    """Values of an epilogue that only users outside it read from memory, and why."""
+    gemm: dict[Node, int] = field(default_factory=dict)
+    """The epilogue that computes a value. Values in none are computed wherever they are used."""
+
+    def visible(self, node: Node) -> int | None:
+        """The epilogue in which users of `node` can have it without going through memory."""
+        return None if node in self.cuts else self.gemm.get(node)
+
+    def base(self, node: Node) -> Node:
+        while node.op in VIEWS and node not in self.cuts:
+            node = node.operand
+        return node
+
+    def export(self, node: Node, reason: str) -> None:
+        """Have the smallest value stored from which `node` follows for free."""
+        while node.op in VIEWS - {"slice"} or (
+            node.op == "cast" and node.dtype == node.operand.dtype.wide
+        ):
+            node = node.operand
+        self.exports.setdefault(node, reason)
+
+
+def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
+    """Put each value in the latest epilogue that feeds it, unless it waits for that GEMM's end."""
+    homes = Homes(dict(cuts))
+    nodes = reachable(roots)
+    for node in nodes:
+        for base in map(homes.base, node.operands if node.op == "matmul" else ()):
+            if base.op != "input":
+                homes.cuts.setdefault(base, "a GEMM reads its operands from memory")
+
+    siblings: dict[Hashable, int] = {}
+    waits: dict[Node, int] = {}
+    for node in nodes:
+        if node.op == "matmul":
+            # Products of one A with equal-sized weights can be the parts of one tile.
+            a, b = node.operands
+            family = (a, b.shape) if homes.base(b).op == "input" else node
+            homes.gemm[node] = siblings.setdefault(family, len(siblings))
+            waits[node] = -1
+            continue
+        fed = {x: gemm for x in node.operands if (gemm := homes.visible(x)) is not None}
+        cut = (homes.gemm.get(x, -1) for x in node.operands if x in homes.cuts)
+        wait = max([-1, *cut, *(waits[x] for x in node.operands)])
+        latest = max(fed.values(), default=-1)
+        if latest > wait:
+            homes.gemm[node] = latest
+            if node.op == "reduce":
+                homes.cuts.setdefault(node, "a reduction across tiles is complete only at the end")
+        for operand, gemm in fed.items():
+            if gemm != homes.gemm.get(node):
+                homes.export(operand, "its user also needs something that comes after this GEMM")
+                wait = max(wait, gemm)
+        waits[node] = wait
+    return homes

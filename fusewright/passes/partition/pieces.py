@@ -1,0 +1,258 @@
+"""Views into index maps: ask a value for its element at a symbolic index, down to memory.
+
+Indices stay affine. Where a reshape would need a division, the axis is factored; where a
+concatenation would need a branch, the axis is split and each range becomes a piece of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import I64
+from fusewright.ir.graph import Node, postorder, rebuild, reshape_groups
+from fusewright.ir.ops import POINTWISE
+from fusewright.ir.program import (
+    Access,
+    Axes,
+    Axis,
+    Buffer,
+    access_of,
+    load,
+    reduction,
+    reindex,
+    store,
+)
+from fusewright.ir.sizes import Shape, Size
+from fusewright.passes.partition.homes import Cut
+from fusewright.passes.partition.ranges import Renaming, bounds, position, steps
+
+Element: TypeAlias = tuple[Node, Shape]
+"""A value of the graph at an index."""
+
+_Refinements: TypeAlias = Mapping[str, tuple[Size, Axes]]
+"""For an axis, where it starts and the axes that count on from there."""
+
+
+@dataclass(frozen=True)
+class Root:
+    """A value to compute, and the buffer or the view of an input that receives it."""
+
+    value: Node
+    place: Buffer | Node
+    gemm: int | None
+    memory: Mapping[Node, Buffer]
+    """The values to read and not to compute."""
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A box of a root's elements and the scalar code for one of them."""
+
+    root: Root
+    store: Node
+    axes: Axes
+    loops: Mapping[Element, Axes]
+    """Each reduction that the code uses, with the axes that it runs over."""
+    products: tuple[Element, ...]
+    """Each matmul element that the code uses."""
+    depth: Axes
+
+
+def renamed(value: Node, renaming: Renaming) -> Node:
+    """A body over new axes."""
+    values = {name: position(axes) for name, axes in renaming.items()}
+
+    def rule(node: Node) -> Node:
+        if node.op != "reduce":
+            return reindex(node, values)
+        over = tuple(new for old in node.attrs["over"] for new in renaming.get(old.name, (old,)))
+        return reduction(node.attrs["kind"], over, node.operand)
+
+    return rebuild([value], rule)[0]
+
+
+class _Refine(Exception):
+    """Start again, once for each of these readings of `axis`."""
+
+    def __init__(self, axis: Axis, *readings: tuple[Size, Axes]) -> None:
+        super().__init__()
+        self.readings = [{axis.name: reading} for reading in readings]
+
+
+def _split(axis: Axis, lengths: list[Size]) -> _Refine:
+    ranges = [
+        (sizes.total(lengths[:i]), (Axis(axis.name + "s", n),)) for i, n in enumerate(lengths)
+    ]
+    return _Refine(axis, *ranges)
+
+
+def _stretched(index: Shape, shape: Shape) -> Shape:
+    """`index` as seen by an operand of this shape that is broadcast against it."""
+    trailing = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else i for i, size in zip(trailing, shape, strict=True))
+
+
+def _access(buffer: Buffer, shape: Shape, index: Shape) -> Access:
+    return Access(buffer, index if buffer.shape == shape else (sizes.ravel(index, shape),))
+
+
+class _Reader:
+    """One attempt to turn a root into one piece."""
+
+    def __init__(self, root: Root, refinements: _Refinements) -> None:
+        self.root = root
+        self.refinements = refinements
+        self.known: dict[Axis, None] = {}
+        self.free: Axes = ()
+        self.depth: Axes = ()
+        self.loops: dict[Element, Axes] = {}
+        self.numbers: dict[Node, int] = {}
+        self.needs: dict[Element, list[Element]] = {}
+
+    def open(self, axis: Axis) -> tuple[Size, Axes]:
+        """An index that runs over `axis`, and the axes that it is made of."""
+        if axis.extent == 1:
+            return 0, ()
+        if axis.name not in self.refinements:
+            self.known[axis] = None
+            return axis.symbol, (axis,)
+        start, digits = self.refinements[axis.name]
+        index, axes = self.open_all(digits)
+        return start + sizes.ravel(index, [digit.extent for digit in digits]), axes
+
+    def open_all(self, axes: Axes) -> tuple[Shape, Axes]:
+        opened = [self.open(axis) for axis in axes]
+        return tuple(i for i, _ in opened), tuple(axis for _, made in opened for axis in made)
+
+    def divmod(self, view: Node, index: Size, size: Size) -> tuple[Size, Size]:
+        known = tuple(self.known)
+        start = bounds(index, known)[0]
+        if isinstance(start, int) and isinstance(size, int):
+            high: Size = start // size
+        else:
+            high = sizes.divide(start, size) or 0
+        for axis, step in steps(index, known).items():
+            if (quotient := sizes.divide(step, size)) is not None:
+                high = high + axis.symbol * quotient
+            elif (inner := sizes.divide(size, step)) is not None and inner != axis.extent:
+                if (outer := sizes.divide(axis.extent, inner)) is not None:
+                    digits = Axis(axis.name + "h", outer), Axis(axis.name + "l", inner)
+                    raise _Refine(axis, (0, digits))
+        low = index - high * size
+        if not sizes.at_most(bounds(low, known)[1] + 1, size):
+            raise Cut("its user walks this reshape across the seams of the joined axes", view)
+        return high, low
+
+    def through_reshape(self, node: Node, index: Shape) -> Shape:
+        shape = node.operand.shape
+        source: list[Size] = [0] * len(shape)
+        for ours, theirs in reshape_groups(shape, node.shape):
+            flat = sizes.ravel([index[a] for a in theirs], [node.shape[a] for a in theirs])
+            for axis in reversed(ours[1:]):
+                flat, source[axis] = self.divmod(node, flat, shape[axis])
+            source[ours[0]] = flat
+        return tuple(source)
+
+    def through_concat(self, node: Node, index: Shape) -> Element:
+        axis = node.attrs["axis"]
+        lengths = [part.shape[axis] for part in node.operands]
+        ends = [sizes.total(lengths[: i + 1]) for i in range(len(lengths))]
+        first, last = bounds(index[axis], tuple(self.known))
+        for part, length, end in zip(node.operands, lengths, ends, strict=True):
+            if sizes.at_most(end - length, first) and sizes.at_most(last + 1, end):
+                return part, (*index[:axis], index[axis] - (end - length), *index[axis + 1 :])
+        mover, step = next(iter(steps(index[axis], self.known).items()), (None, 0))
+        if mover is not None and mover in self.free:
+            if index[axis] == mover.symbol and mover.extent == node.shape[axis]:
+                raise _split(mover, lengths)
+            if not sizes.symbols(first, last, *ends):
+                start, count = sizes.estimate(first), sizes.estimate(mover.extent)
+                seam = min(end for end in map(sizes.estimate, ends) if end > start)
+                before = min(sizes.ceil_div(seam - start, sizes.estimate(step)), count - 1)
+                raise _split(mover, [before, count - before])
+        raise Cut("its user runs over several parts of this concatenation", node)
+
+    def operands(self, node: Node, index: Shape) -> list[Element]:
+        if node in self.root.memory or not node.operands:
+            return []
+        if node.op in POINTWISE or node.op == "broadcast":
+            return [(x, _stretched(index, x.shape)) for x in node.operands]
+        if node.op == "concat":
+            return [self.through_concat(node, index)]
+        x = node.operands[0]
+        if node.op == "matmul":
+            k, self.depth = self.open(Axis("d", x.shape[-1]))
+            spans = (*index[:-1], k), (*index[:-2], k, index[-1])
+            return [(y, _stretched(i, y.shape)) for y, i in zip(node.operands, spans, strict=True)]
+        if node.op == "reshape":
+            return [(x, self.through_reshape(node, index))]
+        if node.op == "permute":
+            return [(x, tuple(index[node.attrs["order"].index(a)] for a in range(len(index))))]
+        if node.op == "slice":
+            spec = zip(index, node.attrs["starts"], node.attrs["steps"], strict=True)
+            return [(x, tuple(start + step * i for i, start, step in spec))]
+        if self.root.gemm is not None and node is not self.root.value:
+            raise Cut("an epilogue cannot run a reduction over another tensor", node)
+        number = self.numbers.setdefault(node, len(self.numbers))
+        folded = tuple(Axis(f"r{number}_{a}", x.shape[a]) for a in node.attrs["axes"])
+        inner, self.loops[node, index] = self.open_all(folded)
+        kept, lost = iter(index), iter(inner)
+        return [
+            (x, tuple(next(lost if a in node.attrs["axes"] else kept) for a in range(len(x.shape))))
+        ]
+
+    def scalar(self, node: Node, index: Shape, operands: list[Node]) -> Node:
+        if node in self.root.memory:
+            return load(_access(self.root.memory[node], node.shape, index))
+        if node.op in ("iota", "size"):
+            return Node(
+                "index", (), I64, attrs={"value": node.attrs["value"] if not index else index[0]}
+            )
+        if node.op == "matmul":
+            return Node("dot", tuple(operands), node.dtype, origin=node.origin)
+        if node.op == "reduce" and self.loops[node, index]:
+            return reduction(node.attrs["kind"], self.loops[node, index], operands[0])
+        if node.op in POINTWISE or node.op == "const":
+            return replace(node, operands=tuple(operands), shape=())
+        return operands[0]
+
+    def read(self, node: Node, index: Shape) -> Node:
+        def needs(element: Element) -> list[Element]:
+            return self.needs.setdefault(element, self.operands(*element))
+
+        values: dict[Element, Node] = {}
+        for element in postorder([(node, index)], needs):
+            values[element] = self.scalar(*element, [values[e] for e in self.needs[element]])
+        return values[node, index]
+
+    def piece(self) -> Piece | None:
+        value, place = self.root.value, self.root.place
+        if isinstance(place, Buffer) and place.shape != value.shape:
+            # A reshape that could not be read through is written through, into a flat buffer.
+            value = value.operand
+        index, self.free = self.open_all(tuple(Axis(f"i{a}", n) for a, n in enumerate(value.shape)))
+        if any(axis.extent == 0 for axis in self.free):
+            return None
+        if isinstance(place, Buffer):
+            access = _access(place, value.shape, index)
+        else:
+            access = access_of(self.read(place, index))
+        code = store(access, self.read(value, index))
+        computed = (e for e in self.needs if e[0].op == "matmul" and e[0] not in self.root.memory)
+        return Piece(self.root, code, self.free, self.loops, tuple(computed), self.depth)
+
+
+def pieces_of(root: Root) -> list[Piece]:
+    pieces: list[Piece] = []
+    pending: list[_Refinements] = [{}]
+    while pending:
+        refinements = pending.pop()
+        try:
+            if piece := _Reader(root, refinements).piece():
+                pieces.append(piece)
+        except _Refine as refine:
+            pending += [{**refinements, **reading} for reading in reversed(refine.readings)]
+    return pieces

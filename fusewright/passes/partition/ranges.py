@@ -1,0 +1,73 @@
+"""Facts about indices that are affine in axes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from fusewright.ir import sizes
+from fusewright.ir.program import Axes, Axis, extent_of
+from fusewright.ir.sizes import Shape, Size
+
+Renaming: TypeAlias = Mapping[str, Axes]
+"""For each old axis, the new axes that count it out."""
+
+
+def position(axes: Axes) -> Size:
+    return sizes.ravel([axis.symbol for axis in axes], [axis.extent for axis in axes])
+
+
+def steps(index: Size, axes: Iterable[Axis]) -> dict[Axis, Size]:
+    """What `index` gains along each axis that moves it, the largest first."""
+    found = {axis: step for axis in axes if (step := sizes.coefficient(index, axis.name)) != 0}
+    return dict(sorted(found.items(), key=lambda item: -sizes.estimate(item[1], 1 << 32)))
+
+
+def bounds(index: Size, axes: Axes) -> tuple[Size, Size]:
+    """The first and the last value of `index`. It never falls along an axis."""
+    first = sizes.substitute(index, {axis.name: 0 for axis in axes})
+    return first, sizes.substitute(index, {axis.name: axis.extent - 1 for axis in axes})
+
+
+def _residues(index: Size, axes: Axes, period: int) -> tuple[Size, Size]:
+    moves = steps(index, axes).items()
+    kept = sizes.total(a.symbol * step for a, step in moves if sizes.divide(step, period) is None)
+    start = bounds(index, axes)[0]
+    return bounds(kept + (start % period if isinstance(start, int) else start), axes)
+
+
+def _apart(a: tuple[Size, Size], b: tuple[Size, Size]) -> bool:
+    return sizes.at_most(a[1] + 1, b[0]) or sizes.at_most(b[1] + 1, a[0])
+
+
+def disjoint(a: Shape, a_axes: Axes, b: Shape, b_axes: Axes) -> bool:
+    """Whether two indices certainly never meet: as halves, or as interleaved runs."""
+    for x, y in zip(a, b, strict=True):
+        if _apart(bounds(x, a_axes), bounds(y, b_axes)):
+            return True
+        for period in steps(x, a_axes).values():
+            if isinstance(period, int):
+                u, v = _residues(x, a_axes, period), _residues(y, b_axes, period)
+                if _apart(u, v) and all(sizes.at_most(r[1] + 1, period) for r in (u, v)):
+                    return True
+    return False
+
+
+def unify(groups: Sequence[Axes], letter: str) -> tuple[Axes, list[Renaming]] | None:
+    """The coarsest axes that count out each of `groups`, which cover one range in their own ways."""
+    if len({extent_of(group) for group in groups}) > 1:
+        return None
+    marks = {extent_of(group[start:]) for group in groups for start in range(len(group))}
+    falling = [*sorted(marks, key=lambda mark: -sizes.estimate(mark, 1 << 32)), 1]
+    axes = []
+    for number, (outer, inner) in enumerate(itertools.pairwise(falling)):
+        if (extent := sizes.divide(outer, inner)) is None:
+            return None
+        axes.append(Axis(letter if len(marks) == 1 else f"{letter}{number}", extent))
+
+    def rename(group: Axes) -> Renaming:
+        cuts = [falling.index(extent_of(group[start:])) for start in range(len(group) + 1)]
+        return {old.name: tuple(axes[cuts[i] : cuts[i + 1]]) for i, old in enumerate(group)}
+
+    return tuple(axes), [rename(group) for group in groups]

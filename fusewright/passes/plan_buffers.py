@@ -1,0 +1,24 @@
+"""Give each temporary a slot of the workspace. Those that are never alive together share one."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from fusewright.ir.program import Buffer, Program, access_of
+from fusewright.passes.context import Context
+
+
+def plan_buffers(program: Program, context: Context) -> Program:
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for number, kernel in enumerate(program.kernels):
+        for buffer in (access_of(edge).buffer for edge in kernel.edges):
+            if buffer.role == "temporary":
+                lives[buffer] = lives.get(buffer, (number,))[0], number
+
+    busy_until: dict[int, int] = {}
+    slots = {}
+    for buffer, (first, last) in lives.items():
+        slot = next(slot for slot in itertools.count() if busy_until.get(slot, -1) < first)
+        slots[buffer.name], busy_until[slot] = slot, last
+    return replace(program, slots=slots)

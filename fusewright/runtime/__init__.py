@@ -1,0 +1,1 @@
+"""Everything that a call needs once kernels are built. Nothing here imports a compiler."""

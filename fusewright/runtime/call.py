@@ -1,0 +1,177 @@
+"""A Python call: its arguments by name, checked against an interface, and remembered."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from fusewright.ir import sizes
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.interface import Interface, Slot, map_leaves, spread
+from fusewright.ir.program import ALIGNMENT
+from fusewright.torch_types import TO_TORCH, is_constant
+
+Runner: TypeAlias = Callable[[Sequence[Any]], Any]
+"""Takes a call's positional arguments followed by the values of its keywords."""
+
+_REMEMBERED_CALLS = 4096
+
+
+class Mismatch(Exception):
+    """Why a call does not fit an interface."""
+
+
+class Call:
+    def __init__(
+        self,
+        name: str,
+        signature: inspect.Signature,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        given = [*args, *kwargs.values()]
+        slots = [Slot("argument", position) for position in range(len(given))]
+        try:
+            self.bound = signature.bind(
+                *slots[: len(args)], **dict(zip(kwargs, slots[len(args) :], strict=True))
+            )
+        except TypeError as problem:
+            raise FusewrightError(f"Bad call of {name}{signature}: {problem}.") from None
+        self.bound.apply_defaults()
+
+        self.values: dict[str, Any] = {}
+        self.positions: dict[str, int] = {}
+        """Where each argument stands among a runner's values, once `defaults` are appended."""
+        self.defaults: list[Any] = []
+
+        def record(name: str, value: Any) -> Any:
+            if isinstance(value, Slot):
+                self.positions[name], value = value.key, given[value.key]
+            elif isinstance(value, float | torch.Tensor):
+                self.positions[name] = len(given) + len(self.defaults)
+                self.defaults.append(value)
+            _check_argument(name, value)
+            self.values[name] = value
+            return value
+
+        spread(self.bound, record)
+        self.tensors = {k: v for k, v in self.values.items() if isinstance(v, torch.Tensor)}
+
+    def device(self) -> torch.device:
+        devices = {tensor.device: name for name, tensor in self.tensors.items()}
+        if len(devices) > 1:
+            (here, this), (there, that) = sorted(
+                devices.items(), key=lambda d: d[0].type != "cuda"
+            )[:2]
+            raise FusewrightError(
+                f"`{this}` is on {here} and `{that}` is on {there}. Put all tensors on one device, "
+                f"as with `{that}.to('{here}')`."
+            )
+        return next(iter(devices), torch.device("cpu"))
+
+    def match(self, interface: Interface) -> dict[str, int]:
+        """The value of each symbol in this call."""
+        expected = {*interface.constants, *(buffer.name for buffer in interface.arguments)}
+        if expected != self.values.keys():
+            raise Mismatch(f"it was built with the arguments {sorted(expected)}")
+        for name, constant in interface.constants.items():
+            if name in self.tensors or repr(self.values[name]) != repr(constant):
+                raise Mismatch(f"`{name}` was fixed at {constant!r}")
+
+        extents = []
+        for buffer in interface.arguments:
+            value = self.values[buffer.name]
+            if buffer.role == "scalar":
+                if not isinstance(value, float):
+                    raise Mismatch(f"`{buffer.name}` must be a Python float")
+            elif buffer.name not in self.tensors or value.ndim != len(buffer.shape):
+                raise Mismatch(f"`{buffer.name}` must be a tensor with {len(buffer.shape)} axes")
+            elif value.dtype != TO_TORCH[buffer.dtype]:
+                raise Mismatch(
+                    f"`{buffer.name}` is {value.dtype}, and must be {TO_TORCH[buffer.dtype]}"
+                )
+            else:
+                extents += [(buffer, *pair) for pair in zip(buffer.shape, value.shape, strict=True)]
+
+        symbols: dict[str, int] = {}
+        for _, size, actual in extents:
+            match sizes.terms(size):
+                case [((name,), scale)]:
+                    symbols.setdefault(name, actual // scale)
+                case [((name,), scale), ((), offset)]:
+                    symbols.setdefault(name, max(0, (actual - offset) // scale))
+        for buffer, size, actual in extents:
+            if sizes.evaluate(size, symbols) != actual:
+                wanted = tuple(sizes.evaluate(size, symbols) for size in buffer.shape)
+                shape = tuple(self.values[buffer.name].shape)
+                raise Mismatch(f"`{buffer.name}` has shape {shape}, and must have {wanted}")
+        for guard in interface.guards:
+            if sizes.evaluate(guard, symbols) < 0:
+                raise Mismatch(f"it needs {guard} >= 0, and this call has {symbols}")
+        return symbols
+
+
+def _check_argument(name: str, value: object) -> None:
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested or value.is_neg():
+            raise FusewrightError(
+                f"`{name}` is not a plain strided tensor. Pass a dense copy of it."
+            )
+    elif not is_constant(value):
+        raise FusewrightError(
+            f"`{name}` is a {type(value).__name__}. Pass each tensor as an argument of its own, and "
+            "otherwise floats, ints, bools, strings, None, dtypes, or tuples of those."
+        )
+
+
+def returner(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Callable[..., Any]:
+    """A function from a runner's values and the results to what the user's function returns."""
+    positions = call.positions
+
+    def fill(leaf: Any, values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        if not isinstance(leaf, Slot):
+            return leaf
+        if leaf.kind == "size":
+            return sizes.evaluate(leaf.key, symbols)
+        return results[leaf.key] if leaf.kind == "result" else values[positions[leaf.key]]
+
+    if interface.returns == Slot("result", 0):
+        return lambda values, results: results[0]
+    return lambda *given: map_leaves(interface.returns, lambda leaf: fill(leaf, *given))
+
+
+class Dispatcher:
+    """A callable that works out how to run each new kind of call once, and then only looks it up."""
+
+    def __init__(self) -> None:
+        self._runners: dict[Hashable, Runner] = {}
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
+        """The runner must keep no tensor of this call alive."""
+        raise NotImplementedError
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            key = (
+                *[
+                    (v.shape, v.stride(), v.dtype, v.device, v.data_ptr() % ALIGNMENT)
+                    if isinstance(v, torch.Tensor)
+                    else float
+                    if isinstance(v, float)
+                    else (type(v), repr(v))
+                    for v in values
+                ],
+                *kwargs,
+            )
+        except RuntimeError:  # A tensor without strides or storage: `_prepare` says which.
+            return self._prepare(args, kwargs)(values)
+        runner = self._runners.get(key)
+        if runner is None:
+            if len(self._runners) >= _REMEMBERED_CALLS:
+                self._runners.clear()
+            runner = self._runners[key] = self._prepare(args, kwargs)
+        return runner(values)

@@ -1,0 +1,60 @@
+"""A function whose kernels are all built."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusewright.ir.errors import FusewrightError
+from fusewright.runtime import bundle
+from fusewright.runtime.call import Call, Dispatcher, Mismatch, Runner
+from fusewright.runtime.launcher import bind
+from fusewright.runtime.loader import load_function, target_name
+from fusewright.runtime.plan import Plan
+
+
+class Compiled(Dispatcher):
+    """Call it like the function, on CUDA tensors. It never compiles."""
+
+    def __init__(self, plan: Plan, libraries: Mapping[str, Path]) -> None:
+        super().__init__()
+        self._plan = plan
+        self._libraries = libraries
+
+    def __repr__(self) -> str:
+        return f"<{self._plan.interface.name}, compiled for {self._plan.target}>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a bundle: a folder that `fusewright.load` opens without any compiler."""
+        bundle.write(Path(path), self._plan, self._libraries)
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
+        interface, target = self._plan.interface, self._plan.target
+        call = Call(interface.name, interface.signature, args, kwargs)
+        try:
+            symbols = call.match(interface)
+        except Mismatch as reason:
+            raise FusewrightError(
+                f"This call does not fit the compiled `{interface.name}`: {reason}. Pass such "
+                "arguments, or compile the function for these."
+            ) from None
+        device = call.device()
+        if device.type != "cuda":
+            raise FusewrightError(
+                f"`{interface.name}` was compiled for {target}, and the tensors are on {device}. "
+                "Move them to the GPU, with `.cuda()`."
+            )
+        if (actual := target_name(device)) != target:
+            raise FusewrightError(
+                f"`{interface.name}` was compiled for {target}, and {device} is {actual}. "
+                f"Compile it with target={actual!r}."
+            )
+        functions = {name: load_function(path) for name, path in self._libraries.items()}
+        return bind(self._plan, functions, call, symbols)
+
+
+def load(path: str | os.PathLike[str]) -> Compiled:
+    """Open a bundle. Calling it runs its native code, so load only bundles that you trust."""
+    return Compiled(*bundle.read(Path(path)))

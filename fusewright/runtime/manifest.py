@@ -1,0 +1,191 @@
+"""A plan as JSON. This is a stored format: a change needs a new version and a migration."""
+
+from __future__ import annotations
+
+import inspect
+from collections import namedtuple
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import DTYPES
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.interface import Interface, Slot
+from fusewright.ir.program import Access, Axes, Axis, Buffer
+from fusewright.runtime.plan import Choice, Edge, Launch, Plan
+
+FORMAT = "fusewright-bundle"
+VERSION = 1
+
+_KINDS = {kind.name.lower(): kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
+
+
+def _write_value(value: Any) -> Any:
+    if isinstance(value, Slot):
+        return {value.kind: str(value.key) if value.kind == "size" else value.key}
+    if isinstance(value, float):
+        return {"float": repr(float(value))}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, dict):
+        return {"dict": [[_write_value(k), _write_value(v)] for k, v in value.items()]}
+    if isinstance(value, tuple | list):
+        items = [_write_value(item) for item in value]
+        if fields := getattr(value, "_fields", None):
+            return {"record": [type(value).__name__, fields, items]}
+        return items if isinstance(value, list) else {"tuple": items}
+    if value is None or type(value) in (bool, int, str):
+        return value
+    raise FusewrightError(
+        f"A bundle cannot record the {type(value).__name__} among this function's defaults, "
+        "compile-time arguments or results. Use plain Python values there."
+    )
+
+
+def _read_value(data: Any) -> Any:
+    match data:
+        case {"result": int(number)}:
+            return Slot("result", number)
+        case {"argument": str(name)}:
+            return Slot("argument", name)
+        case {"size": size}:
+            return Slot("size", sizes.parse(size))
+        case {"float": text}:
+            return float(text)
+        case {"dtype": name} if isinstance(getattr(torch, name), torch.dtype):
+            return getattr(torch, name)
+        case {"dict": pairs}:
+            return {_read_value(key): _read_value(item) for key, item in pairs}
+        case {"record": [name, fields, items]}:
+            return namedtuple(name, fields)(*map(_read_value, items))
+        case {"tuple": items}:
+            return tuple(map(_read_value, items))
+        case list():
+            return list(map(_read_value, data))
+        case dict():
+            raise ValueError(f"unknown value {data}")
+    return data
+
+
+def _write_parameter(parameter: inspect.Parameter) -> dict[str, Any]:
+    default = (
+        {} if parameter.default is parameter.empty else {"default": _write_value(parameter.default)}
+    )
+    return {"name": parameter.name, "kind": parameter.kind.name.lower(), **default}
+
+
+def _read_parameter(data: Mapping[str, Any]) -> inspect.Parameter:
+    default = _read_value(data["default"]) if "default" in data else inspect.Parameter.empty
+    return inspect.Parameter(data["name"], _KINDS[data["kind"]], default=default)
+
+
+def _write_buffer(buffer: Buffer, slot: int | None) -> dict[str, Any]:
+    shape = list(map(str, buffer.shape))
+    common = {"name": buffer.name, "dtype": buffer.dtype.name, "shape": shape, "role": buffer.role}
+    return {**common, "major": buffer.major, "slot": slot}
+
+
+def _read_buffer(data: Mapping[str, Any]) -> Buffer:
+    shape = tuple(map(sizes.parse, data["shape"]))
+    return Buffer(data["name"], DTYPES[data["dtype"]], shape, data["role"], data["major"])
+
+
+def _write_axes(axes: Axes) -> list[list[str]]:
+    return [[axis.name, str(axis.extent)] for axis in axes]
+
+
+def _read_axes(data: list[list[str]]) -> Axes:
+    return tuple(Axis(name, sizes.parse(extent)) for name, extent in data)
+
+
+def _write_edge(edge: Edge) -> dict[str, Any]:
+    return {
+        "buffer": edge.access.buffer.name,
+        "index": list(map(str, edge.access.index)),
+        "axes": _write_axes(edge.axes),
+        "writes": edge.writes,
+        "groups": list(map(_write_axes, edge.groups)),
+        "copy": edge.copy,
+    }
+
+
+def _read_edge(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Edge:
+    access = Access(buffers[data["buffer"]], tuple(map(sizes.parse, data["index"])))
+    groups = tuple(map(_read_axes, data["groups"]))
+    return Edge(access, _read_axes(data["axes"]), data["writes"], groups, data["copy"])
+
+
+def _write_launch(launch: Launch) -> dict[str, Any]:
+    choices = [
+        {
+            "library": choice.library,
+            "edges": list(map(_write_edge, choice.edges)),
+            "max_rows": choice.max_rows,
+            "tile_counts": [
+                [name, str(extent), grain] for name, extent, grain in choice.tile_counts
+            ],
+        }
+        for choice in launch.choices
+    ]
+    return {
+        "rows": str(launch.rows),
+        "work": str(launch.work),
+        "narrow": list(map(str, launch.narrow)),
+        "symbols": list(launch.symbols),
+        "choices": choices,
+    }
+
+
+def _read_launch(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Launch:
+    choices = tuple(
+        Choice(
+            choice["library"],
+            tuple(_read_edge(edge, buffers) for edge in choice["edges"]),
+            choice["max_rows"],
+            tuple(
+                (name, sizes.parse(extent), grain) for name, extent, grain in choice["tile_counts"]
+            ),
+        )
+        for choice in data["choices"]
+    )
+    rows, work = sizes.parse(data["rows"]), sizes.parse(data["work"])
+    return Launch(
+        rows, work, tuple(map(sizes.parse, data["narrow"])), tuple(data["symbols"]), choices
+    )
+
+
+def write_plan(plan: Plan) -> dict[str, Any]:
+    interface = plan.interface
+    buffers = (*interface.arguments, *plan.results, *plan.slots)
+    return {
+        "name": interface.name,
+        "target": plan.target,
+        "parameters": list(map(_write_parameter, interface.signature.parameters.values())),
+        "constants": {name: _write_value(value) for name, value in interface.constants.items()},
+        "buffers": [_write_buffer(buffer, plan.slots.get(buffer)) for buffer in buffers],
+        "guards": list(map(str, interface.guards)),
+        "written": sorted(interface.written),
+        "returns": _write_value(interface.returns),
+        "launches": list(map(_write_launch, plan.launches)),
+    }
+
+
+def read_plan(data: Mapping[str, Any]) -> Plan:
+    buffers = {item["name"]: _read_buffer(item) for item in data["buffers"]}
+    interface = Interface(
+        data["name"],
+        inspect.Signature(list(map(_read_parameter, data["parameters"]))),
+        {name: _read_value(value) for name, value in data["constants"].items()},
+        tuple(buffer for buffer in buffers.values() if buffer.role in ("argument", "scalar")),
+        tuple(map(sizes.parse, data["guards"])),
+        frozenset(data["written"]),
+        _read_value(data["returns"]),
+    )
+    results = tuple(buffer for buffer in buffers.values() if buffer.role == "result")
+    slots = {
+        buffers[item["name"]]: item["slot"] for item in data["buffers"] if item["slot"] is not None
+    }
+    launches = tuple(_read_launch(launch, buffers) for launch in data["launches"])
+    return Plan(interface, data["target"], results, slots, launches)

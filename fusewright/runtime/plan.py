@@ -1,0 +1,88 @@
+"""A scheduled Program without its bodies: all that launching needs, and what a bundle records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from fusewright.ir.interface import Interface
+from fusewright.ir.program import (
+    Access,
+    Axes,
+    Buffer,
+    Kernel,
+    Program,
+    Variant,
+    access_of,
+    extent_of,
+)
+from fusewright.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Edge:
+    access: Access
+    axes: Axes
+    writes: bool
+    groups: tuple[Axes, ...] = ()
+    """Those of its `Packing`, if it has one."""
+    copy: str | None = None
+    """The library that repacks it."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One built variant."""
+
+    library: str
+    edges: tuple[Edge, ...]
+    max_rows: int | None
+    tile_counts: tuple[tuple[str, Size, int], ...]
+    """Symbols that this choice defines, each as an extent over a grain, rounded up."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    rows: Size
+    work: Size
+    """Nothing is launched when this is 0."""
+    narrow: tuple[Size, ...]
+    """Extents that the kernel counts in 32 bits."""
+    symbols: tuple[str, ...]
+    choices: tuple[Choice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    interface: Interface
+    target: str
+    results: tuple[Buffer, ...]
+    slots: Mapping[Buffer, int]
+    launches: tuple[Launch, ...]
+
+
+def make_plan(
+    interface: Interface, program: Program, target: str, build: Callable[[Kernel, Variant], str]
+) -> Plan:
+    """`build` makes a variant launchable and returns a name for it."""
+
+    def choice(kernel: Kernel, variant: Variant) -> Choice:
+        edges = []
+        for node, packing in zip(kernel.edges, variant.packings, strict=True):
+            copy = packing and packing.copy and build(packing.copy, packing.copy.variants[0])
+            groups = packing.groups if packing else ()
+            edges.append(
+                Edge(access_of(node), kernel.strided(node), node.op == "store", groups, copy)
+            )
+        counts = tuple((str(a.extent), *rule) for a, *rule in kernel.tile_counts(variant.schedule))
+        return Choice(build(kernel, variant), tuple(edges), variant.max_rows, counts)
+
+    def launch(kernel: Kernel) -> Launch:
+        rows, gemm = extent_of(kernel.rows), kernel.skeleton == "gemm"
+        groups = (kernel.batch, kernel.rows, kernel.cols, kernel.depth) if gemm else ()
+        work = extent_of((*kernel.batch, *kernel.rows, *kernel.cols)) if gemm else rows
+        choices = tuple(choice(kernel, variant) for variant in kernel.variants)
+        return Launch(rows, work, tuple(map(extent_of, groups)), tuple(kernel.symbols), choices)
+
+    slots = {buffer: program.slots[buffer.name] for buffer in program.temporaries}
+    return Plan(interface, target, program.results, slots, tuple(map(launch, program.kernels)))
