@@ -11,9 +11,9 @@ _MACS_PER_CYCLE = 2048
 """Of one SM's tensor cores, on 16-bit operands."""
 _L2_BYTES_PER_CYCLE = 40
 """What one SM can pull while all the others do too."""
-_CYCLES_PER_L2_BYTE = 0.002
+_CYCLES_PER_L2_BYTE = 0.001
 """A large GEMM runs at the power limit, where every byte moved lowers the clock."""
-_TILE_OVERHEAD = 400
+_TILE_OVERHEAD = 1500
 """Cycles to drain the MMAs and start the next tile."""
 _THREADS_PER_SM = 2048
 

@@ -7,7 +7,6 @@ import functools
 from pathlib import Path
 
 import torch
-import tvm_ffi
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.launcher import Function
@@ -29,6 +28,9 @@ def _cuda_runtime() -> ctypes.CDLL:
 
 @functools.cache
 def load_function(library: Path) -> Function:
+    # Importing this asks the driver for GPUs, after which the process could no longer fork.
+    import tvm_ffi
+
     _cuda_runtime()
     function: Function = tvm_ffi.load_module(str(library))["launch"]
     return function

@@ -1,0 +1,125 @@
+"""Check and time each workload beside its peers, and write one JSON file for the card."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import importlib.metadata
+import json
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import gemm
+from benchmarks.report import OURS, RESULTS, VERSION, tables
+from benchmarks.timing import Timing, race, rotating
+from benchmarks.workload import Function, Workload
+
+WORKLOADS = [*gemm.WORKLOADS]
+_PACKAGES = ("torch", "triton", "nvidia-cublas", "quack-kernels", "nvidia-cutlass-dsl")
+
+
+def _check(
+    name: str, run: Function, oracle: Function, args: Sequence[Any], tolerance: float
+) -> None:
+    exact = oracle(
+        *(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args)
+    )
+    error = float((run(*args).double() - exact).norm() / exact.norm())
+    if not error < tolerance:
+        raise SystemExit(f"{name} is wrong: its relative error is {error:.2e}")
+
+
+def _entry(timing: Timing, ours: Timing) -> dict[str, Any]:
+    ratios = [theirs / own for theirs, own in zip(timing.rounds, ours.rounds, strict=True)]
+    low, _, high = statistics.quantiles(ratios)
+    return {
+        "us": round(timing.median, 2),
+        "ratio": round(timing.median / ours.median, 3),
+        "quartiles": [round(low, 3), round(high, 3)],
+    }
+
+
+def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
+    inputs = rotating(lambda: workload.inputs("cuda"), workload.exceed_cache)
+    contenders = {OURS: workload.ours}
+    _check(OURS, workload.ours, workload.oracle, inputs[0], workload.tolerance)
+    for name, peer in workload.peers.items():
+        if name in skipped:
+            continue
+        try:
+            contenders[name] = peer.load()
+        except ImportError as problem:
+            print(f"{name} is missing: {problem}", file=sys.stderr)
+            continue
+        _check(
+            name, contenders[name], peer.oracle or workload.oracle, inputs[0], workload.tolerance
+        )
+    times = race(contenders, inputs)
+    peers = {
+        name: _entry(times[name], times[OURS]) if name in times else None for name in workload.peers
+    }
+    return {
+        "row": workload.row,
+        "label": workload.label,
+        "us": round(times[OURS].median, 2),
+        "peers": peers,
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+def main() -> None:
+    rows = list(dict.fromkeys(workload.row for workload in WORKLOADS))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
+    parser.add_argument("--build", action="store_true", help="only fill the cache; needs no GPU")
+    parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")
+    parser.add_argument("--commit", help="to record, where this is not a git checkout")
+    options = parser.parse_args()
+
+    chosen = [workload for workload in WORKLOADS if workload.row in options.rows]
+    if not options.build and not torch.cuda.is_available():
+        raise SystemExit("There is no GPU to time. `--build` compiles for a machine that has one.")
+    for workload in WORKLOADS if options.build else [gemm.WORKLOADS[-1]]:
+        workload.ours.lower(*workload.inputs("meta")).compile()
+    if options.build:
+        return
+
+    card = torch.cuda.get_device_name()
+    results: dict[str, Any] = {
+        "version": VERSION,
+        "card": card,
+        "commit": options.commit or _output("git", "describe", "--always", "--dirty"),
+        "date": datetime.date.today().isoformat(),
+        "packages": {package: _version(package) for package in _PACKAGES},
+        "latency": json.loads(_output(sys.executable, "-m", "benchmarks.latency").splitlines()[-1]),
+        "workloads": [],
+    }
+    options.output.mkdir(parents=True, exist_ok=True)
+    path = options.output / (re.sub(r"\W+", "-", card).lower() + ".json")
+    for workload in chosen:
+        print(workload.row, workload.label, file=sys.stderr, flush=True)
+        results["workloads"].append(_measure(workload, options.skip))
+        path.write_text(json.dumps(results, indent=1) + "\n")
+    print(tables(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The rows `dense` and `gated`. Shapes are M, N, K; weights are (N, K), as in a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import fusewright as fw
+from benchmarks.workload import Function, Peer, Workload, inductor, normal
+
+DENSE = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 28672, 4096), (4096, 4096, 14336))
+GATED = ((4096, 28672, 4096), (8192, 4096, 1024))
+
+
+@fw.fuse
+def linear(x: Any, w: Any) -> Any:
+    return (x @ w.T).to(x.dtype)
+
+
+@fw.fuse
+def swiglu(x: Any, w: Any) -> Any:
+    gate, up = (x @ w.T).chunk(2, dim=-1)
+    return (fw.silu(gate) * up).to(x.dtype)
+
+
+def torch_linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return x @ w.T
+
+
+def torch_swiglu(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    gate, up = (x @ w.T).chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def torch_interleaved_swiglu(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    y = x @ w.T
+    return functional.silu(y[:, 0::2]) * y[:, 1::2]
+
+
+def quack_linear() -> Function:
+    from quack.gemm_interface import gemm
+
+    return lambda x, w: gemm(x, w.T, tuned=True)
+
+
+def quack_swiglu() -> Function:
+    from quack.gemm_interface import gemm_act
+
+    return lambda x, w: gemm_act(x, w.T, activation="swiglu", store_preact=False, tuned=True)[1]
+
+
+def _workload(
+    row: str, shape: tuple[int, int, int], ours: Any, oracle: Function, peers: dict[str, Peer]
+) -> Workload:
+    m, n, k = shape
+
+    def inputs(device: str) -> list[torch.Tensor]:
+        return [normal(device, m, k), normal(device, n, k, scale=k**-0.5)]
+
+    return Workload(row, f"{m}x{n}x{k}", inputs, ours, oracle, peers)
+
+
+_DENSE_PEERS = {"cuBLAS": Peer(lambda: torch_linear), "QuACK": Peer(quack_linear)}
+_GATED_PEERS = {
+    # QuACK reads the weights as interleaved, which is its native arrangement.
+    "QuACK": Peer(quack_swiglu, torch_interleaved_swiglu),
+    "Inductor": inductor(torch_swiglu),
+    "cuBLAS, GEMM alone": Peer(lambda: torch_linear, torch_linear),
+}
+
+WORKLOADS = [
+    *(_workload("dense", shape, linear, torch_linear, _DENSE_PEERS) for shape in DENSE),
+    *(_workload("gated", shape, swiglu, torch_swiglu, _GATED_PEERS) for shape in GATED),
+]

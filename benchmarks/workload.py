@@ -1,0 +1,46 @@
+"""One line of the scoreboard: a problem, our function for it, and the peers that also solve it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Peer:
+    load: Callable[[], Function]
+    """Raises ImportError if the peer is not installed."""
+    oracle: Function | None = None
+    """If it computes something else from the same tensors than we do."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    row: str
+    label: str
+    inputs: Callable[[str], Sequence[Any]]
+    """Random arguments on a device, which may be "meta"."""
+    ours: Any
+    oracle: Function
+    """In float64."""
+    peers: Mapping[str, Peer]
+    tolerance: float = 2.0**-7
+    """On the relative error of a whole result. Peers may round to bfloat16 more than once."""
+    exceed_cache: bool = True
+
+
+def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
+    return (torch.randn(shape, device=device) * scale).bfloat16()
+
+
+def inductor(fn: Function) -> Peer:
+    def load() -> Function:
+        torch.compiler.reset()
+        return torch.compile(fn, dynamic=False)
+
+    return Peer(load)
