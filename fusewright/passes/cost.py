@@ -9,7 +9,7 @@ from fusewright.ir.target import Target
 
 _MACS_PER_CYCLE = 2048
 """Of one SM's tensor cores, on 16-bit operands."""
-_L2_BYTES_PER_CYCLE = 40
+_L2_BYTES_PER_CYCLE = 52
 """What one SM can pull while all the others do too."""
 _CYCLES_PER_L2_BYTE = 0.001
 """A large GEMM runs at the power limit, where every byte moved lowers the clock."""

@@ -1,8 +1,10 @@
-"""Give each kernel its variants: the cheapest of the backend's candidates for each range of rows."""
+"""Give each kernel its variants: the backend's cheapest candidate for each range of rows."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import partial
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
@@ -22,9 +24,12 @@ from fusewright.ir.program import (
 from fusewright.passes.context import Context
 from fusewright.passes.cost import cycles
 
-_GEMM_RANGES = ((512, 128), (None, 4096))
-"""The most rows of each range, and the count that stands for it. Each costs one compilation."""
-_ANY_ROWS = ((None, 4096),)
+_Range = tuple[int | None, tuple[int, ...]]
+"""The most rows of a range, and the counts that stand for it."""
+
+_MANY_ROWS: _Range = None, (4096, 8192, 16384)
+_FEW_ROWS: _Range = 512, (16, 128, 512)
+"""Each further range would add a compilation to the first call."""
 
 
 def _copy_kernel(element_size: int, rank: int, context: Context) -> Kernel:
@@ -70,15 +75,19 @@ def _candidates(kernel: Kernel, context: Context) -> list[Variant]:
 def _scheduled(kernel: Kernel, context: Context) -> Kernel:
     candidates = _candidates(kernel, context)
     rows = extent_of(kernel.rows)
-    ranges: tuple[tuple[int | None, int], ...] = _ANY_ROWS
     if isinstance(rows, int) and not context.batch_invariant:
-        ranges = ((None, rows),)
+        ranges: list[_Range] = [(None, (rows,))]
     elif kernel.skeleton == "gemm" and not context.batch_invariant:
-        ranges = _GEMM_RANGES
+        ranges = [_FEW_ROWS, _MANY_ROWS]
+    else:
+        ranges = [_MANY_ROWS]
+
+    def cost(counts: tuple[int, ...], variant: Variant) -> float:
+        return math.prod(cycles(kernel, variant, count, context.target) for count in counts)
 
     variants: list[Variant] = []
-    for max_rows, typical in ranges:
-        best = min(candidates, key=lambda v: cycles(kernel, v, typical, context.target))
+    for max_rows, counts in ranges:
+        best = min(candidates, key=partial(cost, counts))
         if variants and variants[-1].schedule == best.schedule:
             variants.pop()
         variants.append(replace(_with_copies(kernel, best, context), max_rows=max_rows))
