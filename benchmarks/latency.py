@@ -5,8 +5,8 @@ Run as a program, so that nothing is loaded yet. It prints JSON.
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
+import inspect
 import json
 import os
 import statistics
@@ -44,7 +44,6 @@ def measure() -> dict[str, float | None]:
     _, n, k = gemm.GATED[-1]
     x, other, w = normal("cuda", 128, k), normal("cuda", 4097, k), normal("cuda", n, k)
     figures: dict[str, float | None] = {}
-    figures["import_tvm_ffi_ms"] = 1e3 * _seconds(lambda: importlib.import_module("tvm_ffi"))
     figures["cached_first_call_ms"] = 1e3 * _seconds(lambda: gemm.swiglu(x, w))
     figures["new_row_count_ms"] = 1e3 * _seconds(lambda: gemm.swiglu(other, w))
     figures["warm_call_us"] = _warm_microseconds(lambda: gemm.swiglu(x, w))
@@ -52,7 +51,7 @@ def measure() -> dict[str, float | None]:
 
     figures["uncached_first_call_s"] = None
     if importlib.util.find_spec("cutlass"):
-        fresh = fw.fuse(gemm.swiglu.__wrapped__)
+        fresh = fw.fuse(inspect.unwrap(gemm.swiglu))
         with (
             tempfile.TemporaryDirectory() as empty,
             mock.patch.dict(os.environ, FUSEWRIGHT_CACHE=empty),

@@ -16,9 +16,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 _START, _END = "<!-- figures: python -m benchmarks.report -->\n", "<!-- end of figures -->\n"
 _LATENCIES = {
-    "uncached_first_call_s": "First call with an empty cache: imports the DSL, builds every variant",
+    "uncached_first_call_s": "First call with an empty cache: imports the DSL, builds all variants",
     "cached_first_call_ms": "First call in a new process, from the cache",
-    "import_tvm_ffi_ms": "Importing `tvm_ffi`, once in a process",
     "new_row_count_ms": "First call with another row count",
     "warm_call_us": "Warm call",
     "torch_mm_warm_call_us": "Warm `torch.mm`, for comparison",

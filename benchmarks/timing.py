@@ -55,7 +55,7 @@ def race(
     for _ in range(rounds + 2):
         shuffler.shuffle(order)
         for name in order:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
             graphs[name].replay()
             end.record()

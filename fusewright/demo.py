@@ -52,9 +52,8 @@ def demo() -> int:
     print(lowered.explain(), end="\n\n")
     start = time.perf_counter()
     lowered.compile()
-    print(
-        f"Compiled the SM90 kernel, or found it in the cache, in {time.perf_counter() - start:.1f} s."
-    )
+    seconds = time.perf_counter() - start
+    print(f"Compiled the SM90 kernel, or found it in the cache, in {seconds:.1f} s.")
 
     exact = _in_pytorch(x.double(), w.double())
     error = float((swiglu(x, w).double() - exact).norm() / exact.norm())

@@ -6,12 +6,17 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.lowered import Lowered
+
+Value: TypeAlias = Any
+"""A traced tensor in a case's function, and a torch tensor in its oracle."""
+Function: TypeAlias = Callable[..., Any]
+Pinned: TypeAlias = Mapping[str, object]
 
 M = "M"
 """In a shape, stands for each of the case's `sizes` in turn."""
@@ -30,7 +35,7 @@ class Data:
     whole: bool = False
     """Small whole numbers, so that sums are exact and a rounding inside cannot go either way."""
     view: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
-    plant: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+    plant: Mapping[Any, float] = field(default_factory=dict)
 
     def make(self, size: int, generator: torch.Generator) -> torch.Tensor:
         shape = [size if extent == M else int(extent) for extent in self.shape]
@@ -48,15 +53,15 @@ class Data:
 @dataclass(frozen=True)
 class Case:
     name: str
-    fn: Callable[..., Any]
-    expect: Callable[..., Any]
+    fn: Function
+    expect: Function
     """Gets float64 and int64 tensors, and writes in place what `fn` does."""
     args: Sequence[Data | float | int]
     dtypes: Sequence[torch.dtype] = (torch.float32,)
     kernels: int = 1
     sizes: Sequence[int] = (777, 1, 130)
     """The function is compiled for the first, and must run them all."""
-    pinned: Mapping[str, object] = field(default_factory=dict)
+    pinned: Pinned = field(default_factory=dict)
     dynamic: Mapping[str, Sequence[int]] = field(default_factory=dict)
     also: Sequence[Data | float | int] | None = None
     """The arguments in other layouts, for the same compiled function."""

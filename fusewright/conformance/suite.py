@@ -1,4 +1,4 @@
-"""Build and run cases, each in a process of its own so that a hang or a fault costs only that one."""
+"""Build and run cases, each in its own process, so that a hang or a fault costs only one."""
 
 from __future__ import annotations
 

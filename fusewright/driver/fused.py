@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any
 
 import torch
 
@@ -179,10 +179,6 @@ class Fused(Dispatcher):
         return found.compiled[target]._prepare(args, kwargs)
 
 
-@overload
-def fuse(fn: Callable[..., Any], **options: Any) -> Fused: ...
-@overload
-def fuse(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(
     fn: Callable[..., Any] | None = None,
     *,

@@ -60,8 +60,8 @@ def broadcast_shape(solver: Solver, shapes: Sequence[Shape]) -> Shape:
             elif not solver.unify(other, 1):
                 raise FusewrightError(
                     f"Shapes {' and '.join(describe(solver, s) for s in shapes)} do not broadcast: "
-                    f"axis {axis} is {solver.hint(size)} in one and {solver.hint(other)} in another. "
-                    "Make them equal, or add an axis of size 1, as in `v[:, None]`."
+                    f"axis {axis} is {solver.hint(size)} in one and {solver.hint(other)} in "
+                    "another. Make them equal, or add an axis of size 1, as in `v[:, None]`."
                 )
         result.append(size)
     return tuple(result)

@@ -57,8 +57,8 @@ def no_such_attribute(name: str) -> FusewrightError:
 def control_flow() -> FusewrightError:
     return FusewrightError(
         "Python cannot branch on a traced value: it has no data until the kernel runs. Choose with "
-        "`fw.where(condition, a, b)`, and combine conditions with `&`, `|` and `~`. Float arguments "
-        "are traced too; pass an int or a bool to decide while compiling."
+        "`fw.where(condition, a, b)`, and combine conditions with `&`, `|` and `~`. Float "
+        "arguments are traced too; pass an int or a bool to decide while compiling."
     )
 
 

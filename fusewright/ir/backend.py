@@ -33,4 +33,4 @@ class Backend(Protocol):
         """The installed compiler's version, or None if there is none."""
 
     def build(self, source: Path, library: Path, target: Target) -> None:
-        """Compile to a shared library whose TVM FFI function `launch` is called as `Kernel` says."""
+        """Make a shared library whose TVM FFI function `launch` is called as `Kernel` says."""

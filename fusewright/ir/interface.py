@@ -1,4 +1,4 @@
-"""How a Python call maps to a Graph's inputs, and its outputs back to what the function returned."""
+"""How a Python call maps to a Graph's inputs, and its outputs back to a return value."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ class _Reader:
                 self.results.extend(map(self.value, args))
             case _:
                 raise ValueError(
-                    "expected `name: type = op(...)`, `assert a >= b`, `write(...)` or `result(...)`"
+                    "expected `name: type = op(...)`, `assert a >= b`, `write` or `result`"
                 )
 
     def graph(self, name: str) -> Graph:

@@ -1,4 +1,4 @@
-"""Both IRs as text. A Graph's is a stored format, read by `parser.py`; a Program's is for people."""
+"""Both IRs as text. A Graph's is a stored format (see `parser.py`), a Program's is not."""
 
 from __future__ import annotations
 

@@ -104,8 +104,8 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     result = 0
     for monomial, factor in size.terms:
         for name in monomial:
-            factor *= values[name]
-        result += factor
+            factor = factor * values[name]
+        result = result + factor
     return result
 
 

@@ -122,8 +122,8 @@ def _check_argument(name: str, value: object) -> None:
             )
     elif not is_constant(value):
         raise FusewrightError(
-            f"`{name}` is a {type(value).__name__}. Pass each tensor as an argument of its own, and "
-            "otherwise floats, ints, bools, strings, None, dtypes, or tuples of those."
+            f"`{name}` is a {type(value).__name__}. Pass each tensor as an argument of its own, "
+            "and otherwise floats, ints, bools, strings, None, dtypes, or tuples of those."
         )
 
 
@@ -144,7 +144,7 @@ def returner(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Ca
 
 
 class Dispatcher:
-    """A callable that works out how to run each new kind of call once, and then only looks it up."""
+    """Works out how to run each new kind of call once, and from then on only looks it up."""
 
     def __init__(self) -> None:
         self._runners: dict[Hashable, Runner] = {}

@@ -29,11 +29,15 @@ class _Address(NamedTuple):
     offset: float
 
 
+_Step: TypeAlias = tuple[str, list[int | _Address]]
+"""A library, and its arguments up to the SM count."""
+
+
 class _Binder:
     def __init__(self, plan: Plan, call: Call, symbols: Mapping[str, int]) -> None:
         self.call = call
         self.symbols = dict(symbols)
-        self.steps: list[tuple[str, list[int | _Address]]] = []
+        self.steps: list[_Step] = []
         choices = [self.choose(launch) for launch in plan.launches]
 
         owned = (*plan.interface.arguments, *plan.results)
@@ -107,7 +111,7 @@ class _Binder:
 
     def add(self, launch: Launch, choice: Choice) -> None:
         arguments: list[int | _Address] = []
-        afterwards = []
+        afterwards: list[_Step] = []
         for edge in choice.edges:
             address, strides, aligned = self.locate(edge)
             if edge.copy is not None:
@@ -121,8 +125,8 @@ class _Binder:
                 if not (aligned and same and all(extents)):
                     strides, length = self.packed(edge, None)
                     address = self.reserve(length * edge.access.buffer.dtype.size)
-                    outside = [theirs, *(actual[axis] for axis in order)]
-                    inside = [address, *(strides[axis] for axis in order)]
+                    outside: list[int | _Address] = [theirs, *(actual[axis] for axis in order)]
+                    inside: list[int | _Address] = [address, *(strides[axis] for axis in order)]
                     if edge.writes:
                         afterwards.append((edge.copy, [*inside, *outside, *extents]))
                     elif math.prod(extents):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
+import os
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -12,6 +15,21 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.launcher import Function
 
 _CUDART = "libcudart.so.13"
+_FORK_SAFE = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def _import_ffi() -> ModuleType:
+    """Its import looks for GPUs. Done the default way, that would stop the process from forking."""
+    chosen = _FORK_SAFE in os.environ
+    os.environ.setdefault(_FORK_SAFE, "1")
+    try:
+        return importlib.import_module("tvm_ffi")
+    finally:
+        if not chosen:
+            del os.environ[_FORK_SAFE]
+
+
+tvm_ffi = _import_ffi()
 
 
 @functools.cache
@@ -28,9 +46,6 @@ def _cuda_runtime() -> ctypes.CDLL:
 
 @functools.cache
 def load_function(library: Path) -> Function:
-    # Importing this asks the driver for GPUs, after which the process could no longer fork.
-    import tvm_ffi
-
     _cuda_runtime()
     function: Function = tvm_ffi.load_module(str(library))["launch"]
     return function

@@ -19,8 +19,6 @@ from fusewright.runtime.plan import Choice, Edge, Launch, Plan
 FORMAT = "fusewright-bundle"
 VERSION = 1
 
-_KINDS = {kind.name.lower(): kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
-
 
 def _write_value(value: Any) -> Any:
     if isinstance(value, Slot):
@@ -78,7 +76,9 @@ def _write_parameter(parameter: inspect.Parameter) -> dict[str, Any]:
 
 def _read_parameter(data: Mapping[str, Any]) -> inspect.Parameter:
     default = _read_value(data["default"]) if "default" in data else inspect.Parameter.empty
-    return inspect.Parameter(data["name"], _KINDS[data["kind"]], default=default)
+    return inspect.Parameter(
+        data["name"], getattr(inspect.Parameter, data["kind"].upper()), default=default
+    )
 
 
 def _write_buffer(buffer: Buffer, slot: int | None) -> dict[str, Any]:

@@ -62,8 +62,8 @@ def overlap_check(written: Collection[str], call: Call) -> Callable[[Sequence[An
             distance = values[j].data_ptr() - values[i].data_ptr()
             if -theirs.length < distance < ours.length and ours.meets(theirs, distance):
                 raise FusewrightError(
-                    f"`{name}` is written in place, but overlaps `{other}`. Pass `{other}.clone()`, "
-                    f"or read `{name}` itself inside the function."
+                    f"`{name}` is written in place, but overlaps `{other}`. Pass "
+                    f"`{other}.clone()`, or read `{name}` itself inside the function."
                 )
 
     return check

@@ -69,12 +69,15 @@ def make_plan(
     def choice(kernel: Kernel, variant: Variant) -> Choice:
         edges = []
         for node, packing in zip(kernel.edges, variant.packings, strict=True):
-            copy = packing and packing.copy and build(packing.copy, packing.copy.variants[0])
+            copier = packing.copy if packing else None
+            copy = build(copier, copier.variants[0]) if copier else None
             groups = packing.groups if packing else ()
             edges.append(
                 Edge(access_of(node), kernel.strided(node), node.op == "store", groups, copy)
             )
-        counts = tuple((str(a.extent), *rule) for a, *rule in kernel.tile_counts(variant.schedule))
+        counts = tuple(
+            (str(a.extent), n, grain) for a, n, grain in kernel.tile_counts(variant.schedule)
+        )
         return Choice(build(kernel, variant), tuple(edges), variant.max_rows, counts)
 
     def launch(kernel: Kernel) -> Launch:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node
 from fusewright.ir.program import (
+    ALIGNMENT,
     PAIR,
     GemmSchedule,
     Kernel,
@@ -16,6 +17,7 @@ from fusewright.ir.program import (
     RowSchedule,
     Variant,
     access_of,
+    extent_of,
 )
 from fusewright.ir.target import Target
 
@@ -56,6 +58,11 @@ def _packing(kernel: Kernel, edge: Node) -> Packing | None:
         return Packing((own, kernel.depth, *batch) if across else (kernel.depth, own, *batch))
     cols = (*kernel.cols, *access.among([PAIR]))
     tile = bool(kernel.rows and kernel.cols) and {*kernel.rows, *cols} <= set(strided)
+    if edge.op == "store":
+        # The copy engine ends each row on a whole 16 bytes, which only a temporary has to spare.
+        width, buffer = extent_of(cols), access.buffer
+        padded = buffer.role == "temporary" and buffer.shape[-1:] == (width,)
+        tile = tile and (padded or sizes.divide(width * edge.dtype.size, ALIGNMENT) is not None)
     packing = Packing((cols, kernel.rows, *batch))
     return packing if tile and packing.expected(access) else None
 

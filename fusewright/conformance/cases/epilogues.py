@@ -1,10 +1,12 @@
 """Each kind of load, store and pointwise op after a GEMM."""
 
+from typing import Any
+
 import torch
 from torch.nn import functional
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, M
+from fusewright.conformance.case import Case, Data, Function, M, Value
 from fusewright.conformance.cases.common import (
     BF16,
     BOTH,
@@ -24,25 +26,27 @@ from fusewright.conformance.cases.common import (
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def every_load(x, w, alpha, beta, bias, scale, residual):
+def every_load(
+    x: Value, w: Value, alpha: Value, beta: Value, bias: Value, scale: Value, residual: Value
+) -> Any:
     return (x @ w.T * alpha + bias) * scale[:, None] + beta * residual
 
 
-def both_vectors(x, w, u, v):
+def both_vectors(x: Value, w: Value, u: Value, v: Value) -> Any:
     return (x @ w.T) * u[:, None] * v
 
 
-def causal(x, w, lib=fw):
+def causal(x: Value, w: Value, lib: Any = fw) -> Any:
     rows, cols = lib.arange(x.shape[0])[:, None], lib.arange(w.shape[0])
     return lib.where(cols <= rows, x @ w.T + (rows - cols) % 7, -float("inf")), x @ w.T / x.shape[0]
 
 
-def several_types(x, w):
+def several_types(x: Value, w: Value) -> Any:
     y = x @ w.T
     return y, y.to(F16), (y * 200).to(E4M3), (y * 3e4).to(E5M2), y.to(BF16) * 0
 
 
-def integer_outputs(x, w):
+def integer_outputs(x: Value, w: Value) -> Any:
     y = x @ w.T
     return (
         (y * 4.5).to(torch.int8),
@@ -53,7 +57,7 @@ def integer_outputs(x, w):
     )
 
 
-def integer_outputs_exactly(x, w):
+def integer_outputs_exactly(x: Value, w: Value) -> Any:
     y = x @ w.T
     return (
         (y * 4.5).round().clamp(-128, 127),
@@ -64,26 +68,28 @@ def integer_outputs_exactly(x, w):
     )
 
 
-def tile_types(x, w, mask, counts, small, wide, lib=fw):
+def tile_types(
+    x: Value, w: Value, mask: Value, counts: Value, small: Value, wide: Value, lib: Any = fw
+) -> Any:
     return lib.where(mask, x @ w.T + counts, small * wide)
 
 
-def diamond(x, w, bias, lib=fw):
+def diamond(x: Value, w: Value, bias: Value, lib: Any = fw) -> Any:
     e = lib.relu(x @ w.T)
     _unused = e + bias
     return (e + 2) + e
 
 
-def accumulate(x, w, residual):
+def accumulate(x: Value, w: Value, residual: Value) -> None:
     residual += x @ w.T
 
 
-def activations(x, w):
+def activations(x: Value, w: Value) -> Any:
     y = x @ w.T
     return fw.gelu(y), fw.gelu(y, approximate="tanh") + fw.sigmoid(y), fw.softcap(y * 40, 30.0)
 
 
-def activations_exactly(x, w):
+def activations_exactly(x: Value, w: Value) -> Any:
     y = x @ w.T
     return (
         functional.gelu(y),
@@ -92,28 +98,36 @@ def activations_exactly(x, w):
     )
 
 
-def per_batch(x, w, alpha, bias, scale, table):
+def per_batch(x: Value, w: Value, alpha: Value, bias: Value, scale: Value, table: Value) -> Any:
     return x @ w.mT * alpha[:, None, None] + bias[:, None] + scale[..., None] * table
 
 
-def heads_first(x, w):
+def heads_first(x: Value, w: Value) -> Any:
     return (x @ w.T).unflatten(-1, (4, -1)).transpose(1, 2)
 
 
-def split_three_ways(x, w, lib=fw):
+def split_three_ways(x: Value, w: Value, lib: Any = fw) -> Any:
     q, k, v = (x @ w.T).split([200, 64, 64], dim=-1)
     return q * 2, lib.relu(k), v
 
 
-def in_torch(fn):
+def in_torch(fn: Function) -> Function:
     return lambda *args: fn(*args, lib=torch)
 
 
-def in_fusewright(fn):
+def in_fusewright(fn: Function) -> Function:
     return lambda *args: fn(*args)
 
 
-EVERY_LOAD = [X, W, 0.75, Data((), F32), Data((N,)), Data((M,), F32), Data((M, N))]
+EVERY_LOAD: list[Data | float] = [
+    X,
+    W,
+    0.75,
+    Data((), F32),
+    Data((N,)),
+    Data((M,), F32),
+    Data((M, N)),
+]
 PER_BATCH = [Data((3,), F32), Data((3, N)), Data((3, M), F16), Data((M, N))]
 
 CASES = [

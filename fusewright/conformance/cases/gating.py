@@ -1,10 +1,12 @@
 """Epilogues that combine columns: half-width outputs from weights in any arrangement."""
 
+from typing import Any
+
 import torch
 from torch.nn import functional
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, M
+from fusewright.conformance.case import Case, Data, Function, M, Pinned, Value
 from fusewright.conformance.cases.common import BF16, BOTH, F32, MANY_TILES, PINGPONG, K, X
 
 HALF = 168
@@ -12,18 +14,18 @@ WEIGHTS = {
     "k-major": Data((2 * HALF, K), scale=K**-0.5),
     "n-major": Data((K, 2 * HALF), scale=K**-0.5, view=lambda t: t.T),
 }
-HALVES = {
+HALVES: dict[str, Function] = {
     "concatenated": lambda y: y.chunk(2, dim=-1),
     "interleaved": lambda y: (y[..., 0::2], y[..., 1::2]),
 }
 
 
-def swiglu(name, halves, weights, pinned):
-    def fn(x, w):
+def swiglu(name: str, halves: Function, weights: Data, pinned: Pinned) -> Case:
+    def fn(x: Value, w: Value) -> Any:
         gate, up = halves(x @ w.T)
         return (fw.silu(gate) * up).to(x.dtype)
 
-    def expect(x, w):
+    def expect(x: Value, w: Value) -> Any:
         gate, up = halves(x @ w.T)
         return functional.silu(gate) * up
 
@@ -32,28 +34,35 @@ def swiglu(name, halves, weights, pinned):
     )
 
 
-def with_everything(name, halves):
+def with_everything(name: str, halves: Function) -> Case:
     """A bias and a tile before the gate, and the full-width value stored and reduced as well."""
 
-    def expect(x, w, bias, before, after, rounded=lambda y: y):
+    def expect(
+        x: Value,
+        w: Value,
+        bias: Value,
+        before: Value,
+        after: Value,
+        rounded: Function = lambda y: y,
+    ) -> Any:
         y = x @ w.T + bias + before
         gate, up = halves(y)
         return rounded(y), gate.clamp(max=1.0) * (up + 1) + after, y.amax(-1), y.amax(0)
 
-    def fn(x, w, bias, before, after):
+    def fn(x: Value, w: Value, bias: Value, before: Value, after: Value) -> Any:
         return expect(x, w, bias, before, after, lambda y: y.to(BF16))
 
     args = [X, WEIGHTS["k-major"], Data((2 * HALF,)), Data((M, 2 * HALF)), Data((M, HALF), F32)]
     return Case(f"gated-{name}-with-everything", fn, expect, args, [BF16, F32, F32, F32], kernels=3)
 
 
-def rotation(interleaved):
-    def expect(x, w, cos, sin):
+def rotation(interleaved: bool) -> Case:
+    def expect(x: Value, w: Value, cos: Value, sin: Value) -> Any:
         a, b = HALVES["interleaved" if interleaved else "concatenated"](x @ w.T)
         turned = [a * cos - b * sin, b * cos + a * sin]
         return torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
 
-    def fn(x, w, cos, sin):
+    def fn(x: Value, w: Value, cos: Value, sin: Value) -> Any:
         return fw.rope(x @ w.T, cos, sin, interleaved).to(BF16)
 
     args = [X, WEIGHTS["k-major"], Data((M, HALF), F32), Data((M, HALF), F32)]
@@ -67,21 +76,21 @@ def rotation(interleaved):
     )
 
 
-def two_weights(x, gate, up):
+def two_weights(x: Value, gate: Value, up: Value) -> Any:
     return (x @ gate.T).clamp(min=0) * (x @ up.T)
 
 
-def three_parts(x, w):
+def three_parts(x: Value, w: Value) -> Any:
     a, b, c = (x @ w.T).chunk(3, dim=-1)
     return a * b + c
 
 
-def gated_batch(x, w):
+def gated_batch(x: Value, w: Value) -> Any:
     pairs = (x @ w.mT).unflatten(-1, (-1, 2))
     return pairs[..., 0] * pairs[..., 1]
 
 
-def gated_in_blocks(x, w):
+def gated_in_blocks(x: Value, w: Value) -> Any:
     blocks = (x @ w.T).unflatten(-1, (-1, 2, 8))
     return (blocks[..., 0, :] * blocks[..., 1, :]).flatten(-2)
 

@@ -1,9 +1,11 @@
 """Schedules, operand layouts, batches and edges."""
 
+from typing import Any
+
 import torch
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, M
+from fusewright.conformance.case import Case, Data, M, Pinned, Value
 from fusewright.conformance.cases.common import (
     BF16,
     BOTH,
@@ -19,21 +21,22 @@ from fusewright.conformance.cases.common import (
 )
 
 
-def linear(x, w):
+def linear(x: Value, w: Value) -> Any:
     return x @ w.mT
 
 
-def rounded(x, w):
+def rounded(x: Value, w: Value) -> Any:
     return (x @ w.mT).to(x.dtype)
 
 
-def schedule(tile, cluster, pingpong):
-    name = f"{'pingpong' if pingpong else 'cooperative'}-{tile[0]}x{tile[1]}-cluster-{cluster[0]}x{cluster[1]}"
+def schedule(tile: tuple[int, int], cluster: tuple[int, int], pingpong: bool) -> Case:
+    kind = "pingpong" if pingpong else "cooperative"
+    name = f"{kind}-{tile[0]}x{tile[1]}-cluster-{cluster[0]}x{cluster[1]}"
     pinned = {"tile": tile, "cluster": cluster, "pingpong": pingpong}
     return Case(name, rounded, linear, [X, W], [BF16], sizes=(*MANY_TILES, 1), pinned=pinned)
 
 
-def majors(a, b, pinned):
+def majors(a: str, b: str, pinned: Pinned) -> Case:
     x = Data((K, M), F16, view=lambda t: t.T) if a == "m" else Data((M, K), F16)
     w = Data((K, N), F16, view=lambda t: t.T) if b == "n" else Data((N, K), F16)
     return Case(
@@ -41,15 +44,15 @@ def majors(a, b, pinned):
     )
 
 
-def into_slice(x, w, out):
+def into_slice(x: Value, w: Value, out: Value) -> None:
     out[:, 8:108].copy_(x @ w[:100].T)
 
 
-def mlp(x, up, down):
+def mlp(x: Value, up: Value, down: Value) -> Any:
     return (fw.relu(x @ up.T).to(x.dtype) @ down.T + x).to(x.dtype)
 
 
-def offset_by_one(rows, cols):
+def offset_by_one(rows: int, cols: int) -> Data:
     return Data((rows, cols + 3), view=lambda t: t[:, 1:-2])
 
 

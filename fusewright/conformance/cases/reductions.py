@@ -1,12 +1,13 @@
 """Reductions across the tiles of a GEMM, and what consumes them."""
 
 import math
+from typing import Any
 
 import torch
 from torch.nn import functional
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, M
+from fusewright.conformance.case import Case, Data, Function, M, Value
 from fusewright.conformance.cases.common import (
     BF16,
     BOTH,
@@ -22,47 +23,47 @@ from fusewright.conformance.cases.common import (
 )
 
 
-def same(name, fn, args, count=1, **options):
+def same(name: str, fn: Function, args: Any, count: int = 1, **options: Any) -> Case:
     """A case whose function reads the same in PyTorch."""
     return Case(name, fn, fn, args, options.pop("dtypes", [F32] * count), **options)
 
 
-def sums(x, w):
+def sums(x: Value, w: Value) -> Any:
     # The offset makes rows and columns past the edge count, unless they are masked.
     y = (x @ w.mT).square() + 1
     return y.sum(-1), y.sum(-2), y.sum()
 
 
-def extremes(x, w):
+def extremes(x: Value, w: Value) -> Any:
     y = -(x @ w.T).abs() - 1
     return y.amax(-1), y.amax(0, keepdim=True), y.amax(), (-y).amin(-1)
 
 
-def counts(x, w):
+def counts(x: Value, w: Value) -> Any:
     positive = x @ w.T >= 0
     return positive.sum(-1), positive.sum(0), positive.sum()
 
 
-def over_batch(x, w):
+def over_batch(x: Value, w: Value) -> Any:
     y = (x @ w.mT).abs()
     return y.sum((0, 1)), y.amax((1, 2))
 
 
-def centred_columns(x, w):
+def centred_columns(x: Value, w: Value) -> Any:
     y = x @ w.T
     return y - y.mean(0)
 
 
-def scaled_by_peak(x, w, v):
+def scaled_by_peak(x: Value, w: Value, v: Value) -> Any:
     return (x @ v.T) / (x @ w.T).abs().amax(-1, keepdim=True)
 
 
-def residual_norm(x, w, residual, gain):
+def residual_norm(x: Value, w: Value, residual: Value, gain: Value) -> Any:
     h = (x @ w.T + residual).to(BF16)
     return h, fw.rms_norm(h, gain).to(BF16)
 
 
-def residual_norm_exactly(x, w, residual, gain):
+def residual_norm_exactly(x: Value, w: Value, residual: Value, gain: Value) -> Any:
     h = (x @ w.T + residual).to(BF16).double()
     return h, functional.rms_norm(h, [N], gain, eps=1e-6)
 

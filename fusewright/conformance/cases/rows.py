@@ -1,19 +1,20 @@
 """Functions without a matmul, and every pointwise primitive."""
 
 import math
+from typing import Any
 
 import torch
 from torch.nn import functional
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, M
+from fusewright.conformance.case import Case, Data, Function, M, Value
 from fusewright.conformance.cases.common import BF16, F16, F32
 
 I32, I64 = torch.int32, torch.int64
 
 
-def float_ops(lib):
-    def fn(x, y):
+def float_ops(lib: Any) -> Function:
+    def fn(x: Value, y: Value) -> Any:
         positive = x.abs() + 0.5
         unary = [
             lib.exp(x),
@@ -36,7 +37,7 @@ def float_ops(lib):
     return fn
 
 
-def integer_ops(a, b):
+def integer_ops(a: Value, b: Value) -> Any:
     divisor, count = 2 * b + 1, b & 7
     return [
         a // divisor,
@@ -50,11 +51,11 @@ def integer_ops(a, b):
     ]
 
 
-def casts(x):
+def casts(x: Value) -> Any:
     return [(x * 100).to(dtype) for dtype in (torch.int8, torch.int16, I32, I64, torch.bool, F16)]
 
 
-def casts_exactly(x):
+def casts_exactly(x: Value) -> Any:
     y = (x * 100).nan_to_num(0, math.inf, -math.inf)
     whole = [
         y.round().clamp(-128, 127),
@@ -64,34 +65,34 @@ def casts_exactly(x):
     return [*whole, y.trunc(), x != 0, (x * 100).to(F16)]
 
 
-def widen(*tensors):
+def widen(*tensors: Value) -> Any:
     return [x + tensors[0] for x in tensors]
 
 
-def add_norm(x, residual, gain):
+def add_norm(x: Value, residual: Value, gain: Value) -> Any:
     residual.copy_(x + residual)
     return fw.rms_norm(residual, gain).to(x.dtype)
 
 
-def add_norm_exactly(x, residual, gain):
+def add_norm_exactly(x: Value, residual: Value, gain: Value) -> Any:
     residual.copy_((x + residual).to(BF16))
     return functional.rms_norm(residual, gain.shape, gain, eps=1e-6)
 
 
-def swap_and_shift(a, b):
+def swap_and_shift(a: Value, b: Value) -> None:
     old = a + 0
     a.copy_(b)
     b[:, 1:] = old[:, :-1]
 
 
-def rearranged(lib):
+def rearranged(lib: Any) -> Function:
     return lambda x, y: lib.cat(
         [x[:, ::3].T, y.reshape(-1, 2 * 35)[:1, :1].expand(4, x.shape[0])]
     ).flatten()[1:]
 
 
-def norm(width):
-    def expect(x, gain, bias):
+def norm(width: int) -> Case:
+    def expect(x: Value, gain: Value, bias: Value) -> Any:
         return functional.layer_norm(x, [width], gain, bias)
 
     return Case(
@@ -103,7 +104,7 @@ def norm(width):
     )
 
 
-def whole_and_columns(x):
+def whole_and_columns(x: Value) -> Any:
     return x.abs().sum(0), x / x.abs().amax()
 
 

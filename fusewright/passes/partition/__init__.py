@@ -83,7 +83,7 @@ class _Partitioner:
         return in_order(gemms + [kernel for wave in (*waves, late) for kernel in row_kernels(wave)])
 
     def attempt(self) -> Program:
-        outputs = [
+        outputs: list[tuple[Node, Buffer | Node]] = [
             *zip(self.graph.results, self.results, strict=True),
             *((v, p) for p, v in self.writes),
         ]

@@ -163,8 +163,8 @@ def _kernel(placed: Sequence[_Placed], declines: Callable[[Kernel], str | None])
             ):
                 reason = "its reduction is not along whole rows or whole columns of the GEMM"
                 raise Cut(reason, piece.value.operand)
-    if reason := declines(kernel):
-        raise _unfused(reason, placed)
+    if objection := declines(kernel):
+        raise _unfused(objection, placed)
     return kernel
 
 

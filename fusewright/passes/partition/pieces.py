@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import I64
-from fusewright.ir.graph import Node, postorder, rebuild, reshape_groups
+from fusewright.ir.graph import Node, merges_axes, postorder, rebuild, reshape_groups
 from fusewright.ir.ops import POINTWISE
 from fusewright.ir.program import (
     Access,
@@ -230,8 +230,9 @@ class _Reader:
 
     def piece(self) -> Piece | None:
         value, place = self.root.value, self.root.place
-        if isinstance(place, Buffer) and place.shape != value.shape:
-            # A reshape that could not be read through is written through, into a flat buffer.
+        flat = isinstance(place, Buffer) and len(place.shape) == 1
+        if flat and merges_axes(value) and value not in self.root.memory:
+            # Reading through joined axes can fail. Writing through them to a flat buffer cannot.
             value = value.operand
         index, self.free = self.open_all(tuple(Axis(f"i{a}", n) for a, n in enumerate(value.shape)))
         if any(axis.extent == 0 for axis in self.free):

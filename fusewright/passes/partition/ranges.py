@@ -55,7 +55,7 @@ def disjoint(a: Shape, a_axes: Axes, b: Shape, b_axes: Axes) -> bool:
 
 
 def unify(groups: Sequence[Axes], letter: str) -> tuple[Axes, list[Renaming]] | None:
-    """The coarsest axes that count out each of `groups`, which cover one range in their own ways."""
+    """The coarsest axes that count out each of `groups`, which all cover one range."""
     if len({extent_of(group) for group in groups}) > 1:
         return None
     marks = {extent_of(group[start:]) for group in groups for start in range(len(group))}

@@ -33,7 +33,7 @@ class Barriers:
 
 
 class Cursor:
-    """One role's place in the ring. It counts two laps, as barriers tell only odd laps from even."""
+    """One role's place in the ring. It counts two laps: barriers only tell odd from even."""
 
     def __init__(self, stages: int) -> None:
         self.stages = stages

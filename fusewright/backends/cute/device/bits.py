@@ -66,7 +66,7 @@ def encode(values: Sequence[Value], dtype: DType) -> list[Value]:
     """Pack neighbouring elements into words. BF16, FP16 and E4M3 are rounded on the way."""
     if dtype.size >= 4:
         return [value.bitcast(Int32) if dtype == F32 else value for value in values]
-    padded = [*values, *values[-1:] * (len(values) % 2)]
+    padded = [*values, values[-1]] if len(values) % 2 else values
     twos = [_encode_two(a, b, dtype) for a, b in zip(padded[::2], padded[1::2], strict=True)]
     if dtype.size == 2:
         return twos

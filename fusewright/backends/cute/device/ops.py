@@ -1,4 +1,4 @@
-"""Scalar operations that emitted bodies call. Narrow values live in registers of their wide type."""
+"""Scalar operations that emitted bodies call. Narrow values live in wide registers."""
 
 from __future__ import annotations
 

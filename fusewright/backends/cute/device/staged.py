@@ -80,7 +80,7 @@ class _Staged(Edge):
         return self.buffer(subtile) + box * self.boxes.length + start + (within ^ twist)
 
     def matrices(self, subtile: Subtile) -> Iterator[tuple[Value, list[tuple[int, slice]]]]:
-        """For each 16 columns, this lane's address and which values each of its 4 registers holds."""
+        """For each 16 columns, this lane's address and the values that its 4 registers hold."""
         half, row = split(self.warp.lane, 16)
         for first in range(0, len(subtile.columns), 4):
             spans = [(r, slice(at, at + 2)) for at in (first, first + 2) for r in range(2)]

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Without a GPU the tested version of PyTorch is pinned. With one, any CUDA 13 build will do.
+PINS := $(shell command -v nvidia-smi >/dev/null || echo -c constraints.txt)
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/fusewright demo
+
+test: lint
+	$(BIN)/pytest -n auto
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed
+	$(BIN)/pip install --quiet quack-kernels==0.6.5
+	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.report
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PINS) --editable '.[cute,dev]'
+	touch $@

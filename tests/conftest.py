@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+
+from fusewright.conformance.suite import gpu_target
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_target() != "sm90":
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """The workers of one run share a cache, unless FUSEWRIGHT_CACHE brings kernels along."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("FUSEWRIGHT_CACHE", str(folder / "kernels"))
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

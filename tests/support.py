@@ -1,0 +1,62 @@
+"""What several test files share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import fusewright as fw
+from fusewright.conformance.case import assert_close, poisoned
+from fusewright.driver.simulated import Simulated
+
+ROOT = Path(__file__).parents[1]
+WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"
+
+
+def bf16(*shape, device="cpu"):
+    return torch.randn(shape, device=device).bfloat16()
+
+
+def swiglu(x, w):
+    gate, up = (x @ w.T).chunk(2, dim=-1)
+    return (fw.silu(gate) * up).to(x.dtype)
+
+
+def swiglu_exactly(x, w):
+    gate, up = (x.double() @ w.double().T).chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def python(script, *args):
+    """Start a script in a process of its own."""
+    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, args)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT)
+
+
+def output_of(process):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0
+    return output.strip()
+
+
+def like_pytorch(fn, *args, oracle=None):
+    """The Graph and its scheduled Program both do what `fn` does to float64 tensors."""
+
+    def copies(convert):
+        return [convert(a) if torch.is_tensor(a) else a for a in args]
+
+    def outcome(op, given):
+        returned = op(*given)
+        results = returned if isinstance(returned, tuple | list) else [returned]
+        return [t for t in (*results, *given) if torch.is_tensor(t)]
+
+    exact = copies(lambda t: t.double() if t.is_floating_point() else t.clone())
+    expected = outcome(oracle or fn, exact)
+    fused = fw.fuse(fn)
+    for op in (fused, Simulated(fused.lower(*args))):
+        with poisoned():
+            actual = outcome(op, copies(torch.clone))
+        for got, want in zip(actual, expected, strict=True):
+            assert_close(got, want)

@@ -1,0 +1,112 @@
+import collections
+import json
+
+import pytest
+import torch
+from support import ROOT, WITHOUT_COMPILER, bf16, output_of, python
+
+import fusewright as fw
+from fusewright.conformance.case import assert_close
+from fusewright.driver.simulated import Simulated
+from fusewright.runtime import manifest
+
+Stats = collections.namedtuple("Stats", "peak rows")
+
+
+def project(x, w, out, /, scale=0.5, *, dtype=torch.float16, window=(1, None)):
+    y = x[window[0] : window[1]] @ w.T * scale
+    out[1:].copy_(y)
+    return {"y": y.to(dtype), "stats": Stats(y.amax(-1), x.shape[0]), "out": [out]}
+
+
+def example(rows=9):
+    return bf16(rows, 64), bf16(32, 64), torch.zeros(rows, 32)
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    fw.fuse(project).lower(*example()).compile().save(tmp_path / "project.fw")
+    return tmp_path / "project.fw"
+
+
+def test_a_plan_still_runs_after_the_trip_through_json():
+    op = Simulated(fw.fuse(project).lower(*example()))
+    op.plan = manifest.read_plan(json.loads(json.dumps(manifest.write_plan(op.plan))))
+    x, w, out = example(70)
+    result, expected = op(x, w, out, 2.0), x[1:].double() @ w.double().T * 2
+    assert_close(result["y"], expected)
+    assert_close(result["stats"].peak, expected.amax(-1))
+    assert_close(out[1:], expected)
+    assert result["stats"].rows == 70
+    assert result["out"][0] is out
+
+
+def test_a_version_1_manifest_still_reads():
+    stored = json.loads((ROOT / "tests/fixtures/manifest-v1.json").read_text())
+    assert (
+        json.loads(json.dumps(manifest.write_plan(manifest.read_plan(stored["plan"]))))
+        == stored["plan"]
+    )
+
+
+def test_a_bundle_is_json_and_libraries_and_loads_without_a_compiler(bundle):
+    assert {path.suffix for path in bundle.iterdir()} == {".json", ".so"}
+    script = "import sys, fusewright as fw; print(fw.load(sys.argv[1]))"
+    assert output_of(python(WITHOUT_COMPILER + script, bundle)) == "<project, compiled for sm90>"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda op, x, w, out: op(x, w[:8], out),
+            r"`w` has shape \(8, 64\), and must have \(32, 64\)",
+        ),
+        (
+            lambda op, x, w, out: op(x.half(), w, out),
+            r"`x` is torch.float16, and must be torch.bfloat16",
+        ),
+        (
+            lambda op, x, w, out: op(x, w, out, dtype=torch.float32),
+            r"`dtype` was fixed at torch.float16",
+        ),
+        (lambda op, x, w, out: op(x, w, out, 2), r"`scale` must be a Python float"),
+        (lambda op, x, w, out: op(x[:0], w, out[:0]), r"it needs S0 - 1 >= 0"),
+        (lambda op, x, w, out: op(x, w, out), r"on cpu.*\.cuda\(\)"),
+    ],
+)
+def test_a_call_that_does_not_fit(bundle, call, message):
+    with pytest.raises(fw.FusewrightError, match=message):
+        call(fw.load(bundle), *example())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "message"),
+    [
+        ("*.so", lambda data: data[:100], "missing or has changed"),
+        ("*.json", lambda data: data[:100], "cannot be read"),
+        ("*.json", lambda data: data.replace(b'"64"', b'"65"'), "checksum"),
+        (
+            "*.json",
+            lambda data: data.replace(b'"version": 1', b'"version": 2'),
+            "version 2.*Upgrade",
+        ),
+    ],
+)
+def test_a_damaged_or_newer_bundle_is_refused(bundle, pattern, damage, message):
+    path = next(bundle.glob(pattern))
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(fw.FusewrightError, match=message):
+        fw.load(bundle)
+
+
+def test_saving_replaces_a_bundle_and_nothing_else(bundle, tmp_path):
+    other = fw.fuse(lambda x: x + 1).lower(torch.ones(2, 2)).compile()
+    (bundle / "notes.txt").write_text("mine")
+    other.save(bundle)
+    assert "lambda" in repr(fw.load(bundle))
+    assert sorted(path.suffix for path in bundle.iterdir()) == [".json", ".so", ".txt"]
+    with pytest.raises(fw.FusewrightError, match="exists and is not a bundle"):
+        other.save(tmp_path)
+    with pytest.raises(fw.FusewrightError, match="is not a bundle"):
+        fw.load(tmp_path / "missing.fw")

@@ -1,0 +1,117 @@
+import json
+import shutil
+
+import pytest
+import torch
+from support import ROOT, WITHOUT_COMPILER, output_of, python
+
+import fusewright as fw
+from fusewright.runtime import cache
+
+BUILD = """
+import sys, torch, fusewright as fw
+constant = int(sys.argv[1])
+compiled = fw.fuse(lambda x: x * constant).lower(torch.ones(2, 8)).compile()
+print(*compiled._libraries)
+"""
+
+SLOW_BUILD = """
+import sys, time
+from fusewright.runtime import cache
+def build(source, library):
+    with open(sys.argv[1], "a") as log:
+        log.write("built\\n")
+    library.write_bytes(b"first half, ")
+    time.sleep(3)
+    library.write_bytes(b"first half, second half")
+print(cache.fetch(cache.Recipe("text", ".py", "", "1", build)).read_text())
+"""
+
+
+class Builder:
+    def __init__(self):
+        self.count = 0
+
+    def build(self, source, library):
+        self.count += 1
+        library.write_text(source.read_text().upper())
+
+    def fetch(self, toolchain="1"):
+        return cache.fetch(cache.Recipe("text", ".py", "", toolchain, self.build))
+
+
+def test_racing_processes_build_once_and_see_it_whole(empty_cache, tmp_path):
+    racers = [python(SLOW_BUILD, tmp_path / "log") for _ in range(4)]
+    assert [output_of(racer) for racer in racers] == ["first half, second half"] * 4
+    assert (tmp_path / "log").read_text() == "built\n"
+
+
+@pytest.mark.parametrize("name", ["kernel.so", "entry.json"])
+def test_a_truncated_entry_is_rebuilt(empty_cache, name):
+    builder = Builder()
+    torn = builder.fetch().with_name(name)
+    torn.write_bytes(torn.read_bytes()[:2])
+    assert builder.fetch().read_text() == "TEXT"
+    assert builder.count == 2
+
+
+def test_the_toolchain_only_counts_where_one_is_installed(empty_cache):
+    builder = Builder()
+    counts = [builder.fetch(toolchain) and builder.count for toolchain in ("1", "1", None, "2")]
+    assert counts == [1, 1, 1, 2]
+    assert json.loads(builder.fetch("2").with_name("entry.json").read_text())["toolchain"] == "2"
+
+
+def test_a_failed_build_leaves_no_library(empty_cache):
+    def build(source, library):
+        library.write_text("half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cache.fetch(cache.Recipe("text", ".py", "", "1", build))
+    assert not list(empty_cache.rglob("*.so"))
+
+
+def test_a_cache_that_cannot_be_written(empty_cache):
+    empty_cache.write_text("a file, not a folder")
+    with pytest.raises(fw.FusewrightError, match="set FUSEWRIGHT_CACHE"):
+        Builder().fetch()
+
+
+def test_entries_move_to_a_machine_without_a_compiler(empty_cache, tmp_path, monkeypatch):
+    one, two = (output_of(process) for process in [python(BUILD, 2), python(BUILD, 3)])
+    assert one != two, "a captured constant is part of the key"
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(empty_cache.rename(tmp_path / "elsewhere")))
+    assert output_of(python(WITHOUT_COMPILER + BUILD, 2)) == one
+
+
+def test_the_key_follows_the_skeletons_content_and_not_their_path(tmp_path):
+    copy = shutil.copytree(ROOT / "fusewright", tmp_path / "fusewright")
+    script = """
+        import sys; sys.path.insert(0, sys.argv[1])
+        from fusewright.backends.cute import toolchain
+        from fusewright.ir.target import TARGETS
+        print(toolchain.fingerprint(TARGETS["sm90"]))
+    """
+    original, moved = (output_of(p) for p in [python(script, ROOT), python(script, tmp_path)])
+    skeleton = copy / "backends/cute/device/sm90.py"
+    skeleton.write_text(skeleton.read_text().replace("24, 240", "40, 232"))
+    shutil.copystat(ROOT / skeleton.relative_to(tmp_path), skeleton)
+    assert original == moved != output_of(python(script, tmp_path))
+
+
+def test_the_row_count_is_not_in_the_source():
+    def source(rows):
+        x, w = (torch.empty(n, 64, dtype=torch.bfloat16, device="meta") for n in (rows, 128))
+        return fw.fuse(lambda x, w: x @ w.T).lower(x, w).kernels[0].source
+
+    assert source(1) == source(128) == source(100_000)
+
+
+def test_importing_and_lowering_load_no_compiler():
+    script = """
+        import sys, torch, fusewright as fw
+        fw.fuse(lambda x: x + 1).lower(torch.ones(2, 2)).kernels[0].source
+        print("cutlass" in sys.modules)
+    """
+    assert output_of(python(script)) == "False"

@@ -1,0 +1,80 @@
+import pytest
+import torch
+from support import ROOT, bf16, swiglu
+
+import fusewright as fw
+from fusewright.cli import main
+from fusewright.ir.parser import parse_graph
+
+SWIGLU = [f"{ROOT}/examples/swiglu.py:swiglu", "bf16[4096,1024]", "w=bf16[2048, 1024]"]
+GRAPH = str(ROOT / "tests/fixtures/graph-v1.txt")
+
+
+def test_explain(capsys):
+    assert main(["explain", *SWIGLU, "--source"]) == 0
+    output = capsys.readouterr().out
+    assert "swiglu: 1 kernel for sm90" in output
+    assert "reads   12.6 MB: x 8.39 MB, w 4.19 MB" in output
+    assert "def body(acc0, acc1):" in output
+
+
+def test_explain_gives_the_reason_and_the_line_of_an_unfused_edge():
+    def mlp(x, w):
+        return (x @ w).to(x.dtype) @ w
+
+    text = fw.fuse(mlp).lower(bf16(4, 8), bf16(8, 8)).explain()
+    line = mlp.__code__.co_firstlineno + 1
+    assert f"the cast at test_cli.py:{line}: a GEMM reads its operands from memory" in text
+
+
+def test_build(tmp_path):
+    assert main(["build", *SWIGLU, "-o", str(tmp_path / "op.fw")]) == 0
+    assert repr(fw.load(tmp_path / "op.fw")) == "<swiglu, compiled for sm90>"
+
+
+def test_opt(capsys):
+    assert main(["opt", GRAPH, "--passes", "simplify"]) == 0
+    assert parse_graph(capsys.readouterr().out).name == "every_op"
+    assert main(["opt", GRAPH]) == 0
+    assert capsys.readouterr().out.startswith("program every_op\n")
+
+
+def test_dump(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_DUMP", str(tmp_path))
+    lowered = fw.fuse(swiglu).lower(bf16(4, 8), bf16(16, 8))
+    (folder,) = tmp_path.iterdir()
+    assert parse_graph((folder / "0-trace.txt").read_text()) == lowered._graph
+    assert "gemm(" in next(folder.glob("*-schedule.txt")).read_text()
+    assert max(folder.glob("kernel0-*.py")).read_text() == lowered.kernels[0].source
+
+
+def test_conformance_builds_here_to_run_elsewhere(tmp_path, capsys):
+    assert main(["conformance", "long-*", "--build", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("2 compiled, not run\n")
+    failed = main(["conformance", "long-*", "--run", str(tmp_path), "--jobs", "0"])
+    expected = "2 passed on the GPU" if torch.cuda.is_available() else "no GPU to run"
+    assert expected in capsys.readouterr().out
+    assert failed != torch.cuda.is_available()
+
+
+def test_demo_says_what_ran(capsys):
+    assert main(["demo"]) == 0
+    expected = "times as fast" if torch.cuda.is_available() else "the SM90 kernel was not run"
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", "missing.py:f"], "no file missing.py"),
+        (["explain", SWIGLU[0] + "x"], "Its fused ones: swiglu"),
+        (["explain", SWIGLU[0], "bf17[4,4]"], "Cannot read the argument"),
+        (["explain", SWIGLU[0], "bf16[4,8]", "bf16[4,4]"], "examples/swiglu.py:10"),
+        (["opt", "missing.txt"], "Cannot read missing.txt"),
+        (["opt", GRAPH, "--passes", "schedule"], "schedule takes a Program"),
+        (["conformance", "nothing-*"], "No case matches"),
+    ],
+)
+def test_bad_input(arguments, message, capsys):
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,40 @@
+"""The shipped cases: on the reference always, compiled always, and run where there is a GPU."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from fusewright.conformance.case import assert_close
+from fusewright.conformance.cases import CASES
+from fusewright.conformance.suite import Job, gpu_target, run_case
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_reference(name):
+    assert run_case(CASES[name], Job(backend="reference")) == "passed on the CPU"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_sm90(name):
+    expected = "passed on the GPU" if gpu_target() == "sm90" else "compiled, not run"
+    assert run_case(CASES[name], Job()) == expected
+
+
+def test_a_wrong_result_fails():
+    case = CASES["long-k"]
+    slightly_off = dataclasses.replace(case, fn=lambda x, w: x @ w.T * 1.001)
+    with pytest.raises(AssertionError, match="result 0 is wrong"):
+        run_case(slightly_off, Job(backend="reference"))
+
+
+def test_an_unwritten_result_fails():
+    with pytest.raises(AssertionError, match="nan for"):
+        CASES["long-k"].check(lambda x, w: torch.empty(len(x), len(w)), "cpu")
+
+
+def test_one_rounding_is_allowed_and_two_are_not():
+    exact = torch.tensor([1 + 2**-8], dtype=torch.float64)
+    assert_close(torch.tensor([1.0]).bfloat16(), exact)
+    with pytest.raises(AssertionError):
+        assert_close(torch.tensor([1 + 2**-6]).bfloat16(), exact)

@@ -1,0 +1,125 @@
+"""Each mistake names the user's line and the fix."""
+
+import math
+
+import pytest
+import torch
+from support import WITHOUT_COMPILER, bf16, output_of, python
+
+import fusewright as fw
+
+CAPTURED = torch.ones(8)
+
+MISTAKES = [
+    (lambda x, w: x @ w, r"\(4, 8\) and \(6, 8\) cannot be multiplied.*Transpose"),
+    (lambda x, w: x + w, r"do not broadcast.*4 in one and 6 in another"),
+    (lambda x, w: (x * 2) @ w.T, r"left operand.*float32.*\.to\(torch.bfloat16\)"),
+    (lambda x, w: x @ w.T.to(torch.float16), r"bfloat16 and float16.*one type"),
+    (lambda x, w: x if x.sum() > 0 else -x, r"cannot branch.*fw\.where"),
+    (lambda x, w: max(x.sum(), w.sum()), r"cannot branch"),
+    (lambda x, w: math.sqrt(x.sum()), r"cannot become a Python number.*fw\.sqrt"),
+    (lambda x, w: x.sum().item(), r"cannot become a Python number"),
+    (lambda x, w: x + CAPTURED, r"not an argument.*Pass it"),
+    (lambda x, w: CAPTURED * x, r"not an argument.*Pass it"),
+    (lambda x, w: torch.relu(x), r"`fw\.relu"),
+    (lambda x, w: torch.nn.functional.silu(x), r"`fw\.silu"),
+    (lambda x, w: torch.nn.functional.linear(x, w), r"x @ weight\.T"),
+    (lambda x, w: torch.cat([x, w]), r"`fw\.cat"),
+    (lambda x, w: x.exp(), r"no `\.exp`.*`fw\.exp"),
+    (lambda x, w: x.reshape(3, -1), r"cannot become \(3, -1\).*multiply to 32"),
+    (lambda x, w: x.sum(2), r"no axis 2.*-2 to 1"),
+    (lambda x, w: x[4], r"outside an axis of 4"),
+    (lambda x, w: x[:, ::-1], r"positive integer"),
+    (lambda x, w: x[x > 0], r"fw\.where"),
+    (lambda x, w: x // 2, r"takes integers"),
+    (lambda x, w: x**1.3, r"fw\.exp\(y \* fw\.log\(x\)\)"),
+    (lambda x, w: x.to(torch.float64), r"float64.*Use one of"),
+    (lambda x, w: (x + 1).copy_(x), r"Only an argument"),
+    (lambda x, w: x.copy_(w.T), r"do not broadcast"),
+    (lambda x, w: x[0].copy_(x), r"does not fit \(8,\)"),
+    (lambda x, w: fw.cat([x, w], 1), r"cannot be joined"),
+    (lambda x, w: x.split([3, 3], 1), r"do not make up an axis of 8"),
+    (lambda x, w: fw.gelu(x, "fast"), r'"none" or "tanh"'),
+]
+
+
+@pytest.mark.parametrize(("fn", "message"), MISTAKES, ids=range(len(MISTAKES)))
+def test_a_mistake_in_the_function(fn, message):
+    with pytest.raises(fw.FusewrightError, match=message) as caught:
+        fw.fuse(fn)(bf16(4, 8), bf16(6, 8))
+    assert f"{__file__}:{fn.__code__.co_firstlineno}\n    (lambda x, w:" in str(caught.value)
+
+
+def add(x, y):
+    return x + y
+
+
+def store(x, out):
+    out.copy_(x * 2)
+
+
+X = torch.ones(4, 8)
+
+BAD_CALLS = [
+    (lambda: fw.fuse(add)(X, X.to("meta")), r"`x` is on cpu and `y` is on meta.*y\.to\('cpu'\)"),
+    (lambda: fw.fuse(add)(X, X.double()), r"`y` is torch.float64"),
+    (lambda: fw.fuse(add)(X), r"add\(x, y\).*missing"),
+    (lambda: fw.fuse(add)(X, [X]), r"`y` is a list"),
+    (lambda: fw.fuse(add)(X, X.to_sparse()), r"dense copy"),
+    (lambda: fw.fuse(add, backend="cute")(X, X), r"'cute' runs on cuda"),
+    (lambda: fw.fuse(add, backend="cuda"), r"no backend 'cuda'.*cute, reference"),
+    (lambda: fw.fuse(add, dynamic={"z": [0]}), r"`dynamic=` has 'z'"),
+    (lambda: fw.fuse(add).lower(X, X, target="sm80"), r"no target 'sm80'.*sm90"),
+    (lambda: fw.fuse(add).lower(X, X, target="sm120"), r"No backend serves sm120"),
+    (lambda: fw.fuse(store)(X, X), r"`out` is written in place, but overlaps `x`"),
+    (lambda: fw.fuse(store)(X[:, :5], X[:, 3:]), r"overlaps `x`"),
+    (lambda: fw.fuse(store)(X, torch.ones(8).expand(4, 8)), r"share memory"),
+    (lambda: fw.exp(X), r"not an argument of a fused function"),
+]
+
+
+@pytest.mark.parametrize(("call", "message"), BAD_CALLS, ids=range(len(BAD_CALLS)))
+def test_a_bad_call(call, message):
+    with pytest.raises(fw.FusewrightError, match=message) as caught:
+        call()
+    assert f"{__file__}:{call.__code__.co_firstlineno}\n" in str(caught.value)
+
+
+def test_column_ranges_of_one_matrix_do_not_overlap():
+    both = torch.ones(4, 8)
+    fw.fuse(store)(both[:, :4], both[:, 4:])
+    assert both.tolist() == [[1] * 4 + [2] * 4] * 4
+
+
+def test_overlap_is_checked_on_every_call():
+    fused, x = fw.fuse(store), torch.ones(4, 8)
+    fused(x, torch.ones(4, 8))
+    with pytest.raises(fw.FusewrightError, match="overlaps"):
+        fused(x, x)
+
+
+def test_a_value_kept_from_another_trace():
+    kept = []
+    fw.fuse(lambda x: kept.append(x))(X)
+    with pytest.raises(fw.FusewrightError, match="left over from another call"):
+        fw.fuse(lambda x: x + kept[0])(X)
+
+
+def test_a_missing_compiler(empty_cache):
+    script = """
+import torch, fusewright as fw
+lowered = fw.fuse(lambda x: x + 1).lower(torch.ones(2, 2))
+try:
+    lowered.compile()
+except fw.FusewrightError as error:
+    print(error)
+"""
+    message = output_of(python(WITHOUT_COMPILER + script))
+    assert "pip install '.[cute]'" in message
+    assert message.endswith("at <string>:6")
+
+
+def test_a_missing_linker(empty_cache, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    with pytest.raises(fw.FusewrightError, match="Install gcc"):
+        fw.fuse(add).lower(X, X).compile()

@@ -1,0 +1,126 @@
+"""Calls on real CUDA tensors. Without a GPU, `test_kernels_build` still compiles what they need."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import WITHOUT_COMPILER, bf16, output_of, python, swiglu, swiglu_exactly
+
+import fusewright as fw
+from fusewright.conformance.case import assert_close
+from fusewright.runtime import cache
+
+gpu = pytest.mark.gpu
+
+
+def weights(device="cuda"):
+    return bf16(512, 256, device=device)
+
+
+def linear(x, w):
+    return (x @ w.T).to(x.dtype)
+
+
+def row_sums(x, w):
+    return (x @ w.T).sum(-1)
+
+
+def test_kernels_build():
+    x, w = bf16(8, 256), weights("cpu")
+    for op in (fw.fuse(swiglu), fw.fuse(linear), fw.fuse(row_sums, batch_invariant=True)):
+        assert op.lower(x, w).compile()._libraries
+
+
+@gpu
+def test_a_new_row_count_or_layout_compiles_nothing(monkeypatch):
+    op, w = fw.fuse(swiglu), weights()
+    op(bf16(1, 256, device="cuda"), w)
+    monkeypatch.setattr(cache, "fetch", None)
+    misaligned = bf16(4 * 256 + 1, device="cuda")[1:].view(4, 256)
+    for x in [*(bf16(m, 256, device="cuda") for m in (5, 0, 512, 513, 9000)), misaligned]:
+        assert_close(op(x, w), swiglu_exactly(x, w))
+
+
+@gpu
+def test_capture_needs_a_warm_up_and_then_replays():
+    op, x, w = fw.fuse(swiglu), bf16(300, 256, device="cuda"), weights()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.mul_(1)
+        with pytest.raises(fw.FusewrightError, match="Warm up"):
+            op(x, w)
+    op(x[:7], w)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = op(x, w)
+    x.normal_()
+    graph.replay()
+    assert_close(y, swiglu_exactly(x, w))
+
+
+@gpu
+def test_threads_on_side_streams_wait_for_their_own_inputs():
+    op, w = fw.fuse(swiglu), weights()
+    torch.cuda.synchronize()
+
+    def work(rows):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            x = bf16(rows, 256, device="cuda")
+            assert_close(op(x, w), swiglu_exactly(x, w))
+            return rows
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, (3, 100, 700, 2000))) == [3, 100, 700, 2000]
+
+
+@gpu
+def test_each_kernel_waits_for_the_one_before():
+    op, w = fw.fuse(swiglu), weights() / 16
+    chain = [bf16(20_000, 256, device="cuda")]
+    for _ in range(3):
+        chain.append(op(chain[-1], w))
+    for x, y in zip(chain, chain[1:], strict=False):  # noqa: RUF007
+        assert_close(y, swiglu_exactly(x, w))
+
+
+@gpu
+def test_offsets_past_two_to_the_31():
+    x, w = bf16(2**22 + 1, 256, device="cuda"), weights()
+    y = fw.fuse(linear)(x, w)
+    assert y.numel() > 2**31
+    assert_close(y[-300:], x[-300:].double() @ w.double().T)
+
+
+@gpu
+def test_batch_invariance():
+    op, x, w = fw.fuse(row_sums, batch_invariant=True), bf16(3000, 256, device="cuda"), weights()
+    whole = op(x, w)
+    assert all(
+        torch.equal(op(x[at : at + n], w), whole[at : at + n]) for at, n in ((77, 1), (5, 600))
+    )
+
+
+@gpu
+def test_tensors_on_two_devices():
+    with pytest.raises(fw.FusewrightError, match=r"`x` is on cuda:0 and `w` is on cpu"):
+        fw.fuse(swiglu)(bf16(4, 256, device="cuda"), weights("cpu"))
+
+
+@gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_gpu_than_the_current_one():
+    x, w = bf16(40, 256, device="cuda:1"), weights("cuda:1")
+    assert_close(fw.fuse(swiglu)(x, w), swiglu_exactly(x, w))
+    assert torch.cuda.current_device() == 0
+
+
+@gpu
+def test_a_bundle_runs_without_a_compiler_or_a_cache(tmp_path, monkeypatch):
+    fw.fuse(linear).lower(bf16(8, 256), weights("cpu")).compile().save(tmp_path / "op.fw")
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "empty"))
+    script = """
+import sys, torch, fusewright as fw
+ones = torch.ones(512, 256, dtype=torch.bfloat16, device="cuda")
+print(fw.load(sys.argv[1])(ones[:33], w=ones).unique().tolist())
+"""
+    assert output_of(python(WITHOUT_COMPILER + script, tmp_path / "op.fw")) == "[256.0]"

@@ -1,0 +1,59 @@
+"""IR text in, IR text out. A case is `# passes: ...`, a Graph, a line of dashes and the result."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+from support import bf16, swiglu
+
+import fusewright as fw
+from fusewright.backends.cute import CuteBackend, candidates
+from fusewright.conformance.cases import CASES
+from fusewright.ir.parser import parse_graph
+from fusewright.ir.printer import format_ir
+from fusewright.ir.target import TARGETS
+from fusewright.ir.verify import InvalidIR
+from fusewright.passes import PASSES, run_passes
+from fusewright.passes.context import Context
+
+CONTEXT = Context(CuteBackend(), TARGETS["sm90"])
+FILES = sorted(Path(__file__).with_name("passes").glob("*.txt"))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_text(path):
+    given, _, expected = path.read_text("utf-8").partition("----\n")
+    names = given.splitlines()[0].removeprefix("# passes: ").split(", ")
+    *_, (_, result) = run_passes(parse_graph(given), CONTEXT, names)
+    assert format_ir(result) == expected
+
+
+def test_the_verifier_runs_after_each_pass(monkeypatch):
+    def forgetful(program, context):
+        return dataclasses.replace(program, kernels=())
+
+    monkeypatch.setitem(PASSES, "pair_columns", (PASSES["pair_columns"][0], forgetful))
+    with pytest.raises(InvalidIR, match=r"nothing writes out\.0") as caught:
+        fw.fuse(swiglu).lower(bf16(4, 8), bf16(16, 8))
+    assert "pair_columns" in caught.value.__notes__[0]
+
+
+def test_batch_invariance_leaves_one_variant():
+    def variants(**options):
+        lowered = fw.fuse(swiglu, **options).lower(bf16(4, 1024), bf16(4096, 1024))
+        return lowered._program.kernels[0].variants
+
+    assert len(variants()) == 2
+    assert len(variants(batch_invariant=True)) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("swiglu")])
+def test_gating_repacks_no_weights(name):
+    assert "copies" not in CASES[name].lower("sm90").explain()
+
+
+def test_every_candidate_fits_shared_memory():
+    (kernel, *_) = CASES["gated-interleaved-with-everything"].lower("sm90")._program.kernels
+    offered = CONTEXT.backend.candidates(kernel, CONTEXT.target)
+    assert len(offered) > 10
+    assert max(candidates.shared_bytes(kernel, variant) for variant in offered) <= 227 * 1024
