@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import datetime
 import importlib.metadata
+import itertools
 import json
 import re
 import statistics
@@ -16,24 +17,29 @@ from typing import Any
 
 import torch
 
-from benchmarks import gemm
+from benchmarks import gemm, rows
 from benchmarks.report import OURS, RESULTS, VERSION, tables
 from benchmarks.timing import Timing, race, rotating
 from benchmarks.workload import Function, Workload
 
-WORKLOADS = [*gemm.WORKLOADS]
+WORKLOADS = [*gemm.WORKLOADS, *rows.WORKLOADS]
+COPY = "copy of as many bytes"
 _PACKAGES = ("torch", "triton", "nvidia-cublas", "quack-kernels", "nvidia-cutlass-dsl")
 
 
 def _check(
-    name: str, run: Function, oracle: Function, args: Sequence[Any], tolerance: float
+    name: str, run: Function, oracle: Function, args: Sequence[Any], workload: Workload
 ) -> None:
-    exact = oracle(
-        *(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args)
-    )
-    error = float((run(*args).double() - exact).norm() / exact.norm())
-    if not error < tolerance:
+    exact = oracle(*(a.double() if a.is_floating_point() else a for a in args))
+    error = float((workload.view(run(*args)).double() - exact).norm() / exact.norm())
+    if not error < workload.tolerance:
         raise SystemExit(f"{name} is wrong: its relative error is {error:.2e}")
+
+
+def _copier(traffic: int, sets: int) -> Function:
+    """Reads half of `traffic` and writes the other half, in buffers that rotate as the inputs do."""
+    sources = itertools.cycle([torch.randn(traffic // 8, device="cuda") for _ in range(sets)])
+    return lambda *_: next(sources).clone()
 
 
 def _entry(timing: Timing, ours: Timing) -> dict[str, Any]:
@@ -49,7 +55,7 @@ def _entry(timing: Timing, ours: Timing) -> dict[str, Any]:
 def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
     inputs = rotating(lambda: workload.inputs("cuda"), workload.exceed_cache)
     contenders = {OURS: workload.ours}
-    _check(OURS, workload.ours, workload.oracle, inputs[0], workload.tolerance)
+    _check(OURS, workload.ours, workload.oracle, inputs[0], workload)
     for name, peer in workload.peers.items():
         if name in skipped:
             continue
@@ -58,12 +64,14 @@ def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
         except ImportError as problem:
             print(f"{name} is missing: {problem}", file=sys.stderr)
             continue
-        _check(
-            name, contenders[name], peer.oracle or workload.oracle, inputs[0], workload.tolerance
-        )
+        _check(name, contenders[name], peer.oracle or workload.oracle, inputs[0], workload)
+    if workload.traffic:
+        contenders[COPY] = _copier(workload.traffic, len(inputs))
     times = race(contenders, inputs)
     peers = {
-        name: _entry(times[name], times[OURS]) if name in times else None for name in workload.peers
+        name: _entry(times[name], times[OURS]) if name in times else None
+        for name in dict.fromkeys([*workload.peers, *contenders])
+        if name != OURS
     }
     return {
         "row": workload.row,
@@ -85,9 +93,9 @@ def _output(*command: str) -> str:
 
 
 def main() -> None:
-    rows = list(dict.fromkeys(workload.row for workload in WORKLOADS))
+    names = list(dict.fromkeys(workload.row for workload in WORKLOADS))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--rows", nargs="+", choices=names, default=names)
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--build", action="store_true", help="only fill the cache; needs no GPU")
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")

@@ -13,6 +13,7 @@ import torch
 ROUNDS = 21
 _CACHES_TO_EXCEED = 3
 _CALLS_PER_GRAPH = 8
+_CALLS_PER_LATENCY_GRAPH = 200
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ def race(
     rounds: int = ROUNDS,
 ) -> dict[str, Timing]:
     """Replay each contender's CUDA graph once a round, in shuffled order."""
-    calls = list(inputs) * -(-_CALLS_PER_GRAPH // len(inputs))
+    least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
+    calls = list(inputs) * -(-least // len(inputs))
     graphs = {}
     for name, run in contenders.items():
         run(*calls[0])

@@ -32,6 +32,10 @@ class Workload:
     tolerance: float = 2.0**-7
     """On the relative error of a whole result. Peers may round to bfloat16 more than once."""
     exceed_cache: bool = True
+    view: Function = lambda result: result
+    """What to compare of a result, such as the values that a quantised one stands for."""
+    traffic: int | None = None
+    """The bytes that must move, where those are the limit. A copy of as many is then a peer."""
 
 
 def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:

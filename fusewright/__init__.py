@@ -1,7 +1,20 @@
 """Fusewright: write the maths of a fused op as a Python function, and get fast GPU kernels."""
 
 from fusewright.driver.fused import fuse
+from fusewright.driver.quantized import Quantized, quantize
+from fusewright.frontend.formats import (
+    FP8_ROW,
+    FP8_TENSOR,
+    INT8_ROW,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+    FP8_1x128,
+    FP8_128x128,
+)
 from fusewright.frontend.library import (
+    alibi_slopes,
     arange,
     cat,
     erf,
@@ -16,9 +29,11 @@ from fusewright.frontend.library import (
     rms_norm,
     rope,
     rsqrt,
+    scatter_rows,
     sigmoid,
     silu,
     softcap,
+    softmax,
     sqrt,
     stack,
     tanh,
@@ -30,7 +45,18 @@ from fusewright.runtime.compiled import load
 __version__ = "0.1.0"
 
 __all__ = [
+    "FP8_ROW",
+    "FP8_TENSOR",
+    "INT8_ROW",
+    "MXFP4",
+    "MXFP8",
+    "NVFP4",
+    "FP8_1x128",
+    "FP8_128x128",
+    "Format",
     "FusewrightError",
+    "Quantized",
+    "alibi_slopes",
     "arange",
     "cat",
     "erf",
@@ -43,13 +69,16 @@ __all__ = [
     "logsumexp",
     "maximum",
     "minimum",
+    "quantize",
     "relu",
     "rms_norm",
     "rope",
     "rsqrt",
+    "scatter_rows",
     "sigmoid",
     "silu",
     "softcap",
+    "softmax",
     "sqrt",
     "stack",
     "tanh",

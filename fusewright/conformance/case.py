@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from fusewright.conformance.quantization import FP4, Quantization
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.lowered import Lowered
+from fusewright.driver.quantized import Quantized
 
 Value: TypeAlias = Any
 """A traced tensor in a case's function, and a torch tensor in its oracle."""
@@ -36,9 +38,13 @@ class Data:
     """Small whole numbers, so that sums are exact and a rounding inside cannot go either way."""
     view: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     plant: Mapping[Any, float] = field(default_factory=dict)
+    fill: Callable[[list[int], torch.Generator], torch.Tensor] | None = None
+    """Other values than normally distributed ones."""
 
     def make(self, size: int, generator: torch.Generator) -> torch.Tensor:
         shape = [size if extent == M else int(extent) for extent in self.shape]
+        if self.fill:
+            return self.fill(shape, generator).to(self.dtype)
         values = torch.randn(shape, generator=generator, device="cpu")
         values = (
             values > 0
@@ -57,7 +63,8 @@ class Case:
     expect: Function
     """Gets float64 and int64 tensors, and writes in place what `fn` does."""
     args: Sequence[Data | float | int]
-    dtypes: Sequence[torch.dtype] = (torch.float32,)
+    dtypes: Sequence[torch.dtype | None] = (torch.float32,)
+    """Of the results. A quantised one has None."""
     kernels: int = 1
     sizes: Sequence[int] = (777, 1, 130)
     """The function is compiled for the first, and must run them all."""
@@ -92,20 +99,30 @@ class Case:
                     given = _each(bases, lambda t: t.to(device, copy=True))
                     with poisoned():
                         results = _outputs(op(*_views(args, given)))
-                    runs.append(
-                        [t.cpu() for t in (*results, *given) if isinstance(t, torch.Tensor)]
-                    )
-                types = [result.dtype for result in results]
-                assert types == list(self.dtypes), f"the results are {types}"
-                wanted = [*expected, *(t for t in exact if isinstance(t, torch.Tensor))]
-                for number, (first, second, want) in enumerate(zip(*runs, wanted, strict=True)):
-                    where = f"at size {size}, " + (
-                        f"result {number}" if number < len(results) else "an argument"
-                    )
-                    assert_close(first, want, where)
-                    assert torch.equal(_bits(first), _bits(second)), (
-                        f"{where} differs between two runs"
-                    )
+                    types = [getattr(result, "dtype", None) for result in results]
+                    assert types == list(self.dtypes), f"the results are {types}"
+                    runs.append([_on_cpu(value) for value in (*results, *given)])
+                for number, (first, second, want) in enumerate(
+                    zip(*runs, (*expected, *exact), strict=True)
+                ):
+                    which = f"result {number}" if number < len(results) else "an argument"
+                    where = f"at size {size}, {which}"
+                    if isinstance(want, Quantization):
+                        want.check(*first, where)
+                    elif first:
+                        assert_close(first[0], want, where)
+                    same = map(torch.equal, map(_bits, first), map(_bits, second))
+                    assert all(same), f"{where} differs between two runs"
+
+
+def _on_cpu(value: Any) -> Any:
+    """A value's tensors, with their strides."""
+    parts = [value.data, value.scale] if isinstance(value, Quantized) else [value]
+    tensors = (t.view(torch.uint8) if t.dtype == FP4 else t for t in parts if torch.is_tensor(t))
+    return [
+        t if t.is_cpu else torch.empty_strided(t.shape, t.stride(), dtype=t.dtype).copy_(t)
+        for t in tensors
+    ]
 
 
 def _exact_type(tensor: torch.Tensor) -> torch.dtype:
@@ -135,18 +152,17 @@ def _outputs(returned: Any) -> Sequence[torch.Tensor]:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).contiguous().view(torch.uint8)
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
-@contextmanager
-def poisoned() -> Iterator[None]:
-    """New results and workspaces start as NaN, or as the largest integer."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch._C._set_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before)
+class poisoned(TorchFunctionMode):
+    """Inside this, new results and workspaces start with all bits set: NaN, or -1."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.empty, torch.empty_strided):
+            result.untyped_storage().fill_(0xFF)
+        return result
 
 
 def assert_close(actual: torch.Tensor, expected: torch.Tensor, what: str = "the result") -> None:

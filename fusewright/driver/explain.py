@@ -47,7 +47,7 @@ def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -
     for variant in kernel.variants:
         yield f"for {format_guard(variant)}: {format_schedule(variant.schedule)}"
     for edge, packing in zip(kernel.edges, chosen.packings, strict=True):
-        if packing and not packing.expected(access_of(edge)):
+        if packing and packing.copy and not packing.expected(access_of(edge)):
             yield (
                 f"copies {access_of(edge)} first, unless its rows turn out dense and a multiple of "
                 "16 bytes apart"

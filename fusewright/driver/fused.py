@@ -20,7 +20,7 @@ from fusewright.frontend.tensor import Tensor
 from fusewright.frontend.trace import trace
 from fusewright.ir.errors import FusewrightError, user_origin
 from fusewright.ir.graph import Graph
-from fusewright.ir.interface import Interface
+from fusewright.ir.interface import Interface, map_leaves
 from fusewright.ir.target import find_target
 from fusewright.passes.context import Context
 from fusewright.runtime.call import Call, Dispatcher, Mismatch, Runner, returner
@@ -38,6 +38,8 @@ class Options:
     dynamic: Mapping[str, Sequence[int]] = field(default_factory=dict)
     backend: str | None = None
     pinned: Mapping[str, object] = field(default_factory=dict)
+    quiet: bool = False
+    """Whether many specialisations are expected."""
 
 
 @dataclass
@@ -113,7 +115,7 @@ class Fused(Dispatcher):
                     return known, symbols
         found = _Trace(*trace(self._fn, call.bound, self._options.dynamic))
         self._traces.append(found)
-        if len(self._traces) == _QUIET_SPECIALISATIONS + 1:
+        if len(self._traces) == _QUIET_SPECIALISATIONS + 1 and not self._options.quiet:
             origin = user_origin()
             warnings.warn_explicit(
                 f"{self._name} has been specialised more than {_QUIET_SPECIALISATIONS} times, now "
@@ -148,10 +150,12 @@ class Fused(Dispatcher):
             return self._lower(*self._trace(call), target)
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
-        if any(isinstance(value, Tensor | Dim) for value in (*args, *kwargs.values())):
+        leaves: list[object] = []
+        map_leaves([*args, *kwargs.values()], leaves.append)
+        if any(isinstance(value, Tensor | Dim) for value in leaves):
             # Called from another fused function, of whose graph it becomes a part.
             count, names = len(args), list(kwargs)
-            return lambda v: self._fn(*v[:count], **dict(zip(names, v[count:], strict=True)))
+            return lambda v: self._fn(*v[:count], **dict(zip(names, v[count:], strict=False)))
 
         call = Call(self._name, self._signature, args, kwargs)
         device, backend = call.device(), self._options.backend
@@ -177,6 +181,11 @@ class Fused(Dispatcher):
                     )
                 found.compiled[target] = self._lower(found, symbols, target).compile()
         return found.compiled[target]._prepare(args, kwargs)
+
+
+def library_op(fn: Callable[..., Any]) -> Fused:
+    """One of our own fused functions, which serves every shape and format of a whole program."""
+    return Fused(fn, Options(quiet=True))
 
 
 def fuse(

@@ -24,7 +24,7 @@ from fusewright.runtime.plan import make_plan
 @dataclass(frozen=True)
 class EmittedKernel:
     source: str
-    """Of the variant that takes any number of rows."""
+    """Of the variant for many rows."""
 
 
 class _Dump:
@@ -79,7 +79,10 @@ class Lowered:
     @cached_property
     def kernels(self) -> list[EmittedKernel]:
         """In launch order."""
-        return [EmittedKernel(self._source(k, k.variants[-1])) for k in self._program.kernels]
+        usual = (
+            (k, next(v for v in k.variants if v.max_rows is None)) for k in self._program.kernels
+        )
+        return [EmittedKernel(self._source(*pair)) for pair in usual]
 
     def explain(self) -> str:
         """The kernels, the bytes that each moves, and why each edge between them is not fused."""

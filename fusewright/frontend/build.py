@@ -38,11 +38,32 @@ def constant(value: bool | int | float) -> Node:
         return node("const", (), F32, (), value=float(np.float32(value)))
 
 
+def _check_numeric(*types: DType) -> None:
+    for dtype in types:
+        if dtype.kind == "bits":
+            raise FusewrightError(
+                f"{dtype.torch_name} only holds parts of quantised tensors. Make it with "
+                "`fw.quantize`, read it with `.dequantize()`, or see its bits with `.view(torch.uint8)`."
+            )
+
+
+def bitcast(x: Node, dtype: DType) -> Node:
+    if x.dtype.size != dtype.size or BOOL in (x.dtype, dtype):
+        raise FusewrightError(
+            f"{x.dtype.torch_name} cannot be viewed as {dtype.torch_name}. Choose a number type of "
+            "the same size, or convert with `.to`."
+        )
+    return node("bitcast", [x], dtype, x.shape)
+
+
 def cast(x: Node, dtype: DType) -> Node:
+    if x.dtype != dtype:
+        _check_numeric(x.dtype, dtype)
     return x if x.dtype == dtype else node("cast", [x], dtype, x.shape)
 
 
 def common_type(types: Sequence[DType]) -> DType:
+    _check_numeric(*types)
     return max((dtype.wide for dtype in types), key=_LADDER.index)
 
 
@@ -85,7 +106,7 @@ def elementwise(solver: Solver, op: str, operands: Sequence[Node]) -> Node:
             f"`{op}` takes integers, and got a float. Cast it first, with `.to(torch.int32)`."
         )
     shape = broadcast_shape(solver, [x.shape for x in operands])
-    return node(op, [cast(x, dtype) for x in operands], BOOL if rule.compares else dtype, shape)
+    return node(op, [cast(x, dtype) for x in operands], rule.result or dtype, shape)
 
 
 def select(solver: Solver, condition: Node, a: Node, b: Node) -> Node:
@@ -150,6 +171,15 @@ def concat(solver: Solver, parts: Sequence[Node], axis: int) -> Node:
     dtype = types[0] if len(set(types)) == 1 else common_type(types)
     shape = (*first[:axis], sizes.total(part.shape[axis] for part in parts), *first[axis + 1 :])
     return node("concat", [cast(part, dtype) for part in parts], dtype, shape, axis=axis)
+
+
+def row_index(index: Node, what: str) -> Node:
+    if index.dtype.kind != "int":
+        raise FusewrightError(
+            f"{what} is {index.dtype.torch_name}, and rows are chosen by integers. "
+            "For a mask, use `fw.where`."
+        )
+    return cast(index, index.dtype.wide)
 
 
 def matmul(solver: Solver, a: Node, b: Node) -> Node:

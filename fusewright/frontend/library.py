@@ -44,6 +44,23 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat(parts, dim)
 
 
+def scatter_rows(dst: Tensor, index: Tensor, value: Operand, mask: Operand | None = None) -> None:
+    """dst[index] = value, for the indices that are in range and where `mask` is nonzero."""
+    if not isinstance(dst, Tensor) or dst.contents is None or not dst.ndim:
+        raise FusewrightError(
+            "`scatter_rows` writes rows of an argument. Pass one, or a view of one."
+        )
+    solver, (rows, source) = unwrap(index, value)
+    at = Tensor(solver, build.row_index(rows, "The index"))
+    wanted = (at >= 0) & (at < dst.shape[0])
+    at = where(wanted if mask is None else where(mask, wanted, False), at, -1)
+    place = dst._latest
+    source = build.cast(source, place.dtype)
+    source = build.stretch(dst.solver, source, (*at.node.shape, *place.shape[1:]))
+    scattered = build.node("scatter", [at.node, source], place.dtype, place.shape)
+    dst.contents.scatter(dst.solver, dst.views, scattered)
+
+
 def maximum(a: Operand, b: Operand) -> Tensor:
     """The larger of the two, or NaN if either is."""
     return apply("max", a, b)
@@ -127,6 +144,34 @@ def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     shift = where(top.abs() == math.inf, 0.0, top)
     result = log(exp(x - shift).sum(dim, keepdim=True)) + shift
     return result if keepdim else result.squeeze(dim)
+
+
+def softmax(
+    x: Tensor, mask: Tensor | None = None, sink: Operand | None = None, return_stats: bool = False
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """Over the last axis, among the elements where `mask` is nonzero. A row with none gives zeros.
+
+    `sink` is one more logit, which takes its share and has no output. The statistics are each
+    row's maximum and its sum of exp(x - maximum), both without the sink.
+    """
+    x = x.float() if mask is None else where(mask, x.float(), -math.inf)
+    top = x.amax(-1, keepdim=True)
+    empty = top == -math.inf
+    shift = where(empty, 0.0, top)
+    weights = exp(x - shift)
+    total = where(empty, 1.0, weights.sum(-1, keepdim=True))
+    p = weights * (1 / (total if sink is None else total + exp(sink - shift)))
+    return (p, top[..., 0], total[..., 0]) if return_stats else p
+
+
+def alibi_slopes(heads: int | Dim) -> Tensor:
+    """ALiBi's slope for each head. Those past a power of two take every other slope of the next."""
+    if not isinstance(heads, int | Dim) or heads < 1:
+        raise FusewrightError(f"`alibi_slopes` got {heads!r}. Give the number of heads.")
+    count = int(heads)
+    h, power = arange(count), 1 << (count.bit_length() - 1)
+    exponent = where(h < power, (h + 1) * (-8 / power), (2 * (h - power) + 1) * (-4 / power))
+    return apply("exp2", exponent)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

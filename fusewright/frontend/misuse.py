@@ -10,7 +10,10 @@ _FUNCTIONS = "where maximum minimum exp log sqrt rsqrt tanh erf sigmoid relu sil
 _METHODS = "sum mean amax amin abs clamp square reshape permute transpose chunk split flatten"
 
 _REPLACEMENTS = {
-    **{name: f"fw.{name}(...)" for name in f"{_FUNCTIONS} rms_norm layer_norm logsumexp".split()},
+    **{
+        name: f"fw.{name}(...)"
+        for name in f"{_FUNCTIONS} rms_norm layer_norm logsumexp softmax".split()
+    },
     **{name: f"x.{name}(...)" for name in f"{_METHODS} unflatten squeeze unsqueeze".split()},
     **dict.fromkeys(("matmul", "mm", "bmm", "einsum"), "a @ b"),
     **{name: f"x.to(torch.{name})" for name in ("bfloat16", "half", "int", "long", "bool")},

@@ -57,17 +57,27 @@ def _updated(solver: Solver, old: Node, view: Node, new: Node) -> Node:
     return _spliced(solver, old, cut[0], view, new) if cut else new
 
 
+def _check_writable(views: Sequence[Node]) -> None:
+    if any(view.op == "broadcast" for view in views):
+        raise FusewrightError("An expanded view repeats elements. Write to the tensor itself.")
+
+
+def _joins_axes(solver: Solver, view: Node) -> bool:
+    source, target = (tuple(map(solver.resolve, x.shape)) for x in (view.operand, view))
+    return merges_axes(replace(view, operands=(replace(view.operand, shape=source),), shape=target))
+
+
 class Contents:
     """An argument's memory, as the traced function has left it so far."""
 
     def __init__(self, argument: Node) -> None:
         self.argument = argument
         self.current = argument
+        self.scatters: list[tuple[Node, Node]] = []
         self._places: dict[Hashable, tuple[tuple[Node, ...], Node]] = {}
 
     def write(self, solver: Solver, views: tuple[Node, ...], value: Node) -> None:
-        if any(view.op == "broadcast" for view in views):
-            raise FusewrightError("An expanded view repeats elements. Write to the tensor itself.")
+        _check_writable(views)
         values = [value]
         for depth in reversed(range(len(views))):
             old = viewed(self.current, views[:depth])
@@ -75,18 +85,24 @@ class Contents:
         self.current = values[0]
 
         # Kernels write through affine views only, so the rest of the chain moves to the value.
-        def merges(view: Node) -> bool:
-            shapes = (tuple(map(solver.resolve, x.shape)) for x in (view.operand, view))
-            inner = replace(view.operand, shape=next(shapes))
-            return merges_axes(replace(view, operands=(inner,), shape=next(shapes)))
-
-        depth = next((i for i, view in enumerate(views) if merges(view)), len(views))
+        depth = next((i for i, view in enumerate(views) if _joins_axes(solver, view)), len(views))
         key = tuple(replace(view, operands=()).key() for view in views[:depth])
         self._places.pop(key, None)
         self._places[key] = views[:depth], values[depth]
 
+    def scatter(self, solver: Solver, views: tuple[Node, ...], rows: Node) -> None:
+        _check_writable(views)
+        if self._places or any(_joins_axes(solver, view) for view in views):
+            raise FusewrightError(
+                "`scatter_rows` cannot write to an argument that `copy_` wrote, nor through a "
+                "flattening of one. Pass the destination as an argument of its own, in that shape."
+            )
+        self.scatters.append((viewed(self.argument, views), rows))
+
     def writes(self) -> list[tuple[Node, Node]]:
         """Each place gets its final contents, so places that overlap agree."""
+        if self.scatters:
+            return self.scatters
         places = list(self._places.values())
         if () in self._places:
             return [(self.argument, self.current)]

@@ -16,6 +16,7 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32, I64
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
+from fusewright.ir.interface import Record
 from fusewright.ir.sizes import Size
 from fusewright.torch_types import TO_TORCH, from_torch
 
@@ -87,6 +88,15 @@ class Tensor:
 
     @property
     def node(self) -> Node:
+        if self.contents and self.contents.scatters:
+            raise FusewrightError(
+                "An argument cannot be used again after `scatter_rows` wrote to it. "
+                "Use it before that, or in another call."
+            )
+        return self._latest
+
+    @property
+    def _latest(self) -> Node:
         if self.contents is None or self.contents.current is self.contents.argument:
             return self._node
         return viewed(self.contents.current, self.views)
@@ -97,10 +107,10 @@ class Tensor:
         )
 
     def _reshaped(self, shape: Sequence[Size]) -> Tensor:
-        return self._view(build.reshape(self.solver, self.node, shape))
+        return self._view(build.reshape(self.solver, self._latest, shape))
 
     def _narrow(self, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
-        return self._view(build.narrow(self.node, axis, start, count, step))
+        return self._view(build.narrow(self._latest, axis, start, count, step))
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
@@ -197,6 +207,8 @@ class Tensor:
         return raised if max is None else apply("min", raised, max)
 
     def __matmul__(self, other: Tensor) -> Tensor:
+        if isinstance(other, Record):
+            return NotImplemented
         solver, (a, b) = unwrap(self, other)
         if not a.shape or not b.shape:
             raise FusewrightError("`@` takes vectors or matrices. To scale by a number, use `*`.")
@@ -235,7 +247,16 @@ class Tensor:
     def reshape(self, *shape: Any) -> Tensor:
         return self._reshaped(_sizes(shape))
 
-    view = reshape
+    def view(self, *shape: Any) -> Tensor:
+        """With a dtype in place of a shape: the same bits, read as that type."""
+        if len(shape) != 1 or not isinstance(shape[0], torch.dtype):
+            return self.reshape(*shape)
+        dtype = from_torch(shape[0], "The argument of `.view`")
+        return (
+            self
+            if dtype == self._node.dtype
+            else Tensor(self.solver, build.bitcast(self.node, dtype))
+        )
 
     def contiguous(self) -> Tensor:
         """Layout is the compiler's business, so this changes nothing."""
@@ -253,7 +274,7 @@ class Tensor:
         order = [build.axis_of(axis, self.ndim) for axis in _sizes(dims)]
         if sorted(order) != list(range(self.ndim)):
             raise FusewrightError(f"`permute` must name each of the {self.ndim} axes once.")
-        return self._view(build.permute(self.node, order))
+        return self._view(build.permute(self._latest, order))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         a, b = build.axis_of(dim0, self.ndim), build.axis_of(dim1, self.ndim)
@@ -342,8 +363,21 @@ class Tensor:
             raise FusewrightError(f"Index {key} is outside an axis of {size}. Use a smaller one.")
         return self._narrow(axis, at, 1).squeeze(axis)
 
+    def _gathered(self, rows: Tensor) -> Tensor:
+        solver, (table, index) = unwrap(self, rows)
+        index, count = build.row_index(index, "The index"), dim(solver, table.shape[0])
+        if count < 1:
+            raise FusewrightError("The table has no rows to gather. Pass one with at least a row.")
+        # A kernel cannot raise, so an index that is out of range takes the nearest row.
+        at = Tensor(solver, index)
+        at = (at + (at < 0) * count).clamp(0, count - 1)
+        shape = (*index.shape, *table.shape[1:])
+        return Tensor(solver, build.node("gather", [table, at.node], table.dtype, shape))
+
     def __getitem__(self, key: Any) -> Tensor:
         keys = key if isinstance(key, tuple) else (key,)
+        if keys and isinstance(keys[0], Tensor) and self.ndim:
+            return self[(slice(None), *keys[1:])]._gathered(keys[0])
         skipped = self.ndim - sum(k is not None and k is not ... for k in keys)
         if skipped < 0 or sum(k is ... for k in keys) > 1:
             raise FusewrightError(f"Too many indices. Give at most {self.ndim}, and one `...`.")
@@ -360,7 +394,7 @@ class Tensor:
             else:
                 raise FusewrightError(
                     f"A {type(k).__name__} cannot be an index. Use integers, slices, `None` and "
-                    "`...`, or `fw.where` for a mask."
+                    "`...`. A tensor of row numbers can come first, as in `table[rows]`."
                 )
         return result
 
@@ -385,6 +419,10 @@ class Tensor:
         return self
 
     def __setitem__(self, key: Any, value: Operand) -> None:
+        if any(isinstance(k, Tensor) for k in (key if isinstance(key, tuple) else (key,))):
+            raise FusewrightError(
+                "To write rows by index, use `fw.scatter_rows(dst, index, value)`."
+            )
         self[key].copy_(value)
 
     def to(self, dtype: torch.dtype) -> Tensor:

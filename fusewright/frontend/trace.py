@@ -70,6 +70,8 @@ class _Tracer:
                     "plain values, alone or in tuples, lists and dicts."
                 )
             return value
+        if value.contents is None and value.node.op == "scalar":
+            return Slot("argument", value.node.attrs["name"])
         if value.contents and not value.views:
             return Slot("argument", value.contents.argument.attrs["name"])
         return Slot("result", self.results.setdefault(value.node, len(self.results)))
@@ -126,9 +128,7 @@ def trace(
         sized = isinstance(leaf, Slot) and leaf.kind == "size"
         return Slot("size", final(leaf.key)) if isinstance(leaf, Slot) and sized else leaf
 
-    written = frozenset(
-        c.argument.attrs["name"] for c in tracer.contents if c.current is not c.argument
-    )
+    written = frozenset(c.argument.attrs["name"] for c in tracer.contents if c.writes())
     arguments = tuple(map(argument_buffer, graph.inputs))
     returns = map_leaves(returns, settled)
     return graph, Interface(

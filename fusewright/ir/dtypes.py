@@ -9,7 +9,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class DType:
     name: str
-    kind: Literal["bool", "int", "float"]
+    kind: Literal["bool", "int", "float", "bits"]
     size: int
     """Bytes an element."""
     torch_name: str
@@ -39,7 +39,13 @@ F16 = DType("f16", "float", 2, "float16")
 BF16 = DType("bf16", "float", 2, "bfloat16")
 F32 = DType("f32", "float", 4, "float32")
 
-DTYPES = {t.name: t for t in (BOOL, U8, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32)}
+E8M0 = DType("e8m0", "bits", 1, "float8_e8m0fnu")
+E2M1X2 = DType("e2m1x2", "bits", 1, "float4_e2m1fn_x2")
+"""Types of the kind "bits" are only moved and bitcast. The library gives them their meaning."""
+
+DTYPES = {
+    t.name: t for t in (BOOL, U8, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, E8M0, E2M1X2)
+}
 
 RAW = {t.size: t for t in (U8, I16, I32, I64)}
 """For each size, a type that moves any bit pattern unchanged."""

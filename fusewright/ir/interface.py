@@ -5,10 +5,28 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from fusewright.ir.program import Buffer
 from fusewright.ir.sizes import Size
+
+
+class Record:
+    """A public class whose instances cross calls and go into bundles as their named parts."""
+
+    kinds: ClassVar[dict[str, type[Record]]] = {}
+    constant: ClassVar[bool] = False
+    """Whether it is one compile-time value. Otherwise each part is an argument of its own."""
+
+    def __init_subclass__(cls) -> None:
+        Record.kinds.setdefault(cls.__name__, cls)
+
+    def parts(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -35,18 +53,26 @@ class Interface:
     """The function's return value, with slots."""
 
 
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested tuples, lists and dicts with everything else changed."""
-    if isinstance(tree, dict):
-        return {key: map_leaves(item, change) for key, item in tree.items()}
+def take_apart(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The items of a tuple, list, dict or record, and how to make another like it from items."""
+    if isinstance(tree, dict) or (isinstance(tree, Record) and not tree.constant):
+        parts, make = (tree, dict) if isinstance(tree, dict) else (tree.parts(), tree.from_parts)
+        return list(parts.values()), lambda items: make(dict(zip(parts, items, strict=True)))
     if isinstance(tree, tuple | list):
-        items = [map_leaves(item, change) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    return change(tree)
+        return list(tree), getattr(tree, "_make", type(tree))
+    return None
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested containers with everything inside them changed."""
+    parts = take_apart(tree)
+    return parts[1]([map_leaves(item, change) for item in parts[0]]) if parts else change(tree)
 
 
 def spread(bound: inspect.BoundArguments, change: Callable[[str, Any], Any]) -> None:
-    """Replace each argument by `change(name, value)`. Items of *args and **kwargs get names too."""
+    """Replace each argument by `change(name, value)`. Items of *args, **kwargs and records
+    get names too.
+    """
     taken = set(bound.signature.parameters)
 
     def unique(name: str) -> str:
@@ -56,12 +82,18 @@ def spread(bound: inspect.BoundArguments, change: Callable[[str, Any], Any]) -> 
         taken.add(name)
         return name
 
+    def changed(name: str, value: Any) -> Any:
+        if not isinstance(value, Record) or value.constant:
+            return change(name, value)
+        parts = value.parts().items()
+        return value.from_parts({key: change(unique(f"{name}_{key}"), part) for key, part in parts})
+
     for name, value in bound.arguments.items():
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:
-            value = tuple(change(unique(f"{name}_{i}"), item) for i, item in enumerate(value))
+            value = tuple(changed(unique(f"{name}_{i}"), item) for i, item in enumerate(value))
         elif kind is inspect.Parameter.VAR_KEYWORD:
-            value = {key: change(unique(f"{name}_{key}"), item) for key, item in value.items()}
+            value = {key: changed(unique(f"{name}_{key}"), item) for key, item in value.items()}
         else:
-            value = change(name, value)
+            value = changed(name, value)
         bound.arguments[name] = value

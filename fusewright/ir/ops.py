@@ -5,35 +5,38 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from fusewright.ir.dtypes import BOOL, F32, I32, I64, DType
+from fusewright.ir.dtypes import BOOL, E2M1X2, F32, I32, I64, DType
 
 
 @dataclass(frozen=True)
 class Elementwise:
-    """Operands share one of `types`, which is also the result's unless the op `compares`."""
+    """Operands share one of `types`, which is also the result's unless the op names a `result`."""
 
     arity: int
     types: tuple[DType, ...]
-    compares: bool = False
+    result: DType | None = None
 
 
 _FLOAT, _INTEGER, _NUMBER, _BITS = (F32,), (I32, I64), (F32, I32, I64), (BOOL, I32, I64)
 
 ELEMENTWISE = {
-    **dict.fromkeys(("exp", "log", "sqrt", "rsqrt", "rcp", "tanh", "erf"), Elementwise(1, _FLOAT)),
+    **dict.fromkeys(
+        ("exp", "exp2", "log", "sqrt", "rsqrt", "rcp", "tanh", "erf"), Elementwise(1, _FLOAT)
+    ),
     **dict.fromkeys(("neg", "abs"), Elementwise(1, _NUMBER)),
     **dict.fromkeys(("add", "sub", "mul", "max", "min"), Elementwise(2, _NUMBER)),
     "div": Elementwise(2, _FLOAT),
     **dict.fromkeys(("floordiv", "mod", "shl", "shr"), Elementwise(2, _INTEGER)),
     "invert": Elementwise(1, _BITS),
     **dict.fromkeys(("bitand", "bitor", "bitxor"), Elementwise(2, _BITS)),
-    **dict.fromkeys(("eq", "ne", "lt", "le"), Elementwise(2, _NUMBER, compares=True)),
+    **dict.fromkeys(("eq", "ne", "lt", "le"), Elementwise(2, _NUMBER, BOOL)),
+    "pack_e2m1": Elementwise(2, _FLOAT, E2M1X2),
 }
 
-POINTWISE = frozenset({*ELEMENTWISE, "cast", "select"})
+POINTWISE = frozenset({*ELEMENTWISE, "cast", "bitcast", "select"})
 """Ops whose result at an index depends only on their broadcast operands at that index."""
 
-VIEWS = frozenset({"reshape", "permute", "slice", "broadcast"})
+VIEWS = frozenset({"reshape", "permute", "slice", "broadcast", "strided"})
 """Ops that only change which element of their one operand an index means."""
 
 REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}

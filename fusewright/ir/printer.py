@@ -36,7 +36,7 @@ def format_graph(graph: Graph, *, origins: bool = False) -> str:
 
 def format_schedule(schedule: Schedule) -> str:
     fields = ((field, getattr(schedule, field.name)) for field in dataclasses.fields(schedule))
-    return ", ".join(f"{field.name}={value}" for field, value in fields if value != field.default)
+    return ", ".join(f"{field.name}={value!r}" for field, value in fields if value != field.default)
 
 
 def format_domain(kernel: Kernel) -> str:
@@ -45,17 +45,23 @@ def format_domain(kernel: Kernel) -> str:
 
 
 def format_guard(variant: Variant) -> str:
-    return "any rows" if variant.max_rows is None else f"up to {variant.max_rows} rows"
+    rows = "any rows" if variant.max_rows is None else f"up to {variant.max_rows} rows"
+    return rows if variant.general else f"{rows}, if aligned"
 
 
 def _kernel_lines(kernel: Kernel) -> Iterator[str]:
     names: dict[Node, str] = {}
     numbers = itertools.count()
+
+    def place(edge: Node, position: tuple[Node, ...]) -> str:
+        return str(access_of(edge)) + "".join(f" at {names[node]}" for node in position)
+
     for node in kernel.body:
         if node.op == "store":
-            yield f"{access_of(node)} = {names[node.operand]}"
+            over = f" over {list(node.attrs['over'])}" if "over" in node.attrs else ""
+            yield f"{place(node, node.operands[1:])} = {names[node.operands[0]]}{over}"
         elif node.op == "load":
-            names[node] = str(access_of(node))
+            names[node] = place(node, node.operands)
         elif node.op == "const":
             names[node] = repr(node.attrs["value"])
         else:

@@ -3,13 +3,16 @@
 A kernel's body is the scalar computation at one point of the kernel's axes. Besides the Graph's
 pointwise ops and `const` it has:
 
-    load(access)           one element of a buffer
+    load(access)           one element of a buffer. An operand gives the position along AT
     index(value)           a size, which may mention axes
     dot(a, b)              the sum of a * b over the kernel's depth; a and b are loads
     reduce(x, kind, over)  x folded over some axes
     pair(x, y)             x where the axis PAIR is 0, y where it is 1
-    unpair(x, part)        x where the axis PAIR is `part`
-    store(x, access)
+    unpair(x, axis, part)  x where an axis of two is `part`
+    store(x, access)       a second operand gives the position along AT, or is negative to skip
+
+A row kernel's values each vary along a leading run of its columns' axes. So a quantisation block,
+a head or a pair is just a trailing run of them, which a reduction may fold.
 """
 
 from __future__ import annotations
@@ -47,6 +50,9 @@ Axes: TypeAlias = tuple[Axis, ...]
 PAIR = Axis("p", 2)
 """Tells apart two neighbouring columns that a GEMM moves together."""
 
+AT = Axis("at", 1 << 62)
+"""The axis of a gather or a scatter. The body computes the position along it."""
+
 ROW_TILE, COL_TILE = "tm", "tn"
 """The axes that number the partials of a reduction across a GEMM's tiles."""
 
@@ -63,10 +69,14 @@ class Buffer:
     role: Literal["argument", "scalar", "result", "temporary"]
     major: int = -1
     """The axis whose elements are adjacent."""
+    pitches: Shape | None = None
+    """The strides of a result that is not dense."""
 
     @cached_property
     def strides(self) -> Shape:
         """In elements. An argument's are only expected: the real ones are read at each call."""
+        if self.pitches is not None:
+            return self.pitches
         order = list(range(len(self.shape)))
         if order:
             order.append(order.pop(self.major))
@@ -90,9 +100,12 @@ class Access:
 
     buffer: Buffer
     index: Shape
+    limits: tuple[Size, ...] = ()
+    """Where one of these is negative the axes overshoot: nothing is stored, and junk is loaded."""
 
     def __repr__(self) -> str:
-        return f"{self.buffer.name}{list(self.index) if self.index else ''}"
+        limits = "".join(f" if {limit} >= 0" for limit in self.limits)
+        return f"{self.buffer.name}{list(self.index) if self.index else ''}{limits}"
 
     def among(self, axes: Iterable[Axis]) -> Axes:
         """Those of `axes` that move this access."""
@@ -132,6 +145,14 @@ class GemmSchedule:
 class RowSchedule:
     threads_per_row: int
     rows_per_block: int
+    chunk: int = 1
+    """Neighbouring columns that a thread takes together."""
+    unroll: int = 1
+    """Chunks that a thread has in hand at a time."""
+    hold: Literal["registers", "shared", "global"] = "registers"
+    """Where the row stays between passes. "global" streams it again."""
+    blocks_per_row: int = 1
+    """The size of a cluster. Each of its blocks has `threads_per_row` threads on it."""
     transposed: bool = False
     """Neighbouring threads take neighbouring rows, not neighbouring columns."""
 
@@ -144,29 +165,37 @@ class Packing:
     """What a variant assumes of one access, in return for moving it in bulk.
 
     Each group of axes has one even stride. That of the first is 1, and the others' are aligned,
-    as is the pointer. Tensors that turn out otherwise pass through a workspace by `copy`.
+    as is the pointer. Tensors that turn out otherwise pass through a workspace by `copy`, or
+    without one go to the next variant.
     """
 
     groups: tuple[Axes, ...]
     copy: Kernel | None = None
+    alignment: int = ALIGNMENT
 
     def expected(self, access: Access) -> bool:
         """Whether this holds if the buffer has its expected strides."""
         inner, *outer = (access.stride(group) for group in self.groups)
         start = sizes.substitute(access.offset, {a.name: 0 for g in self.groups for a in g})
-        unit = ALIGNMENT // access.buffer.dtype.size
+        unit = self.alignment // access.buffer.dtype.size
         aligned = all(s is not None and sizes.divide(s, unit) is not None for s in (start, *outer))
         return aligned and (inner == 1 or not self.groups[0])
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One way to run a kernel. A launch takes the first whose `max_rows` admits it."""
+    """One way to run a kernel. A launch takes the first whose conditions it meets."""
 
     schedule: Schedule
     packings: tuple[Packing | None, ...]
     """One for each of the kernel's edges. None accepts any strides."""
     max_rows: int | None = None
+    cols_multiple: int = 1
+
+    @property
+    def general(self) -> bool:
+        """Whether it takes any strides and any width."""
+        return self.cols_multiple == 1 and all(p is None or p.copy for p in self.packings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,9 +229,9 @@ class Kernel:
 
     @cached_property
     def axes(self) -> Axes:
-        loops = (axis for node in self.find("reduce") for axis in node.attrs["over"])
+        loops = (axis for node in self.body for axis in node.attrs.get("over", ()))
         own = (*self.batch, *self.rows, *self.cols, *self.depth, *self.tiles)
-        return tuple(dict.fromkeys((*own, *loops, PAIR)))
+        return tuple(dict.fromkeys((*own, *loops, PAIR, AT)))
 
     @cached_property
     def operands(self) -> dict[Node, Axes]:
@@ -223,7 +252,8 @@ class Kernel:
     def symbols(self) -> list[str]:
         """The run-time sizes that the kernel's code needs."""
         extents = (axis.extent for axis in self.axes if axis not in self.tiles)
-        used = sizes.symbols(*extents, *(node.attrs["value"] for node in self.find("index")))
+        limits = (limit for edge in self.edges for limit in access_of(edge).limits)
+        used = sizes.symbols(*extents, *limits, *(n.attrs["value"] for n in self.find("index")))
         return sorted(used - {axis.name for axis in self.axes})
 
     @cached_property
@@ -231,6 +261,10 @@ class Kernel:
         """The axes along which each value of the body changes."""
         names = {axis.name for axis in self.axes}
         return {node: axes & names for node, axes in free_symbols(self.body, self.depth).items()}
+
+    def for_whole_launch(self, store: Node) -> bool:
+        """Whether a store belongs to no row, and so happens once however many there are."""
+        return bool(self.rows) and ("over" in store.attrs or not self.varies[store])
 
     @property
     def parts(self) -> int:
@@ -276,12 +310,16 @@ def access_of(edge: Node) -> Access:
     return access
 
 
-def load(access: Access) -> Node:
-    return Node("load", (), access.buffer.dtype, attrs={"access": access})
+def load(access: Access, *position: Node) -> Node:
+    return Node("load", position, access.buffer.dtype, attrs={"access": access})
 
 
-def store(access: Access, value: Node) -> Node:
-    return Node("store", (value,), value.dtype, attrs={"access": access})
+def store(access: Access, value: Node, *position: Node) -> Node:
+    return Node("store", (value, *position), value.dtype, attrs={"access": access})
+
+
+def unpair(value: Node, axis: Axis, part: int) -> Node:
+    return Node("unpair", (value,), value.dtype, attrs={"axis": axis, "part": part})
 
 
 def reduction(kind: str, over: Axes, value: Node) -> Node:
@@ -294,8 +332,11 @@ def reindex(node: Node, values: Mapping[str, Size]) -> Node:
         return replace(node, attrs={"value": sizes.substitute(node.attrs["value"], values)})
     if "access" in node.attrs:
         access = access_of(node)
-        index = tuple(sizes.substitute(size, values) for size in access.index)
-        return replace(node, attrs={"access": Access(access.buffer, index)})
+        index, limits = (
+            tuple(sizes.substitute(size, values) for size in old)
+            for old in (access.index, access.limits)
+        )
+        return replace(node, attrs={**node.attrs, "access": Access(access.buffer, index, limits)})
     return node
 
 
@@ -305,11 +346,13 @@ def free_symbols(body: Sequence[Node], depth: Axes = ()) -> dict[Node, frozenset
     for node in body:
         names = {name for operand in node.operands for name in free[operand]}
         if "access" in node.attrs:
-            names |= sizes.symbols(*access_of(node).index)
+            names |= sizes.symbols(*access_of(node).index) - {AT.name}
         elif node.op == "index":
             names |= sizes.symbols(node.attrs["value"])
         elif node.op == "pair":
             names.add(PAIR.name)
-        bound = {"dot": depth, "unpair": (PAIR,)}.get(node.op, node.attrs.get("over", ()))
+        bound = depth if node.op == "dot" else node.attrs.get("over", ())
+        if node.op == "unpair":
+            bound = (node.attrs["axis"],)
         free[node] = frozenset(names - {axis.name for axis in bound})
     return free

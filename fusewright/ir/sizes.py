@@ -55,6 +55,18 @@ Size: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Size, ...]
 
 
+class Ceiling(str):
+    """A quotient that is rounded up. In a polynomial it acts as one more symbol, named by its text."""
+
+    size: Size
+    by: int
+
+    def __new__(cls, size: Size, by: int) -> Ceiling:
+        self = super().__new__(cls, f"ceil_div({size}, {by})")
+        self.size, self.by = size, by
+        return self
+
+
 def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, factor in pairs:
@@ -74,7 +86,8 @@ def symbol(name: str) -> Poly:
 
 
 def symbols(*sizes: Size) -> set[str]:
-    return {name for size in sizes for monomial, _ in terms(size) for name in monomial}
+    names = {name for size in sizes for monomial, _ in terms(size) for name in monomial}
+    return {inner for n in names for inner in (symbols(n.size) if isinstance(n, Ceiling) else [n])}
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -92,10 +105,13 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """Replace symbols, all at once. Those that `values` lacks stay."""
     if isinstance(size, int):
         return size
-    return total(
-        factor * product(values[name] if name in values else symbol(name) for name in monomial)
-        for monomial, factor in size.terms
-    )
+
+    def value(name: str) -> Size:
+        if isinstance(name, Ceiling):
+            return blocks(substitute(name.size, values), name.by)
+        return values[name] if name in values else symbol(name)
+
+    return total(factor * product(map(value, monomial)) for monomial, factor in size.terms)
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
@@ -104,7 +120,10 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     result = 0
     for monomial, factor in size.terms:
         for name in monomial:
-            factor = factor * values[name]
+            if isinstance(name, Ceiling):
+                factor = factor * ceil_div(evaluate(name.size, values), name.by)
+            else:
+                factor = factor * values[name]
         result = result + factor
     return result
 
@@ -156,6 +175,13 @@ def ceil_div(size: int, by: int) -> int:
     return -(-size // by)
 
 
+def blocks(size: Size, by: int) -> Size:
+    """`ceil_div` of a size that may be symbolic."""
+    offset = dict(terms(size)).get((), 0)
+    whole = divide(size - offset, by)
+    return symbol(Ceiling(size, by)) if whole is None else whole + ceil_div(offset, by)
+
+
 def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
@@ -174,7 +200,11 @@ def from_syntax(tree: ast.expr) -> Size:
             return from_syntax(left) - from_syntax(right)
         case ast.BinOp(left=left, op=ast.Mult(), right=right):
             return from_syntax(left) * from_syntax(right)
-    raise ValueError(f"`{ast.unparse(tree)}` is not a size: use integers, symbols, +, - and *")
+        case ast.Call(ast.Name("ceil_div"), [size, ast.Constant(int(by))], []) if by > 0:
+            return blocks(from_syntax(size), by)
+    raise ValueError(
+        f"`{ast.unparse(tree)}` is not a size: use integers, symbols, +, -, * and ceil_div"
+    )
 
 
 def parse(text: str) -> Size:

@@ -15,14 +15,15 @@ class Target:
     """Of the usual card, for the cost model. Kernels get the real count at launch."""
     shared_memory: int
     """Bytes that one block may use."""
+    converts_fp4: bool = False
 
 
 TARGETS = {
     target.name: target
     for target in (
         Target("sm90", "sm_90a", 132, 232_448),
-        Target("sm100", "sm_100a", 148, 232_448),
-        Target("sm120", "sm_120a", 170, 101_376),
+        Target("sm100", "sm_100a", 148, 232_448, converts_fp4=True),
+        Target("sm120", "sm_120a", 170, 101_376, converts_fp4=True),
     )
 }
 

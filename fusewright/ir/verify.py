@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.ir import sizes
+from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I32, I64
 from fusewright.ir.graph import Graph, Node, merges_axes
 from fusewright.ir.ops import ELEMENTWISE, POINTWISE, REDUCTIONS, VIEWS
@@ -53,6 +54,7 @@ def _scalar(node: Node) -> None:
 
 
 def _const(node: Node, value: Any) -> None:
+    _require(node.dtype.kind != "bits", "must be a number", node)
     expected = {"bool": bool, "int": int, "float": float}[node.dtype.kind]
     _require(type(value) is expected, f"the value must be written as a {expected.__name__}", node)
     _require(not node.shape and node.dtype == node.dtype.wide, "must be a wide scalar", node)
@@ -73,8 +75,11 @@ def _size(node: Node, value: Any) -> None:
 
 def _pointwise(node: Node) -> None:
     types = [operand.dtype for operand in node.operands]
-    if node.op == "cast":
+    if node.op in ("cast", "bitcast"):
         _require(len(types) == 1, "takes one operand", node)
+        barred = "bits" if node.op == "cast" else "bool"
+        _require(barred not in (types[0].kind, node.dtype.kind), f"cannot convert {barred}", node)
+        _require(node.op == "cast" or types[0].size == node.dtype.size, "must keep the size", node)
     elif node.op == "select":
         _require(types == [BOOL, node.dtype, node.dtype], "takes a bool and two results", node)
     else:
@@ -82,7 +87,7 @@ def _pointwise(node: Node) -> None:
         _require(len(types) == rule.arity, f"takes {rule.arity} operand(s)", node)
         _require(len(set(types)) == 1, "the operands must have one type", node)
         _require(types[0] in rule.types, f"takes {list(rule.types)}: cast first", node)
-        result = BOOL if rule.compares else types[0]
+        result = rule.result or types[0]
         _require(node.dtype == result, f"gives {result}", node)
     shape = _broadcast([operand.shape for operand in node.operands])
     _require(node.shape == shape, "the shape must be that of the broadcast operands", node)
@@ -133,6 +138,41 @@ def _concat(node: Node, *parts: Node, axis: Any) -> None:
     _require(node.shape[axis] == length, f"the joined axis must be {length}", node)
 
 
+def _pad(node: Node, x: Node) -> None:
+    """Zeros after the end of each axis."""
+    valid = len(node.shape) == len(x.shape) and x.dtype == x.dtype.wide and x.dtype.kind != "bits"
+    _require(valid, "keeps the rank, and takes a type to compute in", node)
+    shrinks = any(sizes.at_most(new + 1, old) for new, old in zip(node.shape, x.shape, strict=True))
+    _require(not shrinks, "cannot shorten an axis", node)
+
+
+def _strided(node: Node, x: Node, strides: Any) -> None:
+    """The operand itself. As a result, it is allocated with these strides."""
+    _require(node.shape == x.shape, "must keep the shape", node)
+    _require(_tuple_of(int | Poly, strides) and len(strides) == len(x.shape), "needs strides", node)
+
+
+def _rows_at(node: Node, table: Node, index: Node, rows: Node) -> None:
+    _require(index.dtype in (I32, I64) and bool(table.shape), "indexes rows by i32 or i64", node)
+    shaped = rows.dtype == table.dtype and rows.shape == (*index.shape, *table.shape[1:])
+    _require(shaped, "needs one row for each index", node)
+
+
+def _gather(node: Node, table: Node, index: Node) -> None:
+    """table[index], where each index is in range."""
+    _rows_at(node, table, index, node)
+
+
+def _scatter(node: Node, *operands: Node) -> None:
+    """Operands are (index, rows) pairs. Each index is in range, or negative to skip its row.
+
+    Rows that no index names are undefined. Where this is a write's value, they are left alone.
+    """
+    _require(bool(operands) and len(operands) % 2 == 0, "takes pairs of index and rows", node)
+    for index, rows in zip(operands[::2], operands[1::2], strict=True):
+        _rows_at(node, node, index, rows)
+
+
 def _matmul(node: Node, a: Node, b: Node) -> None:
     """(..., M, K) by (..., K, N), summed in f32. Leading axes broadcast."""
     _require(a.dtype == b.dtype and a.dtype in (F16, BF16), "takes two f16 or two bf16", node)
@@ -155,6 +195,10 @@ _RULES: dict[str, Callable[..., None]] = {
     "slice": _slice,
     "broadcast": _stretch,
     "concat": _concat,
+    "pad": _pad,
+    "strided": _strided,
+    "gather": _gather,
+    "scatter": _scatter,
     "matmul": _matmul,
 }
 
@@ -164,7 +208,7 @@ def _verify_node(node: Node) -> None:
         _require(not node.attrs, "takes no attributes", node)
         return _pointwise(node)
     _require(node.op in _RULES, "there is no such op", node)
-    if node.op in VIEWS or node.op in ("reduce", "concat"):
+    if node.op in VIEWS or node.op in ("reduce", "concat", "pad"):
         _require(all(x.dtype == node.dtype for x in node.operands), "must keep the type", node)
     attrs = dict(node.attrs)
     if node.op in ("input", "scalar"):
@@ -186,7 +230,12 @@ def verify_graph(graph: Graph) -> None:
         _verify_node(node)
         declared = node.op not in ("input", "scalar") or node in graph.inputs
         _require(declared, "is not among the graph's inputs", node)
-        mentioned = (*node.shape, *node.attrs.get("starts", ()), node.attrs.get("value", 0))
+        mentioned = (
+            *node.shape,
+            *node.attrs.get("starts", ()),
+            *node.attrs.get("strides", ()),
+            node.attrs.get("value", 0),
+        )
         used = sizes.symbols(*(size for size in mentioned if isinstance(size, Poly)))
         _require(used <= known, "uses a symbol that no input has", node)
         _require(not any(sizes.at_most(size, -1) for size in node.shape), "is negative", node)
@@ -221,9 +270,16 @@ def _verify_gemm(kernel: Kernel) -> None:
 
 def _verify_row(kernel: Kernel) -> None:
     _require(not (kernel.find("dot") or kernel.batch or kernel.depth), "a row kernel has no GEMM")
-    rows = {axis.name for axis in kernel.rows}
+    _require(bool(chunk_sizes(kernel)), "a row kernel's blocks must fit a warp")
     for node in kernel.find("reduce"):
-        _require(kernel.varies[node] <= rows, "must give one value for each row", node)
+        over = node.attrs["over"]
+        start = kernel.cols.index(over[0]) if over[0] in kernel.cols else None
+        if start is not None:
+            _require(
+                kernel.cols[start : start + len(over)] == over, "must fold adjacent axes", node
+            )
+        outside = {axis.name for axis in (*kernel.rows, *kernel.cols[: start or 0])}
+        _require(kernel.varies[node] <= outside, "must give one value a row or a block", node)
 
 
 def _verify_kernel(kernel: Kernel, known: set[str]) -> None:
@@ -239,12 +295,16 @@ def _verify_kernel(kernel: Kernel, known: set[str]) -> None:
         _require(edge.dtype == access.buffer.dtype, "must have its buffer's type", edge)
     for edge in kernel.stores:
         placed = {axis.name for axis in kernel.strided(edge)}
+        placed.update(*(kernel.varies[position] for position in edge.operands[1:]))
         _require(kernel.varies[edge] <= placed, "writes several values to one element", edge)
-        paired = PAIR.name not in placed or edge.operand.op == "pair"
+        paired = PAIR.name not in placed or edge.operands[0].op == "pair"
         _require(paired, "needs a pair of values", edge)
     (_verify_gemm if kernel.skeleton == "gemm" else _verify_row)(kernel)
     if kernel.variants:
-        _require(kernel.variants[-1].max_rows is None, "the last variant must take any row count")
+        _require(
+            kernel.variants[-1].max_rows is None and kernel.variants[-1].general,
+            "the last variant must take any call",
+        )
     for variant in kernel.variants:
         _require(len(variant.packings) == len(kernel.edges), "a variant has a packing an edge")
 

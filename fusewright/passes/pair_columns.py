@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.graph import Node, rebuild
-from fusewright.ir.program import PAIR, Access, Kernel, Program, access_of, load, store
+from fusewright.ir.program import AT, PAIR, Access, Kernel, Program, access_of, load, store, unpair
 from fusewright.passes.context import Context
 
 
 def _pairs(kernel: Kernel, edges: list[Node]) -> dict[Node, tuple[Access, int, Node]]:
     """For each edge that has a neighbour: their joint access, which part it is, and the other."""
     found: dict[Node, tuple[Access, int, Node]] = {}
-    by_access = {access_of(edge): edge for edge in edges}
+    plain = (e for e in edges if not access_of(e).among([AT]) and not access_of(e).limits)
+    by_access = {access_of(edge): edge for edge in plain}
     for access, even in by_access.items():
-        if access.stride(kernel.cols) != 2 or even in found:
+        if access.stride(kernel.cols[-1:]) != 2 or even in found:
             continue
         major = access.buffer.major % len(access.index)
         before, at, after = access.index[:major], access.index[major], access.index[major + 1 :]
@@ -30,25 +32,20 @@ def _pairs(kernel: Kernel, edges: list[Node]) -> dict[Node, tuple[Access, int, N
 
 
 def _paired(kernel: Kernel) -> Kernel:
-    dots = kernel.find("dot")
-    weights = [dot.operands[1] for dot in dots]
-    tiles = [edge for edge in kernel.edges if access_of(edge).among(kernel.rows)]
-    loads = _pairs(kernel, [edge for edge in tiles if edge.op == "load"])
-    stores = _pairs(kernel, [e for e in tiles if e.op == "store" and e.operand.op != "reduce"])
+    gemm, dots = kernel.skeleton == "gemm", kernel.find("dot")
+    # An epilogue's vectors are read element by element anyway.
+    edges = [edge for edge in kernel.edges if not gemm or access_of(edge).among(kernel.rows)]
+    loads = _pairs(kernel, [edge for edge in edges if edge.op == "load"])
+    stores = _pairs(kernel, [e for e in edges if e.op == "store" and e.operands[0].op != "reduce"])
     # The loader fills a tile either with one paired operand or with separate parts.
-    paired_weights = _pairs(kernel, weights) if len(dots) == 2 else {}
-
-    def part_of(
-        edge: Node, pairs: dict[Node, tuple[Access, int, Node]]
-    ) -> tuple[Access, int] | None:
-        return next((found[:2] for old, found in pairs.items() if old.key() == edge.key()), None)
+    weights = _pairs(kernel, [dot.operands[1] for dot in dots]) if len(dots) == 2 else {}
 
     def rule(node: Node) -> Node:
-        if node.op == "load" and (found := part_of(node, loads)):
-            return Node("unpair", (load(found[0]),), node.dtype, attrs={"part": found[1]})
-        if node.op == "dot" and (found := part_of(node.operands[1], paired_weights)):
-            dot = replace(node, operands=(node.operands[0], load(found[0])))
-            return Node("unpair", (dot,), node.dtype, attrs={"part": found[1]})
+        if node in loads:
+            return unpair(load(loads[node][0]), PAIR, loads[node][1])
+        if node.op == "dot" and node.operands[1] in weights:
+            joint, part, _ = weights[node.operands[1]]
+            return unpair(replace(node, operands=(node.operands[0], load(joint))), PAIR, part)
         return node
 
     merged = [edge for edge in kernel.stores if edge not in stores] + [
@@ -56,9 +53,12 @@ def _paired(kernel: Kernel) -> Kernel:
         for edge, (joint, part, other) in stores.items()
         if part == 0
     ]
-    return replace(kernel, stores=rebuild(merged, rule))
+    paired = replace(kernel, stores=rebuild(merged, rule))
+    if gemm or not (loads or stores):
+        return paired
+    paired = replace(paired, cols=(*kernel.cols, PAIR))
+    return paired if chunk_sizes(paired) else kernel
 
 
 def pair_columns(program: Program, context: Context) -> Program:
-    kernels = (_paired(k) if k.skeleton == "gemm" else k for k in program.kernels)
-    return replace(program, kernels=tuple(kernels))
+    return replace(program, kernels=tuple(map(_paired, program.kernels)))

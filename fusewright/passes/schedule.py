@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,6 @@ from fusewright.ir.program import (
     Axis,
     Buffer,
     Kernel,
-    Packing,
     Program,
     Variant,
     extent_of,
@@ -28,7 +28,7 @@ _Range = tuple[int | None, tuple[int, ...]]
 """The most rows of a range, and the counts that stand for it."""
 
 _MANY_ROWS: _Range = None, (4096, 8192, 16384)
-_FEW_ROWS: _Range = 512, (16, 128, 512)
+_FEW_ROWS: dict[str, _Range] = {"gemm": (512, (16, 128, 512)), "row": (256, (8, 32, 128))}
 """Each further range would add a compilation to the first call."""
 
 
@@ -40,47 +40,46 @@ def _copy_kernel(element_size: int, rank: int, context: Context) -> Kernel:
         Buffer(name, RAW[element_size], shape, "argument") for name in ("source", "copy")
     )
     code = store(Access(copy, index), load(Access(source, index)))
-    return _scheduled(Kernel("row", (code,), axes[:-1], axes[-1:]), context)
+    kernel = Kernel("row", (code,), axes[:-1], axes[-1:])
+    general = (v for v in context.backend.candidates(kernel, context.target) if v.general)
+    best = min(general, key=lambda v: cycles(kernel, v, _MANY_ROWS[1][0], context.target))
+    return replace(kernel, variants=(best,))
 
 
 def _with_copies(kernel: Kernel, variant: Variant, context: Context) -> Variant:
+    """A GEMM is costly to compile, so it has no general variant: its edges are repacked instead."""
     packings = (
         packing
-        and Packing(
-            packing.groups, _copy_kernel(edge.dtype.size, len(kernel.strided(edge)), context)
-        )
+        and replace(packing, copy=_copy_kernel(edge.dtype.size, len(kernel.strided(edge)), context))
         for edge, packing in zip(kernel.edges, variant.packings, strict=True)
     )
     return replace(variant, packings=tuple(packings))
 
 
-def _candidates(kernel: Kernel, context: Context) -> list[Variant]:
-    offered = context.backend.candidates(kernel, context.target)
-    allowed = [
-        variant
-        for variant in offered
-        if all(
-            getattr(variant.schedule, key, value) == value for key, value in context.pinned.items()
+def _pinned(offered: Sequence[Variant], context: Context) -> list[Variant]:
+    def allowed(variant: Variant) -> bool:
+        return all(
+            getattr(variant.schedule, key, pin) == pin for key, pin in context.pinned.items()
         )
-    ]
-    if not allowed:
-        pinned = f" with {dict(context.pinned)}" if offered else ""
-        raise FusewrightError(
-            f"No schedule{pinned} fits this {kernel.skeleton} kernel on {context.target.name}. "
-            "Split the function in two."
-        )
-    return allowed
+
+    return list(filter(allowed, offered))
 
 
 def _scheduled(kernel: Kernel, context: Context) -> Kernel:
-    candidates = _candidates(kernel, context)
+    offered = context.backend.candidates(kernel, context.target)
+    if not (candidates := _pinned(offered, context)):
+        pins = f" with {dict(context.pinned)}" if offered else ""
+        raise FusewrightError(
+            f"No schedule{pins} fits this {kernel.skeleton} kernel on {context.target.name}. "
+            "Split the function in two."
+        )
     rows = extent_of(kernel.rows)
-    if isinstance(rows, int) and not context.batch_invariant:
-        ranges: list[_Range] = [(None, (rows,))]
-    elif kernel.skeleton == "gemm" and not context.batch_invariant:
-        ranges = [_FEW_ROWS, _MANY_ROWS]
-    else:
+    if context.batch_invariant:
         ranges = [_MANY_ROWS]
+    else:
+        ranges = (
+            [(None, (rows,))] if isinstance(rows, int) else [_FEW_ROWS[kernel.skeleton], _MANY_ROWS]
+        )
 
     def cost(counts: tuple[int, ...], variant: Variant) -> float:
         return math.prod(cycles(kernel, variant, count, context.target) for count in counts)
@@ -90,7 +89,12 @@ def _scheduled(kernel: Kernel, context: Context) -> Kernel:
         best = min(candidates, key=partial(cost, counts))
         if variants and variants[-1].schedule == best.schedule:
             variants.pop()
-        variants.append(replace(_with_copies(kernel, best, context), max_rows=max_rows))
+        variants.append(replace(best, max_rows=max_rows))
+    if kernel.skeleton == "gemm":
+        variants = [_with_copies(kernel, variant, context) for variant in variants]
+    elif not variants[-1].general:
+        general = [variant for variant in offered if variant.general]
+        variants.append(min(_pinned(general, context) or general, key=partial(cost, counts)))
     return replace(kernel, variants=tuple(variants))
 
 

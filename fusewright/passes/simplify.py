@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import E5M2, F32
+from fusewright.ir.dtypes import E5M2, F32, I32, I64
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.ops import identity
 from fusewright.ir.sizes import Size
@@ -81,9 +81,29 @@ def _cast(node: Node) -> Node | None:
         return x
     if x.op == "const" and node.dtype == F32:
         return _constant(node, float(np.float32(x.attrs["value"])))
+    if x.op == "const" and (x.dtype, node.dtype) == (I32, I64):
+        return _constant(node, x.attrs["value"])
     # Widening and narrowing back changes nothing, but for E5M2's infinities, which saturate.
     widened = x.op == "cast" and x.dtype == node.dtype.wide and x.operand.dtype == node.dtype
     return x.operand if widened and node.dtype != E5M2 else None
+
+
+def _bitcast(node: Node) -> Node | None:
+    x = node.operand
+    if x.op == "bitcast":
+        return replace(node, operands=x.operands)
+    if x.op == "scatter" and x.dtype != node.dtype:
+        # Rows are converted on their way in, so that the scatter can still write its place itself.
+        operands = list(x.operands)
+        operands[1::2] = (
+            replace(node, operands=(rows,), shape=rows.shape) for rows in operands[1::2]
+        )
+        return replace(x, operands=tuple(operands), dtype=node.dtype)
+    return x if x.dtype == node.dtype else None
+
+
+def _pad(node: Node) -> Node | None:
+    return node.operand if node.operand.shape == node.shape else None
 
 
 def _size(node: Node) -> Node | None:
@@ -118,6 +138,8 @@ _RULES: dict[str, Callable[[Node], Node | None]] = {
     "slice": _slice,
     "concat": _concat,
     "cast": _cast,
+    "bitcast": _bitcast,
+    "pad": _pad,
     "size": _size,
     "reduce": _reduce,
     "matmul": _matmul,

@@ -81,7 +81,7 @@ def _finishing(kernel: Kernel, partials: _Partials, name: str) -> Kernel | None:
         kernel.strided(e) == every for e in (*loads, *kernel.stores)
     ):
         kernel = replace(kernel, rows=every, cols=())
-    if any(kernel.strided(node) != kernel.rows for node in loads):
+    if any(kernel.strided(node) != kernel.rows or access_of(node).limits for node in loads):
         return None
     if not kernel.rows and len(kernel.cols) > 1:
         return None

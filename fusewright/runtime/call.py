@@ -10,18 +10,28 @@ import torch
 
 from fusewright.ir import sizes
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.interface import Interface, Slot, map_leaves, spread
+from fusewright.ir.interface import Interface, Record, Slot, spread, take_apart
 from fusewright.ir.program import ALIGNMENT
 from fusewright.torch_types import TO_TORCH, is_constant
 
 Runner: TypeAlias = Callable[[Sequence[Any]], Any]
-"""Takes a call's positional arguments followed by the values of its keywords."""
+"""Takes a call's positional arguments then its keywords' values, then its records' parts."""
 
 _REMEMBERED_CALLS = 4096
 
 
 class Mismatch(Exception):
     """Why a call does not fit an interface."""
+
+
+def _slot(given: list[Any], position: int) -> Any:
+    """What stands for an argument while it is bound. A record's parts join `given` at its end."""
+    value = given[position]
+    if not isinstance(value, Record) or value.constant:
+        return Slot("argument", position)
+    first, parts = len(given), value.parts()
+    given += parts.values()
+    return value.from_parts({key: Slot("argument", first + i) for i, key in enumerate(parts)})
 
 
 class Call:
@@ -33,7 +43,7 @@ class Call:
         kwargs: Mapping[str, Any],
     ) -> None:
         given = [*args, *kwargs.values()]
-        slots = [Slot("argument", position) for position in range(len(given))]
+        slots = [_slot(given, position) for position in range(len(given))]
         try:
             self.bound = signature.bind(
                 *slots[: len(args)], **dict(zip(kwargs, slots[len(args) :], strict=True))
@@ -99,6 +109,8 @@ class Call:
         symbols: dict[str, int] = {}
         for _, size, actual in extents:
             match sizes.terms(size):
+                case [((sizes.Ceiling(),), _), *_]:
+                    pass
                 case [((name,), scale)]:
                     symbols.setdefault(name, actual // scale)
                 case [((name,), scale), ((), offset)]:
@@ -131,16 +143,18 @@ def returner(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Ca
     """A function from a runner's values and the results to what the user's function returns."""
     positions = call.positions
 
-    def fill(leaf: Any, values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
-        if not isinstance(leaf, Slot):
-            return leaf
-        if leaf.kind == "size":
-            return sizes.evaluate(leaf.key, symbols)
-        return results[leaf.key] if leaf.kind == "result" else values[positions[leaf.key]]
+    def maker(tree: Any) -> Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]:
+        if isinstance(tree, Slot) and tree.kind == "result":
+            return lambda values, results: results[tree.key]
+        if isinstance(tree, Slot) and tree.kind == "argument":
+            return lambda values, results: values[positions[tree.key]]
+        if (parts := take_apart(tree)) is None:
+            value = sizes.evaluate(tree.key, symbols) if isinstance(tree, Slot) else tree
+            return lambda values, results: value
+        items, assemble = list(map(maker, parts[0])), parts[1]
+        return lambda values, results: assemble([item(values, results) for item in items])
 
-    if interface.returns == Slot("result", 0):
-        return lambda values, results: results[0]
-    return lambda *given: map_leaves(interface.returns, lambda leaf: fill(leaf, *given))
+    return maker(interface.returns)
 
 
 class Dispatcher:
@@ -154,21 +168,22 @@ class Dispatcher:
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values()) if kwargs else args
+        values = [*args, *kwargs.values()]
+        kinds: list[object] = [*kwargs]
         try:
-            key = (
-                *[
-                    (v.shape, v.stride(), v.dtype, v.device, v.data_ptr() % ALIGNMENT)
-                    if isinstance(v, torch.Tensor)
-                    else float
-                    if isinstance(v, float)
-                    else (type(v), repr(v))
-                    for v in values
-                ],
-                *kwargs,
-            )
+            for v in values:
+                if isinstance(v, torch.Tensor):
+                    kinds += v.shape, v.stride(), v.dtype, v.device, v.data_ptr() % ALIGNMENT
+                elif isinstance(v, float):
+                    kinds.append(float)
+                elif isinstance(v, Record) and not v.constant:
+                    kinds.append(type(v))
+                    values += v.parts().values()
+                else:
+                    kinds += type(v), repr(v)
         except RuntimeError:  # A tensor without strides or storage: `_prepare` says which.
             return self._prepare(args, kwargs)(values)
+        key = tuple(kinds)
         runner = self._runners.get(key)
         if runner is None:
             if len(self._runners) >= _REMEMBERED_CALLS:

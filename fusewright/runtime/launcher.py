@@ -10,7 +10,7 @@ import torch
 
 from fusewright.ir import sizes
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.program import ALIGNMENT, Axis, Buffer
+from fusewright.ir.program import Axis, Buffer
 from fusewright.ir.sizes import Size
 from fusewright.runtime.call import Call, Runner, returner
 from fusewright.runtime.overlap import overlap_check
@@ -38,11 +38,10 @@ class _Binder:
         self.call = call
         self.symbols = dict(symbols)
         self.steps: list[_Step] = []
-        choices = [self.choose(launch) for launch in plan.launches]
-
         owned = (*plan.interface.arguments, *plan.results)
         self.addresses = {buffer.name: _Address(base, 0) for base, buffer in enumerate(owned)}
         self.workspace_base, self.workspace = len(owned), 0
+        choices = [self.choose(launch) for launch in plan.launches]
         for slot in sorted(set(plan.slots.values())):
             tenants = [buffer for buffer, number in plan.slots.items() if number == slot]
             address = self.reserve(max(self.value(buffer.footprint) for buffer in tenants))
@@ -63,14 +62,19 @@ class _Binder:
         self.workspace += sizes.round_up(max(length, 1), _WORKSPACE_ALIGNMENT)
         return _Address(self.workspace_base, start)
 
+    def admits(self, launch: Launch, choice: Choice) -> bool:
+        few = choice.max_rows is None or self.value(launch.rows) <= choice.max_rows
+        needs = (edge for edge in choice.edges if edge.groups and edge.copy is None)
+        whole = self.value(launch.cols) % choice.cols_multiple == 0
+        return few and whole and all(self.fits(edge, *self.locate(edge)) for edge in needs)
+
     def choose(self, launch: Launch) -> Choice:
         if (longest := max(map(self.value, launch.narrow), default=0)) > _MOST_GEMM_EXTENT:
             raise FusewrightError(
                 f"A matmul has an axis of {longest}, and the limit is {_MOST_GEMM_EXTENT}. "
                 "Call the function on parts of it."
             )
-        rows = self.value(launch.rows)
-        choice = next(c for c in launch.choices if c.max_rows is None or rows <= c.max_rows)
+        choice = next(choice for choice in launch.choices if self.admits(launch, choice))
         for name, extent, grain in choice.tile_counts:
             self.symbols[name] = sizes.ceil_div(self.value(extent), grain)
         return choice
@@ -80,31 +84,32 @@ class _Binder:
             return self.call.tensors[buffer.name].stride()
         return [self.value(stride) for stride in buffer.strides]
 
-    def locate(self, edge: Edge) -> tuple[_Address, dict[Axis, int], bool]:
-        """Where the edge starts, its stride along each axis, and whether that start is aligned."""
+    def locate(self, edge: Edge) -> tuple[int, dict[Axis, int]]:
+        """The bytes from its buffer's start to the edge's, and its stride along each axis."""
         buffer = edge.access.buffer
-        base, start = self.addresses[buffer.name]
-        if buffer.role == "scalar":
-            # The one offset that leaves every float as it is, -0.0 included.
-            return _Address(base, -0.0), {}, False
-        offset = sizes.total(
-            i * s for i, s in zip(edge.access.index, self.strides(buffer), strict=True)
-        )
+        pairs = zip(edge.access.index, self.strides(buffer), strict=True)
+        offset = sizes.total(index * stride for index, stride in pairs)
         strides = {axis: self.value(sizes.coefficient(offset, axis.name)) for axis in edge.axes}
         origin = {**self.symbols, **{axis.name: 0 for axis in edge.axes}}
-        start += sizes.evaluate(offset, origin) * buffer.dtype.size
+        return sizes.evaluate(offset, origin) * buffer.dtype.size, strides
+
+    def fits(self, edge: Edge, start: int, actual: Mapping[Axis, int]) -> bool:
+        """Whether a packed edge is as its kernel assumes. An axis of one element always is."""
+        buffer, (needed, _) = edge.access.buffer, self.packed(edge, actual)
         pointer = self.call.tensors[buffer.name].data_ptr() if buffer.role == "argument" else 0
-        return _Address(base, start), strides, (pointer + start) % ALIGNMENT == 0
+        same = all(self.value(a.extent) == 1 or needed[a] == actual[a] for a in edge.axes)
+        return same and (pointer + start) % edge.alignment == 0
 
     def packed(self, edge: Edge, actual: Mapping[Axis, int] | None) -> tuple[dict[Axis, int], int]:
         """The strides of a packed edge and its length: with the pitches of `actual`, or dense."""
-        unit = ALIGNMENT // edge.access.buffer.dtype.size
+        unit = edge.alignment // edge.access.buffer.dtype.size
         strides, step = {}, 1
         for number, group in enumerate(edge.groups):
             moving = [axis for axis in group if self.value(axis.extent) > 1]
             if number and actual and moving:
                 step = actual[moving[-1]]
-            step = sizes.round_up(max(step, 1), unit) if number else 1
+            # The copy engine cannot repeat a row, as a stride of 0 would ask it to.
+            step = sizes.round_up(max(step, edge.copy is not None), unit) if number else 1
             for axis in reversed(group):
                 strides[axis], step = step, step * self.value(axis.extent)
         return strides, step
@@ -113,16 +118,17 @@ class _Binder:
         arguments: list[int | _Address] = []
         afterwards: list[_Step] = []
         for edge in choice.edges:
-            address, strides, aligned = self.locate(edge)
-            if edge.copy is not None:
+            start, strides = self.locate(edge)
+            base, offset = self.addresses[edge.access.buffer.name]
+            # Adding -0.0 leaves every float as it is, -0.0 included.
+            address = _Address(
+                base, -0.0 if edge.access.buffer.role == "scalar" else offset + start
+            )
+            if edge.groups:
                 theirs, actual, order = address, strides, [a for g in edge.groups[::-1] for a in g]
                 extents = [self.value(axis.extent) for axis in order]
-                # An axis of one element has no meaningful stride, so it gets one that fits.
                 strides, _ = self.packed(edge, actual)
-                same = all(
-                    n == 1 or strides[a] == actual[a] for a, n in zip(order, extents, strict=True)
-                )
-                if not (aligned and same and all(extents)):
+                if edge.copy is not None and not (all(extents) and self.fits(edge, start, actual)):
                     strides, length = self.packed(edge, None)
                     address = self.reserve(length * edge.access.buffer.dtype.size)
                     outside: list[int | _Address] = [theirs, *(actual[axis] for axis in order)]
@@ -147,7 +153,10 @@ def bind(
     sm_count = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
 
     sources = [(call.positions[b.name], b.role == "scalar") for b in plan.interface.arguments]
-    outputs = [(tuple(map(binder.value, b.shape)), TO_TORCH[b.dtype]) for b in plan.results]
+    outputs = [
+        (tuple(map(binder.value, b.shape)), tuple(map(binder.value, b.strides)), TO_TORCH[b.dtype])
+        for b in plan.results
+    ]
     steps = [
         (
             functions[library],
@@ -168,7 +177,7 @@ def bind(
             values = (*values, *defaults)
         if check:
             check(values)
-        results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs]
+        results = [torch.empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype in outputs]
         bases = [values[at] if by_value else values[at].data_ptr() for at, by_value in sources]
         bases += [result.data_ptr() for result in results]
         if workspace:

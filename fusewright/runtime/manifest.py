@@ -12,7 +12,7 @@ import torch
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import DTYPES
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.interface import Interface, Slot
+from fusewright.ir.interface import Interface, Record, Slot
 from fusewright.ir.program import Access, Axes, Axis, Buffer
 from fusewright.runtime.plan import Choice, Edge, Launch, Plan
 
@@ -27,6 +27,8 @@ def _write_value(value: Any) -> Any:
         return {"float": repr(float(value))}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, Record):
+        return {"class": type(value).__name__, "parts": _write_value(value.parts())}
     if isinstance(value, dict):
         return {"dict": [[_write_value(k), _write_value(v)] for k, v in value.items()]}
     if isinstance(value, tuple | list):
@@ -54,6 +56,8 @@ def _read_value(data: Any) -> Any:
             return float(text)
         case {"dtype": name} if isinstance(getattr(torch, name), torch.dtype):
             return getattr(torch, name)
+        case {"class": name, "parts": parts}:
+            return Record.kinds[name].from_parts(_read_value(parts))
         case {"dict": pairs}:
             return {_read_value(key): _read_value(item) for key, item in pairs}
         case {"record": [name, fields, items]}:
@@ -84,12 +88,14 @@ def _read_parameter(data: Mapping[str, Any]) -> inspect.Parameter:
 def _write_buffer(buffer: Buffer, slot: int | None) -> dict[str, Any]:
     shape = list(map(str, buffer.shape))
     common = {"name": buffer.name, "dtype": buffer.dtype.name, "shape": shape, "role": buffer.role}
-    return {**common, "major": buffer.major, "slot": slot}
+    pitches = None if buffer.pitches is None else list(map(str, buffer.pitches))
+    return {**common, "major": buffer.major, "pitches": pitches, "slot": slot}
 
 
 def _read_buffer(data: Mapping[str, Any]) -> Buffer:
     shape = tuple(map(sizes.parse, data["shape"]))
-    return Buffer(data["name"], DTYPES[data["dtype"]], shape, data["role"], data["major"])
+    pitches = None if data["pitches"] is None else tuple(map(sizes.parse, data["pitches"]))
+    return Buffer(data["name"], DTYPES[data["dtype"]], shape, data["role"], data["major"], pitches)
 
 
 def _write_axes(axes: Axes) -> list[list[str]]:
@@ -108,13 +114,16 @@ def _write_edge(edge: Edge) -> dict[str, Any]:
         "writes": edge.writes,
         "groups": list(map(_write_axes, edge.groups)),
         "copy": edge.copy,
+        "alignment": edge.alignment,
     }
 
 
 def _read_edge(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Edge:
     access = Access(buffers[data["buffer"]], tuple(map(sizes.parse, data["index"])))
     groups = tuple(map(_read_axes, data["groups"]))
-    return Edge(access, _read_axes(data["axes"]), data["writes"], groups, data["copy"])
+    return Edge(
+        access, _read_axes(data["axes"]), data["writes"], groups, data["copy"], data["alignment"]
+    )
 
 
 def _write_launch(launch: Launch) -> dict[str, Any]:
@@ -123,6 +132,7 @@ def _write_launch(launch: Launch) -> dict[str, Any]:
             "library": choice.library,
             "edges": list(map(_write_edge, choice.edges)),
             "max_rows": choice.max_rows,
+            "cols_multiple": choice.cols_multiple,
             "tile_counts": [
                 [name, str(extent), grain] for name, extent, grain in choice.tile_counts
             ],
@@ -131,6 +141,7 @@ def _write_launch(launch: Launch) -> dict[str, Any]:
     ]
     return {
         "rows": str(launch.rows),
+        "cols": str(launch.cols),
         "work": str(launch.work),
         "narrow": list(map(str, launch.narrow)),
         "symbols": list(launch.symbols),
@@ -144,15 +155,16 @@ def _read_launch(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Laun
             choice["library"],
             tuple(_read_edge(edge, buffers) for edge in choice["edges"]),
             choice["max_rows"],
+            choice["cols_multiple"],
             tuple(
                 (name, sizes.parse(extent), grain) for name, extent, grain in choice["tile_counts"]
             ),
         )
         for choice in data["choices"]
     )
-    rows, work = sizes.parse(data["rows"]), sizes.parse(data["work"])
+    rows, cols, work = (sizes.parse(data[key]) for key in ("rows", "cols", "work"))
     return Launch(
-        rows, work, tuple(map(sizes.parse, data["narrow"])), tuple(data["symbols"]), choices
+        rows, cols, work, tuple(map(sizes.parse, data["narrow"])), tuple(data["symbols"]), choices
     )
 
 

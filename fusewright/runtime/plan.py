@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fusewright.ir.interface import Interface
 from fusewright.ir.program import (
+    ALIGNMENT,
     Access,
     Axes,
     Buffer,
@@ -27,7 +28,8 @@ class Edge:
     groups: tuple[Axes, ...] = ()
     """Those of its `Packing`, if it has one."""
     copy: str | None = None
-    """The library that repacks it."""
+    """The library that repacks it. Without one, strides that do not fit rule the choice out."""
+    alignment: int = ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Choice:
     library: str
     edges: tuple[Edge, ...]
     max_rows: int | None
+    cols_multiple: int
     tile_counts: tuple[tuple[str, Size, int], ...]
     """Symbols that this choice defines, each as an extent over a grain, rounded up."""
 
@@ -44,6 +47,7 @@ class Choice:
 @dataclass(frozen=True)
 class Launch:
     rows: Size
+    cols: Size
     work: Size
     """Nothing is launched when this is 0."""
     narrow: tuple[Size, ...]
@@ -71,21 +75,30 @@ def make_plan(
         for node, packing in zip(kernel.edges, variant.packings, strict=True):
             copier = packing.copy if packing else None
             copy = build(copier, copier.variants[0]) if copier else None
-            groups = packing.groups if packing else ()
-            edges.append(
-                Edge(access_of(node), kernel.strided(node), node.op == "store", groups, copy)
-            )
+            packed = (packing.groups, copy, packing.alignment) if packing else ()
+            edges.append(Edge(access_of(node), kernel.strided(node), node.op == "store", *packed))
         counts = tuple(
             (str(a.extent), n, grain) for a, n, grain in kernel.tile_counts(variant.schedule)
         )
-        return Choice(build(kernel, variant), tuple(edges), variant.max_rows, counts)
+        return Choice(
+            build(kernel, variant), tuple(edges), variant.max_rows, variant.cols_multiple, counts
+        )
 
     def launch(kernel: Kernel) -> Launch:
         rows, gemm = extent_of(kernel.rows), kernel.skeleton == "gemm"
         groups = (kernel.batch, kernel.rows, kernel.cols, kernel.depth) if gemm else ()
         work = extent_of((*kernel.batch, *kernel.rows, *kernel.cols)) if gemm else rows
+        if any(map(kernel.for_whole_launch, kernel.stores)) and not gemm:
+            work = 1
         choices = tuple(choice(kernel, variant) for variant in kernel.variants)
-        return Launch(rows, work, tuple(map(extent_of, groups)), tuple(kernel.symbols), choices)
+        return Launch(
+            rows,
+            extent_of(kernel.cols),
+            work,
+            tuple(map(extent_of, groups)),
+            tuple(kernel.symbols),
+            choices,
+        )
 
     slots = {buffer: program.slots[buffer.name] for buffer in program.temporaries}
     return Plan(interface, target, program.results, slots, tuple(map(launch, program.kernels)))

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from fusewright.backends.cute import candidates, emit, toolchain
+from fusewright.backends.cute import toolchain
+from fusewright.backends.cute.gemm_module import GemmModule
+from fusewright.backends.cute.gemm_variants import declines, gemm_variants
+from fusewright.backends.cute.row_module import RowModule
+from fusewright.backends.cute.row_variants import row_variants
+from fusewright.ir.errors import FusewrightError
 from fusewright.ir.program import Kernel, Variant
 from fusewright.ir.target import Target
 
@@ -15,18 +20,24 @@ class CuteBackend:
     source_suffix = ".py"
 
     def serves(self, target: Target) -> bool:
-        return target.name == "sm90"
+        return target.name in ("sm90", "sm100")
 
     def declines(self, kernel: Kernel) -> str | None:
-        return candidates.declines(kernel)
+        return declines(kernel)
 
     def candidates(self, kernel: Kernel, target: Target) -> Sequence[Variant]:
-        if kernel.skeleton == "gemm":
-            return list(candidates.gemm_variants(kernel, target))
-        return list(candidates.row_variants(kernel))
+        if kernel.skeleton == "row":
+            return list(row_variants(kernel, target))
+        if target.name != "sm90":
+            raise FusewrightError(
+                f"There is no GEMM kernel for {target.name}. Use sm90, or keep `@` outside the function."
+            )
+        return list(gemm_variants(kernel, target))
 
     def emit(self, kernel: Kernel, variant: Variant, target: Target) -> str:
-        return emit.module(kernel, variant)
+        return (GemmModule if kernel.skeleton == "gemm" else RowModule)(
+            kernel, variant, target
+        ).text()
 
     def fingerprint(self, target: Target) -> str:
         return toolchain.fingerprint(target)

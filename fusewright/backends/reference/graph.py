@@ -7,9 +7,16 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fusewright.backends.reference.ops import fold, pointwise
+from fusewright.backends.reference.ops import fold, held_as, pointwise, raw
 from fusewright.ir import sizes
 from fusewright.ir.graph import Graph, Node
+from fusewright.torch_types import TO_TORCH
+
+
+def _scatter(table: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    for index, rows in zip(operands[::2], operands[1::2], strict=True):
+        raw(table)[index[index >= 0].long()] = raw(rows)[index >= 0]
+    return table
 
 
 def _evaluate(
@@ -37,6 +44,16 @@ def _evaluate(
             ]
         case "concat":
             return torch.cat(list(operands), node.attrs["axis"])
+        case "strided":
+            return operands[0]
+        case "pad":
+            padded = operands[0].new_zeros(shape)
+            padded[tuple(map(slice, operands[0].shape))] = operands[0]
+            return padded
+        case "gather":
+            return raw(operands[0])[operands[1].long()].view(held_as(node.dtype))
+        case "scatter":
+            return _scatter(torch.zeros(shape, dtype=held_as(node.dtype), device="cpu"), operands)
         case "matmul":
             return operands[0].float() @ operands[1].float()
     return pointwise(node, operands)
@@ -49,26 +66,33 @@ def run_graph(
 ) -> list[torch.Tensor]:
     """Return the results, and apply the writes to `arguments`."""
     nodes = graph.nodes
-    uses = Counter([*graph.roots, *(operand for node in nodes for operand in node.operands)])
+    scattered = [x for _, value in graph.writes if value.op == "scatter" for x in value.operands]
+    uses = Counter([*graph.roots, *scattered, *(x for node in nodes for x in node.operands)])
     values: dict[Node, torch.Tensor] = {}
     for node in nodes:
-        if node.op in ("input", "scalar"):
-            given = arguments[node.attrs["name"]]
-            scalar = isinstance(given, float)
-            values[node] = (
-                torch.tensor(given, dtype=torch.float32, device="cpu") if scalar else given
-            )
-        else:
+        if node.op not in ("input", "scalar"):
             values[node] = _evaluate(node, [values[x] for x in node.operands], symbols)
+        elif isinstance(given := arguments[node.attrs["name"]], torch.Tensor):
+            values[node] = given.detach().view(held_as(node.dtype))
+        else:
+            values[node] = torch.tensor(given, dtype=torch.float32, device="cpu")
         for operand in node.operands:
             uses[operand] -= 1
             if not uses[operand]:
                 del values[operand]
 
-    def detached(node: Node) -> torch.Tensor:
-        return values[node].clone(memory_format=torch.contiguous_format)
+    def copy(node: Node) -> torch.Tensor:
+        value = values[node]
+        if node.op != "strided":
+            return value.clone(memory_format=torch.contiguous_format)
+        strides = [sizes.evaluate(stride, symbols) for stride in node.attrs["strides"]]
+        return value.new_empty_strided(value.shape, strides).copy_(value)
 
-    results = [detached(node) for node in graph.results]
-    for place, value in [(values[place], detached(value)) for place, value in graph.writes]:
-        place.copy_(value)
+    results = [copy(node).view(TO_TORCH[node.dtype]) for node in graph.results]
+    sources = [list(map(copy, v.operands if v.op == "scatter" else [v])) for _, v in graph.writes]
+    for (place, value), source in zip(graph.writes, sources, strict=True):
+        if value.op == "scatter":
+            _scatter(values[place], source)
+        else:
+            values[place].copy_(source[0])
     return results

@@ -9,18 +9,18 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fusewright.backends.reference.ops import fold, pointwise
+from fusewright.backends.reference.ops import fold, held_as, pointwise, raw
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
 from fusewright.ir.graph import Node
 from fusewright.ir.program import (
-    ALIGNMENT,
+    AT,
     PAIR,
     Axes,
     Axis,
@@ -30,6 +30,7 @@ from fusewright.ir.program import (
     Variant,
     access_of,
 )
+from fusewright.ir.sizes import Size
 from fusewright.torch_types import TO_TORCH
 
 _ROWS_AT_ONCE = 61
@@ -42,11 +43,12 @@ class _Memory:
     strides: Mapping[Axis, int]
 
     def check(self, packing: Packing, element_size: int) -> None:
-        assert self.address % ALIGNMENT == 0, "a packed access must start aligned"
+        assert self.address % packing.alignment == 0, "a packed access must start aligned"
         for number, group in enumerate(packing.groups):
             if group and number:
                 pitch = self.strides[group[-1]] * element_size
-                assert pitch > 0 and pitch % ALIGNMENT == 0, "a packed pitch must be aligned"
+                assert pitch % packing.alignment == 0, "a packed pitch must be aligned"
+                assert pitch or packing.copy is None, "the copy engine cannot repeat a row"
             elif group:
                 assert self.strides[group[-1]] == 1, "a packed access must be dense"
 
@@ -77,9 +79,13 @@ class ReferenceKernel:
 
     def tiles(self, symbols: Mapping[str, int]) -> Iterator[_Tile]:
         kernel, schedule = self.kernel, self.variant.schedule
-        loops = dict.fromkeys(node.attrs["over"] for node in kernel.find("reduce"))
+        loops = dict.fromkeys(node.attrs["over"] for node in kernel.body if "over" in node.attrs)
         own = [loop for loop in loops if not set(loop) <= {*kernel.rows, *kernel.cols}]
         groups = [kernel.batch, kernel.rows, kernel.cols, kernel.depth, (PAIR,), *own]
+        if kernel.skeleton == "row":
+            # Its reductions and pairs take single axes of the columns.
+            groups[2:3] = [()]
+            groups += [(axis,) for axis in kernel.cols if axis != PAIR]
         lengths = [math.prod(sizes.evaluate(a.extent, symbols) for a in group) for group in groups]
         if isinstance(schedule, GemmSchedule):
             grains = [1, schedule.reduced_rows, schedule.tile[1] // kernel.parts]
@@ -115,10 +121,22 @@ class _Tile:
                 extent = max(sizes.evaluate(axis.extent, symbols), 1)
                 flat, self.coordinates[axis] = flat // extent, flat % extent
 
-    def offsets(self, memory: _Memory) -> torch.Tensor:
-        return sum(
-            (self.coordinates[a] * stride for a, stride in memory.strides.items()), self.zero
-        )
+    def size(self, size: Size) -> torch.Tensor:
+        names = {axis.name: at for axis, at in self.coordinates.items()}
+        return self.zero + sizes.evaluate(size, {**self.symbols, **names})
+
+    def offsets(
+        self, edge: Node, memory: _Memory, position: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        """In elements, and -1 where the edge is not to be touched."""
+        offsets, inside = self.zero, self.zero == 0
+        for axis, stride in memory.strides.items():
+            offsets = (
+                offsets + (position[0].long() if axis == AT else self.coordinates[axis]) * stride
+            )
+        for limit in (*map(self.size, access_of(edge).limits), *position):
+            inside = inside & (limit >= 0)
+        return torch.where(inside, offsets, -1)
 
     def along(self, x: torch.Tensor, dims: list[int]) -> torch.Tensor:
         return x.expand([length if dim in dims else -1 for dim, length in enumerate(self.lengths)])
@@ -126,18 +144,20 @@ class _Tile:
     def value(
         self, node: Node, operands: list[torch.Tensor], memory: _Memory | None
     ) -> torch.Tensor:
-        dtype, depth, pair = TO_TORCH[node.dtype], 3, 4
+        dtype, depth, pair = held_as(node.dtype), 3, 4
         if memory and access_of(node).buffer.role == "scalar":
-            return (self.zero + 1).to(dtype) * memory.address
+            return torch.full(self.zero.shape, memory.address, dtype=torch.float64).to(dtype)
         if memory:
-            offsets = self.offsets(memory)
-            if not offsets.numel():
-                return torch.empty(offsets.shape, dtype=dtype)
-            return memory.elements(node, offsets)[offsets].view(dtype)
+            offsets = self.offsets(node, memory, operands)
+            # What lies past a limit is junk, and no result may depend on it.
+            values = torch.zeros(offsets.shape, dtype=TO_TORCH[RAW[node.dtype.size]])
+            values.view(torch.uint8).fill_(0x7F)
+            if (inside := offsets >= 0).any():
+                values[inside] = memory.elements(node, offsets)[offsets[inside]]
+            return values.view(dtype)
         match node.op:
             case "index":
-                names = {axis.name: at for axis, at in self.coordinates.items()}
-                return self.zero + sizes.evaluate(node.attrs["value"], {**self.symbols, **names})
+                return self.size(node.attrs["value"])
             case "dot":
                 a, b = (self.along(x.float(), [depth]) for x in operands)
                 return torch.einsum("bmnkp,bmnkp->bmnp", a, b).unsqueeze(depth)
@@ -148,7 +168,8 @@ class _Tile:
             case "pair":
                 return torch.cat(torch.broadcast_tensors(*operands), pair)
             case "unpair":
-                return operands[0].narrow(pair, node.attrs["part"], 1)
+                dim = self.groups.index((node.attrs["axis"],))
+                return self.along(operands[0], [dim]).narrow(dim, node.attrs["part"], 1)
             case "const":
                 return pointwise(node, []).view(self.zero.shape)
         return pointwise(node, operands)
@@ -161,7 +182,9 @@ class _Tile:
                     node, [values[x] for x in node.operands], memory.get(node)
                 )
         for node in self.kernel.stores:
-            offsets = self.offsets(memory[node])
-            if offsets.numel():
-                elements = memory[node].elements(node, offsets)
-                elements[offsets] = values[node.operand].view(elements.dtype).expand(offsets.shape)
+            value, *position = (values[operand] for operand in node.operands)
+            value, offsets = torch.broadcast_tensors(
+                raw(value), self.offsets(node, memory[node], position)
+            )
+            if (inside := offsets >= 0).any():
+                memory[node].elements(node, offsets)[offsets[inside]] = value[inside]

@@ -6,10 +6,21 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusewright.ir.dtypes import DType
+from fusewright.ir.dtypes import RAW, DType
 from fusewright.ir.graph import Node
 from fusewright.ir.ops import identity
 from fusewright.torch_types import TO_TORCH
+
+_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+def held_as(dtype: DType) -> torch.dtype:
+    """PyTorch has few operations on the types that we only move."""
+    return torch.uint8 if dtype.kind == "bits" else TO_TORCH[dtype]
+
+
+def raw(x: torch.Tensor) -> torch.Tensor:
+    return x.view(TO_TORCH[RAW[x.element_size()]])
 
 
 def _or_zero(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -17,8 +28,19 @@ def _or_zero(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return lambda a, b: torch.where(b == 0, 0, divide(a, torch.where(b == 0, 1, b)))
 
 
+def _pack_e2m1(low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    def code(x: torch.Tensor) -> torch.Tensor:
+        # A tie goes to the even code, so it passes only every other midpoint.
+        size = x.abs()
+        passed = [size >= at if number % 2 else size > at for number, at in enumerate(_MIDPOINTS)]
+        return torch.stack(passed).sum(0) + 8 * (x.signbit() & ~x.isnan())
+
+    return (code(low) + 16 * code(high)).to(torch.uint8)
+
+
 _OPS: dict[str, Callable[..., torch.Tensor]] = {
     "exp": torch.exp,
+    "exp2": torch.exp2,
     "log": torch.log,
     "sqrt": torch.sqrt,
     "rsqrt": torch.rsqrt,
@@ -45,6 +67,7 @@ _OPS: dict[str, Callable[..., torch.Tensor]] = {
     "ne": torch.ne,
     "lt": torch.lt,
     "le": torch.le,
+    "pack_e2m1": _pack_e2m1,
     "select": torch.where,
 }
 
@@ -75,6 +98,8 @@ def pointwise(node: Node, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.tensor(node.attrs["value"], dtype=TO_TORCH[node.dtype], device="cpu")
     if node.op == "cast":
         return _cast(operands[0], node.operand.dtype, node.dtype)
+    if node.op == "bitcast":
+        return operands[0].view(held_as(node.dtype))
     return _OPS[node.op](*operands)
 
 

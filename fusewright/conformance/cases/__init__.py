@@ -1,9 +1,18 @@
 """Every case, by name."""
 
-from fusewright.conformance.cases import epilogues, gating, mainloops, reductions, rows
+from fusewright.conformance.cases import (
+    attention,
+    epilogues,
+    formats,
+    gating,
+    mainloops,
+    norms,
+    reductions,
+    rows,
+)
 
 CASES = {
     case.name: case
-    for module in (mainloops, epilogues, gating, reductions, rows)
+    for module in (mainloops, epilogues, gating, reductions, rows, norms, formats, attention)
     for case in module.CASES
 }

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 import fusewright as fw
 from fusewright.conformance.case import Case, Data, Function, M, Value
@@ -69,16 +68,6 @@ def widen(*tensors: Value) -> Any:
     return [x + tensors[0] for x in tensors]
 
 
-def add_norm(x: Value, residual: Value, gain: Value) -> Any:
-    residual.copy_(x + residual)
-    return fw.rms_norm(residual, gain).to(x.dtype)
-
-
-def add_norm_exactly(x: Value, residual: Value, gain: Value) -> Any:
-    residual.copy_((x + residual).to(BF16))
-    return functional.rms_norm(residual, gain.shape, gain, eps=1e-6)
-
-
 def swap_and_shift(a: Value, b: Value) -> None:
     old = a + 0
     a.copy_(b)
@@ -91,17 +80,27 @@ def rearranged(lib: Any) -> Function:
     ).flatten()[1:]
 
 
-def norm(width: int) -> Case:
-    def expect(x: Value, gain: Value, bias: Value) -> Any:
-        return functional.layer_norm(x, [width], gain, bias)
+def embed(table: Value, rows: Value, scale: Value) -> Any:
+    return table[rows] * scale[rows][..., None], table[rows[:, 0], 3:9]
 
-    return Case(
-        f"layer-norm-{width}",
-        lambda x, g, b: fw.layer_norm(x, g, b),
-        expect,
-        [Data((M, width)), Data((width,)), Data((width,))],
-        sizes=(33, 1, 0),
-    )
+
+def row_numbers(shape: list[int], generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(-50, 50, shape, generator=generator)
+
+
+def gated(x: Value) -> Any:
+    gate, up = x.chunk(2, dim=-1)
+    return gate * up, x[:, 0::2] * x[:, 1::2]
+
+
+def turned(lib: Any) -> Function:
+    return lambda x, cos: lib.stack([x[..., 1::2] * cos, -x[..., 0::2]], -1).flatten(-2)
+
+
+def block_sums(x: Value) -> Any:
+    """Blocks inside a thread, across lanes, and of a size that is no power of two."""
+    peaks = x.unflatten(-1, (-1, 96)).amax(-1)
+    return x.unflatten(-1, (-1, 4)).sum(-1), peaks, peaks.sum(-1)
 
 
 def whole_and_columns(x: Value) -> Any:
@@ -151,13 +150,23 @@ CASES = [
         [Data((M, 37), dtype, 20) for dtype in NARROW],
         [I32] * 3 + [F32] * 3,
     ),
-    *map(norm, (3, 40, 200, 5001)),
     Case(
-        "add-and-norm-in-place",
-        add_norm,
-        add_norm_exactly,
-        [Data((M, 520)), Data((M, 520)), Data((520,))],
-        [BF16],
+        "gather",
+        embed,
+        embed,
+        [Data((50, 264)), Data((M, 3), I32, fill=row_numbers), Data((50,), F32)],
+        [F32, BF16],
+        kernels=2,
+    ),
+    Case("gated-rows", gated, gated, [Data((M, 1040))], [F32, F32]),
+    Case("interleaved-store", turned(fw), turned(torch), [Data((M, 4, 64)), Data((M, 1, 32), F32)]),
+    Case("block-reductions", block_sums, block_sums, [Data((M, 960))], [F32] * 3, kernels=2),
+    Case(
+        "sum-of-everything",
+        lambda x: x.abs().sum(),
+        lambda x: x.abs().sum(),
+        [Data((M, 200))],
+        sizes=(3000, 1, 0),
     ),
     Case(
         "writes-that-cross",

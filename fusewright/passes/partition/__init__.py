@@ -6,6 +6,8 @@ reason, and the attempt repeats with that value in memory.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import networkx as nx
 
 from fusewright.ir import sizes
@@ -31,7 +33,9 @@ class _Partitioner:
         self.context = context
         self.arguments = {node: argument_buffer(node) for node in graph.inputs}
         self.results = [
-            Buffer(f"out.{number}", node.dtype, node.shape, "result")
+            Buffer(
+                f"out.{number}", node.dtype, node.shape, "result", pitches=node.attrs.get("strides")
+            )
             for number, node in enumerate(graph.results)
         ]
         self.writes = list(graph.writes)
@@ -106,10 +110,13 @@ class _Partitioner:
         for number, (place, value) in enumerate(self.writes):
             if self.arguments[_input_under(place)] == buffer:
                 assert value not in self.deferred
-                aside = Node("reshape", (value,), value.dtype, value.shape, origin=value.origin)
-                self.writes[number] = place, aside
-                self.deferred.add(aside)
-                self.cuts[aside] = f"it replaces elements of {buffer.name} that are still needed"
+                needed = value.operands if value.op == "scatter" else (value,)
+                aside = tuple(Node("reshape", (x,), x.dtype, x.shape, {}, x.origin) for x in needed)
+                late = replace(value, operands=aside) if value.op == "scatter" else aside[0]
+                self.writes[number] = place, late
+                self.deferred.add(late)
+                reason = f"it replaces elements of {buffer.name} that are still needed"
+                self.cuts.update(dict.fromkeys(aside, reason))
 
     def run(self) -> Program:
         while True:

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from fusewright.ir.graph import Node, reachable
 from fusewright.ir.ops import VIEWS
 
+ROW_ONLY = frozenset({"pad", "gather", "scatter"})
+"""Ops that no epilogue runs."""
+
 
 class Cut(Exception):
     """Fusing cannot go through `nodes`: partition again with them in memory."""
@@ -55,6 +58,11 @@ def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
         for base in map(homes.base, node.operands if node.op == "matmul" else ()):
             if base.op != "input":
                 homes.cuts.setdefault(base, "a GEMM reads its operands from memory")
+        if node.op == "gather" and (base := homes.base(node.operands[0])).op != "input":
+            homes.cuts.setdefault(base, "a gather reads its table from memory")
+        for operand in node.operands:
+            if operand.op == "scatter":
+                homes.cuts.setdefault(operand, "scattered rows are in order only in memory")
 
     siblings: dict[Hashable, int] = {}
     waits: dict[Node, int] = {}
@@ -70,7 +78,7 @@ def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
         cut = (homes.gemm.get(x, -1) for x in node.operands if x in homes.cuts)
         wait = max([-1, *cut, *(waits[x] for x in node.operands)])
         latest = max(fed.values(), default=-1)
-        if latest > wait:
+        if latest > wait and node.op not in ROW_ONLY:
             homes.gemm[node] = latest
             if node.op == "reduce":
                 homes.cuts.setdefault(node, "a reduction across tiles is complete only at the end")

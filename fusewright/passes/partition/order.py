@@ -47,7 +47,8 @@ def _safe_in_place(kernel: Kernel, buffer: Buffer) -> bool:
     return all(
         disjoint(read.index, kernel.axes, written.index, kernel.axes)
         or (
-            read == written
+            read.index == written.index
+            and not node.operands
             and node not in kernel.operands
             and extent_of(read.among(every)) == extent_of(every)
         )

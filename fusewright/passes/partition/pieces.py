@@ -2,31 +2,34 @@
 
 Indices stay affine. Where a reshape would need a division, the axis is factored; where a
 concatenation would need a branch, the axis is split and each range becomes a piece of its own.
+An axis that does not factor evenly, as with a short last block, is rounded up and overshoots.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import I64
+from fusewright.ir.dtypes import BOOL, I64
 from fusewright.ir.graph import Node, merges_axes, postorder, rebuild, reshape_groups
-from fusewright.ir.ops import POINTWISE
+from fusewright.ir.ops import POINTWISE, identity
 from fusewright.ir.program import (
+    AT,
     Access,
     Axes,
     Axis,
     Buffer,
     access_of,
+    extent_of,
     load,
     reduction,
     reindex,
     store,
 )
 from fusewright.ir.sizes import Shape, Size
-from fusewright.passes.partition.homes import Cut
+from fusewright.passes.partition.homes import ROW_ONLY, Cut
 from fusewright.passes.partition.ranges import Renaming, bounds, position, steps
 
 Element: TypeAlias = tuple[Node, Shape]
@@ -59,6 +62,18 @@ class Piece:
     products: tuple[Element, ...]
     """Each matmul element that the code uses."""
     depth: Axes
+    overshoots: bool
+    """Whether some of its loads may fall outside their buffers."""
+
+
+def within(limits: Iterable[Size], value: Node, otherwise: float) -> Node:
+    """`value` where no limit is negative."""
+    zero = Node("const", (), I64, attrs={"value": 0})
+    fill = Node("const", (), value.dtype, attrs={"value": otherwise})
+    for limit in limits:
+        inside = Node("le", (zero, Node("index", (), I64, attrs={"value": limit})), BOOL)
+        value = Node("select", (inside, value, fill), value.dtype)
+    return value
 
 
 def renamed(value: Node, renaming: Renaming) -> Node:
@@ -100,10 +115,13 @@ def _access(buffer: Buffer, shape: Shape, index: Shape) -> Access:
 
 
 class _Reader:
-    """One attempt to turn a root into one piece."""
+    """One attempt to turn a root, or one pair of a scatter's operands, into one piece."""
 
-    def __init__(self, root: Root, refinements: _Refinements) -> None:
+    def __init__(self, root: Root, refinements: _Refinements, pair: int) -> None:
         self.root = root
+        self.pair = pair
+        self.limits: dict[Size, None] = {}
+        self.overshoots = False
         self.refinements = refinements
         self.known: dict[Axis, None] = {}
         self.free: Axes = ()
@@ -121,11 +139,23 @@ class _Reader:
             return axis.symbol, (axis,)
         start, digits = self.refinements[axis.name]
         index, axes = self.open_all(digits)
-        return start + sizes.ravel(index, [digit.extent for digit in digits]), axes
+        at = start + sizes.ravel(index, [digit.extent for digit in digits])
+        if len(digits) > 1 and extent_of(digits) != axis.extent:
+            self.limits[axis.extent - 1 - at], self.overshoots = None, True
+        return at, axes
+
+    def limits_on(self, axes: Axes) -> tuple[Size, ...]:
+        names = {axis.name for axis in axes}
+        return tuple(limit for limit in self.limits if sizes.symbols(limit) & names)
 
     def open_all(self, axes: Axes) -> tuple[Shape, Axes]:
         opened = [self.open(axis) for axis in axes]
         return tuple(i for i, _ in opened), tuple(axis for _, made in opened for axis in made)
+
+    def open_at(self, table: Node) -> Size:
+        self.known = {axis: None for axis in self.known if axis.name != AT.name}
+        self.known[Axis(AT.name, table.shape[0])] = None
+        return AT.symbol
 
     def divmod(self, view: Node, index: Size, size: Size) -> tuple[Size, Size]:
         known = tuple(self.known)
@@ -138,7 +168,12 @@ class _Reader:
             if (quotient := sizes.divide(step, size)) is not None:
                 high = high + axis.symbol * quotient
             elif (inner := sizes.divide(size, step)) is not None and inner != axis.extent:
-                if (outer := sizes.divide(axis.extent, inner)) is not None:
+                outer = sizes.divide(axis.extent, inner)
+                may_overshoot = self.root.gemm is None and sizes.divide(start, size) is not None
+                if outer is None and may_overshoot and isinstance(inner, int):
+                    short = sizes.at_most(axis.extent, inner)
+                    outer = None if short else sizes.blocks(axis.extent, inner)
+                if outer is not None and axis.name != AT.name:
                     digits = Axis(axis.name + "h", outer), Axis(axis.name + "l", inner)
                     raise _Refine(axis, (0, digits))
         low = index - high * size
@@ -162,7 +197,8 @@ class _Reader:
         ends = [sizes.total(lengths[: i + 1]) for i in range(len(lengths))]
         first, last = bounds(index[axis], tuple(self.known))
         for part, length, end in zip(node.operands, lengths, ends, strict=True):
-            if sizes.at_most(end - length, first) and sizes.at_most(last + 1, end):
+            inside = sizes.at_most(last + 1, end) or end == node.shape[axis]
+            if sizes.at_most(end - length, first) and inside:
                 return part, (*index[:axis], index[axis] - (end - length), *index[axis + 1 :])
         mover, step = next(iter(steps(index[axis], self.known).items()), (None, 0))
         if mover is not None and mover in self.free:
@@ -183,6 +219,13 @@ class _Reader:
         if node.op == "concat":
             return [self.through_concat(node, index)]
         x = node.operands[0]
+        if node.op in ROW_ONLY and self.root.gemm is not None:
+            raise Cut(f"an epilogue cannot {node.op}", node)
+        if node.op in ("pad", "strided"):
+            return [(x, index)]
+        if node.op == "gather":
+            rank = len(node.operands[1].shape)
+            return [(x, (self.open_at(x), *index[rank:])), (node.operands[1], index[:rank])]
         if node.op == "matmul":
             k, self.depth = self.open(Axis("d", x.shape[-1]))
             spans = (*index[:-1], k), (*index[:-2], k, index[-1])
@@ -214,7 +257,18 @@ class _Reader:
         if node.op == "matmul":
             return Node("dot", tuple(operands), node.dtype, origin=node.origin)
         if node.op == "reduce" and self.loops[node, index]:
-            return reduction(node.attrs["kind"], self.loops[node, index], operands[0])
+            kind, over = node.attrs["kind"], self.loops[node, index]
+            term = within(self.limits_on(over), operands[0], identity(kind, node.dtype))
+            return reduction(kind, over, term)
+        if node.op == "gather":
+            return load(access_of(operands[0]), operands[1])
+        if node.op == "pad":
+            ends = zip(index, node.operand.shape, node.shape, strict=True)
+            limits = [size - 1 - i for i, size, padded in ends if size != padded]
+            self.overshoots = True
+            return within(
+                limits, operands[0], False if node.dtype == BOOL else identity("sum", node.dtype)
+            )
         if node.op in POINTWISE or node.op == "const":
             return replace(node, operands=tuple(operands), shape=())
         return operands[0]
@@ -234,26 +288,40 @@ class _Reader:
         if flat and merges_axes(value) and value not in self.root.memory:
             # Reading through joined axes can fail. Writing through them to a flat buffer cannot.
             value = value.operand
+        positions: list[Node] = []
+        if value.op == "scatter" and value not in self.root.memory:
+            *positions, value = value.operands[2 * self.pair : 2 * self.pair + 2]
         index, self.free = self.open_all(tuple(Axis(f"i{a}", n) for a, n in enumerate(value.shape)))
         if any(axis.extent == 0 for axis in self.free):
             return None
+        target, shape, at = index, value.shape, []
+        for rows in positions:
+            rank, shape = len(rows.shape), self.root.value.shape
+            at.append(self.read(rows, index[:rank]))
+            target = (self.open_at(self.root.value), *index[rank:])
         if isinstance(place, Buffer):
-            access = _access(place, value.shape, index)
+            access = _access(place, shape, target)
         else:
-            access = access_of(self.read(place, index))
-        code = store(access, self.read(value, index))
+            access = access_of(self.read(place, target))
+        code = store(
+            replace(access, limits=self.limits_on(self.free)), self.read(value, index), *at
+        )
         computed = (e for e in self.needs if e[0].op == "matmul" and e[0] not in self.root.memory)
-        return Piece(self.root, code, self.free, self.loops, tuple(computed), self.depth)
+        return Piece(
+            self.root, code, self.free, self.loops, tuple(computed), self.depth, self.overshoots
+        )
 
 
 def pieces_of(root: Root) -> list[Piece]:
     pieces: list[Piece] = []
-    pending: list[_Refinements] = [{}]
+    scatters = root.value.op == "scatter" and root.value not in root.memory
+    pairs = range(len(root.value.operands) // 2 if scatters else 1)
+    pending: list[tuple[int, _Refinements]] = [(pair, {}) for pair in reversed(pairs)]
     while pending:
-        refinements = pending.pop()
+        pair, refinements = pending.pop()
         try:
-            if piece := _Reader(root, refinements).piece():
+            if piece := _Reader(root, refinements, pair).piece():
                 pieces.append(piece)
         except _Refine as refine:
-            pending += [{**refinements, **reading} for reading in reversed(refine.readings)]
+            pending += [(pair, {**refinements, **new}) for new in reversed(refine.readings)]
     return pieces

@@ -54,20 +54,33 @@ def disjoint(a: Shape, a_axes: Axes, b: Shape, b_axes: Axes) -> bool:
     return False
 
 
+def unify_spans(
+    spans: Sequence[tuple[Size, Axes]], letter: str
+) -> tuple[Axes, list[Renaming]] | None:
+    """The coarsest axes of which each span is a run. A span is the count of what lies outside it,
+    and its own axes.
+    """
+
+    def marks_of(outside: Size, axes: Axes) -> list[Size]:
+        return [outside * extent_of(axes[:end]) for end in range(len(axes) + 1)]
+
+    marks = {1, *(mark for span in spans for mark in marks_of(*span))}
+    rising = sorted(marks, key=lambda mark: (mark != 1, sizes.estimate(mark, 1 << 32)))
+    axes = []
+    for number, (outer, inner) in enumerate(itertools.pairwise(rising)):
+        if (extent := sizes.divide(inner, outer)) is None:
+            return None
+        axes.append(Axis(letter if len(marks) == 2 else f"{letter}{number}", extent))
+
+    def rename(outside: Size, own: Axes) -> Renaming:
+        cuts = [rising.index(mark) for mark in marks_of(outside, own)]
+        return {old.name: tuple(axes[cuts[i] : cuts[i + 1]]) for i, old in enumerate(own)}
+
+    return tuple(axes), [rename(*span) for span in spans]
+
+
 def unify(groups: Sequence[Axes], letter: str) -> tuple[Axes, list[Renaming]] | None:
     """The coarsest axes that count out each of `groups`, which all cover one range."""
     if len({extent_of(group) for group in groups}) > 1:
         return None
-    marks = {extent_of(group[start:]) for group in groups for start in range(len(group))}
-    falling = [*sorted(marks, key=lambda mark: -sizes.estimate(mark, 1 << 32)), 1]
-    axes = []
-    for number, (outer, inner) in enumerate(itertools.pairwise(falling)):
-        if (extent := sizes.divide(outer, inner)) is None:
-            return None
-        axes.append(Axis(letter if len(marks) == 1 else f"{letter}{number}", extent))
-
-    def rename(group: Axes) -> Renaming:
-        cuts = [falling.index(extent_of(group[start:])) for start in range(len(group) + 1)]
-        return {old.name: tuple(axes[cuts[i] : cuts[i + 1]]) for i, old in enumerate(group)}
-
-    return tuple(axes), [rename(group) for group in groups]
+    return unify_spans([(1, group) for group in groups], letter)

@@ -1,90 +1,141 @@
-"""Gather pieces that use no matmul into row kernels."""
+"""Gather pieces that use no matmul into row kernels: what is a row, and who shares a kernel."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from fusewright.ir import sizes
-from fusewright.ir.graph import rebuild
-from fusewright.ir.program import Axes, Axis, Kernel, extent_of
+from fusewright.ir.chunks import chunk_sizes
+from fusewright.ir.graph import Node, reachable
+from fusewright.ir.program import Axes, Axis, Buffer, Kernel, access_of, extent_of
+from fusewright.passes.partition.columns import Member, row_kernel
 from fusewright.passes.partition.homes import Cut
-from fusewright.passes.partition.pieces import Piece, renamed
-from fusewright.passes.partition.ranges import unify
+from fusewright.passes.partition.pieces import Element, Piece, renamed
+
+_LONGEST_BLOCK = 512
+_LONGEST_LONE_ROW = 1 << 16
 
 
-@dataclass(frozen=True)
-class _Member:
-    piece: Piece
-    split: int
-    """How many of its axes are rows."""
+def _small(axes: Axes, most: int) -> bool:
+    return sizes.at_most(extent_of(axes), most)
 
 
-def _splits(piece: Piece) -> list[int]:
-    """Where the piece's axes can divide into rows and columns, the best first."""
-    count = len(piece.axes)
-    if not piece.loops:
-        return list(dict.fromkeys([max(count - 1, 0), *range(count, 0, -1)]))
-    names = [axis.name for axis in piece.axes]
-    every = {*names, *(axis.name for loop in piece.loops.values() for axis in loop)}
-    uses = {(node, index): sizes.symbols(*index) & every for node, index in piece.loops}
-    # A whole-tensor reduction would leave one block to do all the work that follows it.
-    leading = [len(u) for u in uses.values() if u == set(names[: len(u)]) and (u or count <= 1)]
-    split = max(leading, default=None)
-    strays = [node for (node, _), u in uses.items() if split is None or u != set(names[:split])]
-    if strays or split is None:
-        raise Cut("its user's rows are not the rows that it reduces", *strays)
-    return [split]
+def _free_axes(piece: Piece) -> dict[Element, frozenset[Axis]]:
+    """For each reduction, the piece's axes that choose among its results."""
+    inside = {axis.name for loop in piece.loops.values() for axis in loop}
+    uses = {element: sizes.symbols(*element[1]) for element, loop in piece.loops.items() if loop}
+    if nested := [node for (node, _), names in uses.items() if names & inside]:
+        raise Cut("another reduction runs over its results", nested[0])
+    return {e: frozenset(a for a in piece.axes if a.name in names) for e, names in uses.items()}
 
 
-def _kernel(members: Sequence[_Member]) -> Kernel | None:
-    rows = unify([member.piece.axes[: member.split] for member in members], "m")
-    if rows is None:
-        return None
-    renamings = [dict(renaming) for renaming in rows[1]]
-    spans = [(i, m.piece.axes[m.split :]) for i, m in enumerate(members) if m.piece.axes[m.split :]]
-    loops = [(i, loop) for i, m in enumerate(members) for loop in m.piece.loops.values() if loop]
+def _placings(piece: Piece) -> list[Member]:
+    """The ways to divide a piece's axes into rows and columns, the best first."""
+    axes, free = piece.axes, _free_axes(piece)
+    lone = len(axes) <= 1 or _small(axes, _LONGEST_LONE_ROW)
+    # Every block repeats a reduction of everything, so that must be short: a vector at most.
+    for (node, index), used in free.items():
+        short = node.operand.op == "reduce" or len(piece.loops[node, index]) == 1
+        if not (used or lone or short):
+            raise Cut("it reduces a whole tensor, which each block would have to repeat", node)
 
-    # A reduction that walks the same range as the columns shares their values.
-    apart: dict[tuple[int, Axes], None] = {}
-    for loop in loops:
-        if unify([axes for _, axes in (*spans, loop)], "n"):
-            spans.append(loop)
-        else:
-            apart[loop] = None
-    cols = unify([axes for _, axes in spans], "n")
-    if cols is None:
-        return None
-    for (owner, _), renaming in zip(spans, cols[1], strict=True):
-        renamings[owner].update(renaming)
-    for number, (owner, axes) in enumerate(apart):
-        renamings[owner].update(
-            {axis.name: (Axis(f"r{number}_{i}", axis.extent),) for i, axis in enumerate(axes)}
-        )
-    stores = [renamed(m.piece.store, r) for m, r in zip(members, renamings, strict=True)]
-    return Kernel("row", rebuild(stores), rows[0], cols[0])
+    chain = sorted(dict.fromkeys(used for used in free.values() if used or lone), key=len)
+    strays = [small for small, large in itertools.pairwise(chain) if not small < large]
+    strays += [used for used in chain if axes and axes[-1] in used and len(used) < len(axes)]
+    if strays:
+        nodes = [node for (node, _), used in free.items() if used in strays]
+        raise Cut("its user's rows are not the rows that it reduces", *nodes)
+    axes = tuple(sorted(axes, key=lambda axis: sum(axis not in used for used in chain)))
+
+    if not chain:
+        symbolic = [i + 1 for i, axis in enumerate(axes[:-1]) if sizes.symbols(axis.extent)]
+        splits = [max(symbolic, default=int(len(axes) > 1)), *range(len(axes), 0, -1)]
+    else:
+        splits = [len(chain[0])]
+        # Short reductions along the last axis are blocks of a longer row, if there is one.
+        if splits[0] > 1 and all(
+            _small(piece.loops[node, index], _LONGEST_BLOCK)
+            and node.attrs["axes"] == (len(node.operand.shape) - 1,)
+            for (node, index), used in free.items()
+            if used
+        ):
+            static = isinstance(axes[splits[0] - 1].extent, int)
+            splits.insert(0 if static else 1, splits[0] - 1)
+    return [Member(piece, axes[:split], axes[split:], free) for split in dict.fromkeys(splits)]
+
+
+def _buffers(pieces: Sequence[Piece]) -> set[Buffer]:
+    body = reachable(piece.store for piece in pieces)
+    return {access_of(node).buffer for node in body if node.op == "load"}
+
+
+def _vector_width(kernel: Kernel) -> int:
+    return max(math.gcd(chunk, 8) for chunk in chunk_sizes(kernel))
+
+
+def _is_fill(piece: Piece) -> bool:
+    """A scatter of constants, such as the padding of a layout. Any spare threads can do it."""
+    return len(piece.store.operands) > 1 and not _buffers([piece])
+
+
+def _as_fill(piece: Piece, number: int) -> Node:
+    over = tuple(Axis(f"f{number}_{i}", axis.extent) for i, axis in enumerate(piece.axes))
+    code = renamed(
+        piece.store, {old.name: (new,) for old, new in zip(piece.axes, over, strict=True)}
+    )
+    return replace(code, attrs={**code.attrs, "over": over})
 
 
 def row_kernels(pieces: Sequence[Piece]) -> list[Kernel]:
     """As few kernels as will hold `pieces`, none of which may need another."""
-    kernels: list[tuple[list[_Member], Kernel]] = []
+    kernels: list[tuple[list[Member], Kernel]] = []
 
-    def join(piece: Piece, split: int) -> bool:
+    def join(member: Member) -> bool:
         for number, (members, kernel) in enumerate(kernels):
-            lone_scalar = not piece.axes and not piece.loops and kernel.cols
-            if extent_of(kernel.rows) == extent_of(piece.axes[:split]) and not lone_scalar:
-                grown = [*members, _Member(piece, split)]
-                if merged := _kernel(grown):
-                    kernels[number] = grown, merged
-                    return True
+            if member.piece.axes:
+                suits = extent_of(kernel.rows) == extent_of(member.rows)
+            else:
+                # A single value goes where what it reads is read anyway, or with other such values.
+                read = _buffers([other.piece for other in members])
+                suits = _buffers([member.piece]) <= read or not any(m.piece.axes for m in members)
+                done = {element for other in members for element in other.free}
+                suits = suits and (not kernel.rows or member.free.keys() <= done)
+            merged = row_kernel([*members, member]) if suits else None
+            if merged and _vector_width(merged) >= _vector_width(kernel):
+                kernels[number] = [*members, member], merged
+                return True
         return False
 
+    def add(piece: Piece) -> None:
+        placings = _placings(piece)
+        if any(join(member) for member in placings):
+            return
+        for member in placings:
+            if kernel := row_kernel([member]):
+                return kernels.append(([member], kernel))
+        blocks = [
+            node
+            for (node, _), used in placings[0].free.items()
+            if len(used) > len(placings[0].rows)
+        ]
+        raise Cut("its blocks do not line up with the lanes of a warp", *blocks)
+
     # Reductions fix what a row is, so they go first and the rest adapts.
-    for piece in sorted(pieces, key=lambda piece: (not piece.loops, -len(piece.axes))):
-        splits = _splits(piece)
-        if not any(join(piece, split) for split in splits):
-            alone = [_Member(piece, splits[0])]
-            kernel = _kernel(alone)
-            assert kernel is not None
-            kernels.append((alone, kernel))
-    return [kernel for _, kernel in kernels]
+    fills = [piece for piece in pieces if _is_fill(piece)]
+    for piece in sorted(pieces, key=lambda p: (not p.axes, not p.loops, -len(p.axes))):
+        if piece not in fills:
+            add(piece)
+    done = [kernel for _, kernel in kernels]
+    for number, piece in enumerate(fills):
+        fill, buffer = _as_fill(piece, number), access_of(piece.store).buffer
+        writers = [
+            i for i, k in enumerate(done) if any(access_of(e).buffer == buffer for e in k.stores)
+        ]
+        if writers:
+            done[writers[0]] = replace(done[writers[0]], stores=(*done[writers[0]].stores, fill))
+        else:
+            done += filter(None, [row_kernel(_placings(piece)[:1])])
+    return done

@@ -8,11 +8,11 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64
 
 from fusewright.backends.cute.device.control import Value, ptx, select
-from fusewright.ir.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, I32, I64, U8, DType
+from fusewright.ir.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, I64, U8, DType
 
 
 def register(dtype: DType) -> Any:
-    return {BOOL: Boolean, I32: Int32, I64: Int64, F32: Float32}[dtype.wide]
+    return {BOOL: Boolean, I64: Int64, F32: Float32}.get(dtype.wide, Int32)
 
 
 def word_type(dtype: DType) -> Any:
@@ -43,9 +43,14 @@ def decode(word: Value, dtype: DType, position: int = 0) -> Value:
         return _from_half(
             ptx("{ .reg .b16 t; cvt.u16.u32 t, %1; cvt.rn.f16x2.e4m3x2 %0, t; }", Int32, low)
         )
-    if dtype in (BOOL, U8):
+    if dtype in (BOOL, U8) or dtype.kind == "bits":
         return (low & 0xFF) != 0 if dtype == BOOL else low & 0xFF
     return (low << 32 - width) >> 32 - width
+
+
+def _join(low: Value, high: Value, size: int) -> Value:
+    """The lowest `size` bytes of each, side by side. Any bytes above those are junk."""
+    return ptx(f"prmt.b32 %0, %1, %2, {'0x40' if size == 1 else '0x5410'};", Int32, low, high)
 
 
 def _encode_two(low: Value, high: Value, dtype: DType) -> Value:
@@ -58,8 +63,7 @@ def _encode_two(low: Value, high: Value, dtype: DType) -> Value:
         return ptx("prmt.b32 %0, %1, 0, 0x4431;", Int32, _encode_two(low, high, F16))
     if dtype == BOOL:
         return select(low, 1, 0) | select(high, 0x100, 0)
-    mask = (1 << 8 * dtype.size) - 1
-    return (low & mask) | (high & mask) << 8 * dtype.size
+    return _join(low, high, dtype.size)
 
 
 def encode(values: Sequence[Value], dtype: DType) -> list[Value]:
@@ -71,5 +75,5 @@ def encode(values: Sequence[Value], dtype: DType) -> list[Value]:
     if dtype.size == 2:
         return twos
     return [
-        twos[i] | twos[i + 1] << 16 if twos[i + 1 :] else twos[i] for i in range(0, len(twos), 2)
+        _join(twos[i], twos[i + 1], 2) if twos[i + 1 :] else twos[i] for i in range(0, len(twos), 2)
     ]

@@ -30,10 +30,11 @@ def when(condition: Value) -> Iterator[None]:
 def loop(start: Value, stop: Value, step: Value = 1, *, unroll: int = 1) -> Iterator[Value]:
     """The body of a `for` over this is recorded once. State that it changes is a `Variable`."""
     kind = Int64 if any(isinstance(bound, Int64) for bound in (start, stop, step)) else Int32
-    times = cutlass.LoopUnroll(count=unroll) if unroll > 1 else cutlass.LoopUnroll(disable=True)
-    for index in cutlass.for_generate(kind(start), kind(stop), kind(step), unroll=times):
-        yield kind(index)
-        cutlass.yield_out()
+    repeat = scf.ForOp(*(kind(bound).ir_value() for bound in (start, stop, step)))
+    repeat.attributes["loop_annotation"] = cutlass.LoopUnroll(count=unroll)
+    with ir.InsertionPoint(repeat.body):
+        yield kind(repeat.induction_variable)
+        scf.YieldOp([])
 
 
 class Variable:
@@ -56,7 +57,12 @@ def select(condition: Value, a: Value, b: Value) -> Value:
 
 
 def least(a: Value, b: Value) -> Value:
-    return select(a < b, a, b)
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, a, b)
+
+
+def both(a: Value, b: Value) -> Value:
+    """Plain True, for a condition known to hold, leaves no trace in the code."""
+    return b if a is True else a if b is True else a & b
 
 
 def at_least_one(count: Value) -> Value:
@@ -81,6 +87,10 @@ def ptx(
 ) -> Value:
     """Inline PTX. In `code`, `%0`, `%1`, ... are the results and then the operands."""
     types = list(results) if isinstance(results, tuple) else [results]
+    if only_if is not None and only_if is not True:
+        # As a predicate operand, a condition that folds to a constant would not assemble.
+        code = f"{{ .reg .pred go; setp.ne.s32 go, %{len(types) + len(operands)}, 0; @go {code} }}"
+        operands = (*operands, select(only_if, 1, 0))
     names = [f"{{$w{i}}}" for i in range(len(types))] + [f"{{$r{i}}}" for i in range(len(operands))]
     for number, name in reversed(list(enumerate(names))):
         code = code.replace(f"%{number}", name)
@@ -88,6 +98,5 @@ def ptx(
         code,
         write_only_types=types,
         read_only_args=list(operands),
-        predicate=None if only_if is None else cutlass.Boolean(only_if),
         has_side_effects=not pure or not types,
     )

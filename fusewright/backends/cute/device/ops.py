@@ -15,7 +15,11 @@ from fusewright.ir.ops import identity as _identity
 
 
 def exp(x: Value) -> Value:
-    return ptx("ex2.approx.ftz.f32 %0, %1;", Float32, x * math.log2(math.e))
+    return exp2(x * math.log2(math.e))
+
+
+def exp2(x: Value) -> Value:
+    return ptx("ex2.approx.ftz.f32 %0, %1;", Float32, x)
 
 
 def rcp(x: Value) -> Value:
@@ -39,7 +43,11 @@ def log(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    return Float32(cute.math.tanh(x))
+    """`tanh.approx` is too coarse once a soft cap multiplies it. Near 0 the first form cancels."""
+    far = 1.0 - 2.0 * rcp(1.0 + exp2(x * (2 * math.log2(math.e))))
+    square = x * x
+    near = x + x * square * (-1 / 3 + square * (2 / 15 - 17 / 315 * square))
+    return select(square < 1 / 16, near, far)
 
 
 def erf(x: Value) -> Value:
@@ -108,6 +116,41 @@ def cast(x: Value, dtype: DType) -> Value:
     if dtype.limits:
         x = minimum(maximum(x, type(x)(dtype.limits[0])), type(x)(dtype.limits[1]))
     return register(dtype)(x)
+
+
+def bitcast(x: Value, source: DType, target: DType) -> Value:
+    return decode(encode([x], source)[0], target)
+
+
+_E2M1_CODE = """{
+    .reg .f32 size, step, code;
+    abs.f32 size, %1;
+    mul.rn.sat.f32 step, size, 0f3F000000;
+    mul.rn.f32 code, step, 0f00000004;
+    fma.rn.sat.f32 step, size, 0f3F000000, 0fBF800000;
+    fma.rn.f32 code, step, 0f00000002, code;
+    fma.rn.sat.f32 step, size, 0f3F000000, 0fC0000000;
+    fma.rn.f32 code, step, 0f00000001, code;
+    mov.b32 %0, code;
+}"""
+"""The code rises by 4 from 0 to 2, by 2 more up to 4, and by 1 more up to 6.
+
+Each stretch is exact, and is scaled by the smallest subnormal, whose multiples have their count
+as their bits. So the one inexact step rounds the code to the nearest integer, with ties to even.
+"""
+
+
+def pack_e2m1(low: Value, high: Value) -> Value:
+    byte = Int32(0)
+    for x in (high, low):
+        signed = ptx("shf.l.wrap.b32 %0, %1, %2, 1;", Int32, x.bitcast(Int32), byte)
+        byte = signed * 8 + ptx(_E2M1_CODE, Int32, x)
+    return byte
+
+
+def pack_e2m1_in_hardware(low: Value, high: Value) -> Value:
+    code = "{ .reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, %2, %1; cvt.u32.u8 %0, t; }"
+    return ptx(code, Int32, low, high)
 
 
 def identity(kind: str, dtype: DType) -> Value:

@@ -1,8 +1,13 @@
-"""The row skeleton: a few threads to a row, and one pass over it for each reduction."""
+"""The row skeleton: threads take a row in chunks, and make one pass over it for each reduction.
+
+Between passes the row stays in registers or in shared memory, or else is streamed again. Its
+threads are part of a warp, several warps, or the blocks of a cluster.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,130 +16,222 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from fusewright.backends.cute.device import ops
+from fusewright.backends.cute.device.columns import Chunk, Column, Function, Stream, Writer
 from fusewright.backends.cute.device.control import (
-    WARP,
     Value,
     Variable,
     at_least_one,
+    both,
     ceil_div,
     least,
     loop,
     select,
     split,
+    when,
 )
-from fusewright.backends.cute.device.memory import (
-    Group,
-    Memory,
-    Point,
-    SharedMemory,
-    load_run,
-    store_run,
-)
+from fusewright.backends.cute.device.memory import Group, Point, SharedMemory
+from fusewright.backends.cute.device.team import Team
 from fusewright.ir.dtypes import DType
 from fusewright.ir.program import RowSchedule
 
-_UNROLL = 4
-_ELEMENTS_PER_THREAD = 16
-"""Of a row that no reduction ties together, before another block takes over."""
+_OWN_LOOP_UNROLL = 4
+_PERSISTENT_THREADS_PER_SM = 1024
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rows:
+    """What an emitted module tells the skeleton."""
+
     schedule: RowSchedule
+    shared_bytes: int
     rows: Group
     cols: Group
+    reach: Mapping[str, int]
     reduces: bool
+    """Whether a reduction ties the row together. If not, unrelated blocks share a long one."""
+    persistent: bool
+    held: Sequence[Stream]
     body: Callable[[Row], None]
 
-    @property
-    def threads(self) -> int:
-        return self.schedule.threads_per_row * self.schedule.rows_per_block
-
-    @property
-    def shared_bytes(self) -> int:
-        return 8 * self.threads if self.reduces else 0
-
-    @property
-    def span(self) -> Value:
-        """The columns that one block covers."""
-        return (
-            self.cols.size if self.reduces else self.schedule.threads_per_row * _ELEMENTS_PER_THREAD
-        )
-
-    @property
-    def spans(self) -> Value:
-        return 1 if self.reduces else at_least_one(ceil_div(self.cols.size, self.span))
+    def __post_init__(self) -> None:
+        schedule, extents = self.schedule, self.cols.extents.items()
+        starts = {axis: split(extent, self.reach.get(axis, 1))[0] for axis, extent in extents}
+        self.starts = Group(**{a: n for a, n in starts.items() if not isinstance(n, int) or n > 1})
+        self.chunks = self.starts.size
+        self.at_once = schedule.unroll * schedule.threads_per_row
+        if self.reduces:
+            self.parts = schedule.blocks_per_row
+            self.share = ceil_div(self.chunks, self.at_once * self.parts) * self.at_once
+        else:
+            self.parts, self.share = at_least_one(ceil_div(self.chunks, self.at_once)), self.at_once
+        self.threads = schedule.threads_per_row * schedule.rows_per_block
+        self.row_blocks = ceil_div(self.rows.size, schedule.rows_per_block)
 
 
 class Row:
-    """What a generated body is given. Threads past the last row repeat it, and store nothing."""
+    """What a generated body is given: first for no row in particular, then for each of its own."""
 
-    def __init__(self, work: Rows) -> None:
-        self.work, schedule = work, work.schedule
-        self.thread = cute.arch.thread_idx()[0]
-        if schedule.transposed:
-            self.member, row = split(self.thread, schedule.rows_per_block)
-        else:
-            row, self.member = split(self.thread, schedule.threads_per_row)
-        block, self.span = split(cute.arch.block_idx()[0], Int32(work.spans))
-        row = Int64(block) * schedule.rows_per_block + row
-        self.exists = row < work.rows.size
-        self.point = work.rows.point(least(row, work.rows.size - 1))
-        if work.reduces:
-            self.scratch = SharedMemory(work.shared_bytes).take(work.shared_bytes)
+    def __init__(self, work: Rows, team: Team, point: Point, exists: Value) -> None:
+        self.work, self.team, self.point, self.exists = work, team, point, exists
+        self.here = Column(Chunk(point))
+        small = isinstance(work.chunks, int) and work.chunks < 2**30
+        self.index = Int32 if small else Int64
 
-    def _across_threads(self, kind: str, dtype: DType, value: Value) -> Value:
-        schedule = self.work.schedule
-        near = schedule.rows_per_block if schedule.transposed else 1
-        far = near * schedule.threads_per_row
-        value = ops.fold_lanes(kind, value, near, min(far, WARP))
-        near = max(near, WARP)
-        if far <= near:
-            return value
-        store_run("shared", self.scratch + 8 * self.thread, dtype, [value])
-        cute.arch.sync_threads()
-        first = self.scratch + 8 * (self.thread & ~(far - near))
-        parts = [load_run("shared", first + 8 * skip, dtype)[0] for skip in range(0, far, near)]
-        cute.arch.sync_threads()
-        return ops.fold(kind, parts)
-
-    def reduce(self, kind: str, dtype: DType, over: Group, term: Callable[[Point], Value]) -> Value:
-        total = Variable(ops.identity(kind, dtype))
-        for at in loop(
-            self.member, Int64(over.size), self.work.schedule.threads_per_row, unroll=_UNROLL
-        ):
-            total.set(ops.combine(kind, total.get(), term({**self.point, **over.point(at)})))
-        return self._across_threads(kind, dtype, total.get())
-
-    def store(self, memory: Memory, value: Value) -> None:
-        """A value that belongs to the whole row."""
-        memory.at(self.point).store(value, self.exists & (self.member == 0) & (self.span == 0))
-
-    def each_column(self, step: Callable[[Point], None]) -> None:
+    def _chunk(self, number: Value, slot: Value, certain: bool) -> Chunk:
         work = self.work
-        start = Int64(self.span) * work.span
-        stop = select(self.exists, least(start + work.span, work.cols.size), 0)
-        for at in loop(start + self.member, stop, work.schedule.threads_per_row, unroll=_UNROLL):
-            step({**self.point, **work.cols.point(at)})
+        start = work.starts.point(number if certain else least(number, work.chunks - 1))
+        first = {axis: start.get(axis, 0) * work.reach.get(axis, 1) for axis in work.cols.extents}
+        return Chunk(
+            {**self.point, **first}, work.reach, number, certain or number < work.chunks, slot
+        )
+
+    def _batch(self, start: Value) -> list[Chunk]:
+        """A thread's chunks, from `start` on in its block's share. Neighbours take neighbours."""
+        work, team, threads = self.work, self.team, self.work.schedule.threads_per_row
+        first = self.index(team.part) * work.share + start + self.index(team.member)
+        even = isinstance(work.chunks, int) and work.chunks == work.share * work.parts
+        alone = isinstance(start, int) and work.parts == 1
+        return [
+            self._chunk(
+                first + skip,
+                Int32(start + skip) * work.schedule.rows_per_block + team.thread,
+                even or (alone and skip + threads <= work.chunks),
+            )
+            for skip in range(0, work.at_once, threads)
+        ]
+
+    @functools.cached_property
+    def _kept(self) -> list[Chunk]:
+        return self._batch(0)
+
+    def _batches(self, unroll: int = 1) -> Iterator[list[Chunk]]:
+        work = self.work
+        if work.schedule.hold == "registers":
+            yield self._kept
+            return
+        left = least(work.share, self.index(work.chunks) - self.index(self.team.part) * work.share)
+        for start in loop(0, left, work.at_once, unroll=unroll):
+            yield self._batch(start)
+
+    def _request(self) -> None:
+        """Ask for everything that is held before waiting for any of it."""
+        work = self.work
+        if work.schedule.hold == "registers":
+            for stream in work.held:
+                for chunk in self._kept:
+                    stream.fetch(chunk)
+        elif work.held:
+            for batch in self._batches():
+                for chunk in batch:
+                    for stream in work.held:
+                        stream.stage(chunk)
+            # A thread reads back only what it asked for itself, so it waits for nobody else.
+            cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0)
+
+    def rows(self, each_row: Callable[[Row], None]) -> None:
+        """Threads past the last row repeat it, and store nothing."""
+        work, team = self.work, self.team
+
+        def run(block: Value) -> None:
+            number = Int64(block) * work.schedule.rows_per_block + team.row
+            shares = work.schedule.rows_per_block > 1
+            point = work.rows.point(least(number, work.rows.size - 1) if shares else number)
+            row = Row(work, team, point, number < work.rows.size if shares else True)
+            row._request()
+            each_row(row)
+
+        if work.persistent:
+            stride = split(cute.arch.grid_dim()[0], Int32(work.parts))[0]
+            for block in loop(team.block, Int64(work.row_blocks), stride):
+                run(block)
+                cute.arch.sync_threads()
+        else:
+            with when(team.block < work.row_blocks):
+                run(team.block)
+
+    def reduce(self, kind: str, dtype: DType, term: Function, every: int = 1) -> Value:
+        """Over the row, with one term for each `every` columns."""
+        nothing = ops.identity(kind, dtype)
+
+        def of_chunk(chunk: Chunk) -> Value:
+            # In sequence, so that a sum of products is one FMA a column.
+            folded = functools.reduce(
+                functools.partial(ops.combine, kind), map(term, chunk.columns(every))
+            )
+            counts = chunk.leads(every)
+            return folded if counts is True else select(counts, folded, nothing)
+
+        total = Variable(nothing)
+        for batch in self._batches():
+            total.set(ops.combine(kind, total.get(), ops.fold(kind, map(of_chunk, batch))))
+        return self.team.fold(kind, dtype, total.get(), whole_cluster=True)
+
+    def reduce_over(self, over: Group, kind: str, dtype: DType, term: Function) -> Value:
+        """Over axes that are not the columns, such as a GEMM's partials."""
+        total, threads = Variable(ops.identity(kind, dtype)), self.work.schedule.threads_per_row
+        for at in loop(self.team.member, Int64(over.size), threads, unroll=_OWN_LOOP_UNROLL):
+            value = term(Column(Chunk({**self.point, **over.point(at)})))
+            total.set(ops.combine(kind, total.get(), value))
+        return self.team.fold(kind, dtype, total.get(), whole_cluster=False)
+
+    def write(self, *writers: Writer) -> None:
+        for batch in self._batches():
+            # No load can move up past a store, so all of a batch's come first.
+            for store in [w.prepare(chunk, self.exists) for chunk in batch for w in writers]:
+                store()
+
+    def store(self, stream: Stream, value: Value, position: Value = None) -> None:
+        """One value for the whole row."""
+        first = (self.team.member == 0) & (self.team.part == 0)
+        stream.store(self.here, [value], position, both(self.exists, first))
+
+    def spread(self, over: Group, stream: Stream, value: Function, position: Function) -> None:
+        """A small job of its own, dealt to all threads of the launch."""
+        threads = Int64(self.work.threads)
+        first = threads * cute.arch.block_idx()[0] + self.team.thread
+        for flat in loop(first, Int64(over.size), threads * cute.arch.grid_dim()[0]):
+            at = Column(Chunk(over.point(flat)))
+            stream.store(at, [value(at)], position(at), True)
+
+
+def _allocate(work: Rows, shared: SharedMemory) -> None:
+    """Each access of a chunk has a plane of its own, so that a warp's are adjacent."""
+
+    def place(first: Value, plane: int, access: int, chunk: Chunk, number: int) -> Value:
+        return first + number * plane + chunk.slot * access
+
+    for stream in work.held if work.schedule.hold == "shared" else ():
+        plane = work.share * work.schedule.rows_per_block * stream.access
+        first = shared.take(plane * stream.accesses(Chunk({}, work.reach)))
+        stream.staged = functools.partial(place, first, plane, stream.access)
 
 
 @cute.kernel(preprocess=False)
 def fused_rows(describe: cutlass.Constexpr, arguments: Sequence[Value]) -> None:
     work = describe(*arguments)
-    row = Row(work)
+    shared = SharedMemory(work.shared_bytes)
+    _allocate(work, shared)
+    team = Team(work.schedule, work.parts, shared)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    work.body(row)
+    work.body(Row(work, team, {}, (team.block == 0) & (team.row == 0)))
 
 
 def launch(
     describe: Callable[..., Rows], arguments: Sequence[Value], sm_count: Value, stream: Any
 ) -> None:
     work = describe(*arguments)
-    blocks = ceil_div(work.rows.size, work.schedule.rows_per_block) * work.spans
+    blocks, cluster = work.row_blocks, work.schedule.blocks_per_row
+    if work.persistent:
+        blocks = least(
+            Int64(blocks),
+            ceil_div(sm_count * _PERSISTENT_THREADS_PER_SM, work.threads * work.parts),
+        )
     fused_rows(describe, arguments).launch(
-        grid=(Int32(blocks), 1, 1),
+        grid=(Int32(at_least_one(blocks) * work.parts), 1, 1),
         block=(work.threads, 1, 1),
+        cluster=(cluster, 1, 1) if cluster > 1 else None,
         smem=work.shared_bytes,
         use_pdl=True,
         stream=stream,

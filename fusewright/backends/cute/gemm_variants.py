@@ -1,4 +1,4 @@
-"""The variants that the skeletons can run: what fits Hopper's registers and shared memory."""
+"""The GEMM variants that the skeleton can run: what fits Hopper's registers and shared memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from fusewright.ir.program import (
     GemmSchedule,
     Kernel,
     Packing,
-    RowSchedule,
     Variant,
     access_of,
     extent_of,
@@ -114,11 +113,3 @@ def gemm_variants(kernel: Kernel, target: Target) -> Iterator[Variant]:
             if subtiles % buffers == 0 and shared_bytes(kernel, variant) <= target.shared_memory:
                 yield variant
                 break
-
-
-def row_variants(kernel: Kernel) -> Iterator[Variant]:
-    packings = (None,) * len(kernel.edges)
-    for threads in (1, 8, 32, 256):
-        yield Variant(RowSchedule(threads, 256 // threads), packings)
-    for threads in (1, 8, 32):
-        yield Variant(RowSchedule(threads, 32 if threads > 1 else 128, transposed=True), packings)

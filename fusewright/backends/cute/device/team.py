@@ -1,0 +1,87 @@
+"""The threads that share a row, and how they fold their values into one."""
+
+from __future__ import annotations
+
+import cutlass.cute as cute
+from cutlass import Int32
+
+from fusewright.backends.cute.device import ops
+from fusewright.backends.cute.device.control import WARP, Value, least, ptx, select, split
+from fusewright.backends.cute.device.memory import SharedMemory, load_run, store_run
+from fusewright.ir.dtypes import DType
+from fusewright.ir.program import RowSchedule
+
+_READ_BY_ALL = 8
+"""Up to this many partials, each thread reads them all. Beyond it a warp shares the work."""
+
+
+class Team:
+    """Each reduction has scratch memory of its own, and so needs only one barrier."""
+
+    def __init__(self, schedule: RowSchedule, parts: Value, shared: SharedMemory) -> None:
+        self.schedule, self.shared = schedule, shared
+        self.thread = cute.arch.thread_idx()[0]
+        if schedule.transposed:
+            self.member, self.row = split(self.thread, schedule.rows_per_block)
+        elif schedule.rows_per_block == 1:
+            self.member, self.row = self.thread, Int32(0)
+        else:
+            self.row, self.member = split(self.thread, schedule.threads_per_row)
+        self.block, self.part = split(cute.arch.block_idx()[0], Int32(parts))
+        # A block's shared memory may only be written once that block has started.
+        self.peers_started = schedule.blocks_per_row == 1
+        if not self.peers_started:
+            cute.arch.cluster_arrive_relaxed()
+
+    def fold(self, kind: str, dtype: DType, value: Value, *, whole_cluster: bool) -> Value:
+        """Every thread gets the same bits."""
+        schedule, size = self.schedule, dtype.size
+        threads, rows = schedule.threads_per_row, schedule.rows_per_block
+        if schedule.transposed:
+            return value if threads == 1 else self._fold_transposed(kind, dtype, value)
+        value = ops.fold_lanes(kind, value, 1, min(threads, WARP))
+        if threads <= WARP:
+            return value
+
+        warps, blocks = threads // WARP, schedule.blocks_per_row if whole_cluster else 1
+        count, (warp, lane) = warps * blocks, split(self.member, WARP)
+        first = self.shared.take(rows * count * size) + self.row * (count * size)
+        if blocks == 1:
+            store_run("shared", first + warp * size, dtype, [value], lane == 0)
+            cute.arch.sync_threads()
+        else:
+            if not self.peers_started:
+                cute.arch.cluster_wait()
+                self.peers_started = True
+            # Pushed to every block, so that none reads from a peer that may have finished.
+            own = first + (self.part * warps + warp) * size
+            remote = ptx(
+                "mapa.shared::cluster.u32 %0, %1, %2;", Int32, own, least(lane, blocks - 1)
+            )
+            store_run("shared::cluster", remote, dtype, [value], lane < blocks)
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
+
+        def partial(number: Value) -> Value:
+            return load_run("shared", first + number * size, dtype)[0]
+
+        if count <= _READ_BY_ALL:
+            return ops.fold(kind, map(partial, range(count)))
+        mine = (
+            select(
+                lane + skip < count,
+                partial(least(lane + skip, count - 1)),
+                ops.identity(kind, dtype),
+            )
+            for skip in range(0, count, WARP)
+        )
+        return ops.fold_lanes(kind, ops.fold(kind, mine), 1, WARP)
+
+    def _fold_transposed(self, kind: str, dtype: DType, value: Value) -> Value:
+        threads, pitch = self.schedule.threads_per_row, self.schedule.rows_per_block * dtype.size
+        first = self.shared.take(threads * pitch) + self.row * dtype.size
+        store_run("shared", first + self.member * pitch, dtype, [value])
+        cute.arch.sync_threads()
+        return ops.fold(
+            kind, (load_run("shared", first + n * pitch, dtype)[0] for n in range(threads))
+        )

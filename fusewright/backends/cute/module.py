@@ -1,0 +1,95 @@
+"""A kernel as a Python module: its generated body, and a description of it for a skeleton."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from fusewright.backends.cute.body import size_text, type_name
+from fusewright.ir.graph import Node
+from fusewright.ir.printer import format_schedule
+from fusewright.ir.program import Axes, Axis, Kernel, Variant, access_of
+from fusewright.ir.target import Target
+
+DEVICE = "fusewright.backends.cute.device"
+
+
+def indent(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" if line else line for line in lines]
+
+
+def items(opening: str, items: Iterable[str], closing: str) -> list[str]:
+    return [opening, *indent(f"{item}," for item in items), closing]
+
+
+def group(axes: Axes) -> str:
+    return f"Group({', '.join(f'{axis.name}={size_text(axis.extent)}' for axis in axes)})"
+
+
+class Module:
+    """What both skeletons share: the parameters, in the order that `Kernel` lays down."""
+
+    skeleton: str
+    imports: Sequence[str]
+
+    def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
+        self.kernel, self.variant, self.target = kernel, variant, target
+        self.packings = dict(zip(kernel.edges, variant.packings, strict=True))
+        self.names: dict[Node, str] = {}
+        for number, edge in enumerate(kernel.edges):
+            # Users' names only get in as far as they are plain, and the number keeps them apart.
+            stem = re.sub(r"[^A-Za-z]+", "_", access_of(edge).buffer.name).strip("_")[:24]
+            self.names[edge] = f"{stem or 'arg'}_{number}"
+
+    def by_value(self, edge: Node) -> bool:
+        return access_of(edge).buffer.role == "scalar"
+
+    def parameters(self) -> Iterator[list[tuple[str, str]]]:
+        for edge, name in self.names.items():
+            strides = [(f"{name}_{axis.name}", "Int64") for axis in self.kernel.strided(edge)]
+            yield [(name, "Float32" if self.by_value(edge) else "Int64"), *strides]
+        if self.kernel.symbols:
+            yield [(name, "Int64") for name in self.kernel.symbols]
+
+    def memory(self, edge: Node, known: Mapping[Axis, int] | None = None) -> str:
+        name = self.names[edge]
+        strides = ", ".join(
+            f'"{axis.name}": {(known or {}).get(axis, f"{name}_{axis.name}")}'
+            for axis in self.kernel.strided(edge)
+        )
+        return f"Memory({name}, {type_name(edge)}, {{{strides}}})"
+
+    def definitions(self) -> list[str]:
+        return []
+
+    def description(self) -> list[str]:
+        raise NotImplementedError
+
+    def text(self) -> str:
+        parameters, schedule = list(self.parameters()), self.variant.schedule
+        names = [", ".join(name for name, _ in line) for line in parameters]
+        typed = [", ".join(f"{name}: {kind}" for name, kind in line) for line in parameters]
+        lines = [
+            f'"""A {self.kernel.skeleton} kernel, emitted by Fusewright."""',
+            "",
+            "import cutlass.cute as cute",
+            "from cutlass import Boolean, Float32, Int32, Int64",
+            "",
+            *self.imports,
+            f"from {DEVICE}.control import ceil_div",
+            f"from {DEVICE}.memory import Group, Memory",
+            "from fusewright.ir import dtypes",
+            f"from fusewright.ir.program import {type(schedule).__name__}",
+            "",
+            f"SCHEDULE = {type(schedule).__name__}({format_schedule(schedule)})",
+            *["", ""],
+            *self.definitions(),
+            *items("def describe(", names, "):"),
+            *indent(self.description()),
+            *["", ""],
+            "@cute.jit(preprocess=False)",
+            *items("def launch(", [*typed, "sm_count: Int64", "stream"], "):"),
+            *indent(items("arguments = (", names, ")")),
+            f"    {self.skeleton}.launch(describe, arguments, sm_count, stream)",
+        ]
+        return "\n".join(lines) + "\n"

@@ -1,0 +1,143 @@
+"""Quantising and dequantising, over the primitives. docs/formats.md states what these compute."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from fusewright.frontend import build
+from fusewright.frontend.dims import Dim, dim, size_of
+from fusewright.frontend.formats import FP4, LARGEST, Format
+from fusewright.frontend.library import arange, maximum, where
+from fusewright.frontend.tensor import Operand, Tensor, apply
+from fusewright.ir import sizes
+from fusewright.ir.sizes import Shape, Size
+
+_MANTISSA_BITS, _BIAS, _NAN_EXPONENT = 23, 127, 255
+
+
+def _lengths(shape: Sequence[Size], fmt: Format) -> list[int | None]:
+    """Of a block along each axis. One of all rows takes in the leading axes as well."""
+    rows, cols = fmt.block
+    return [*[None if rows is None else 1] * len(shape), rows, cols][-len(shape) :]
+
+
+def scale_shape(shape: Sequence[Size], fmt: Format) -> Shape:
+    pairs = zip(shape, _lengths(shape, fmt), strict=True)
+    return tuple(1 if length is None else sizes.blocks(size, length) for size, length in pairs)
+
+
+def _dims(like: Tensor, shape: Sequence[Size]) -> list[int | Dim]:
+    return [dim(like.solver, size) for size in shape]
+
+
+def _tiling(shape: Sequence[Size], fmt: Format) -> tuple[Shape, Shape]:
+    """`shape` padded to whole blocks, and that with each axis split into (blocks, length)."""
+    lengths = [length or size for length, size in zip(_lengths(shape, fmt), shape, strict=True)]
+    pairs = list(zip(scale_shape(shape, fmt), lengths, strict=True))
+    return tuple(a * b for a, b in pairs), tuple(size for pair in pairs for size in pair)
+
+
+def _block_amax(x: Tensor, fmt: Format) -> Tensor:
+    shape = tuple(map(size_of, x.shape))
+    if fmt.block == (None, None):
+        # In two steps, so that the first is spread over all rows.
+        return x.abs().amax(-1).amax().reshape([1] * x.ndim)
+    padded, tiled = _tiling(shape, fmt)
+    magnitude = x.abs().node
+    blocks = Tensor(x.solver, build.node("pad", [magnitude], magnitude.dtype, padded))
+    inside = [
+        2 * axis + 1 for axis, n in enumerate(_lengths(shape, fmt)) if n != 1 or axis == x.ndim - 1
+    ]
+    return blocks.reshape(_dims(x, tiled)).amax(inside).reshape(_dims(x, scale_shape(shape, fmt)))
+
+
+def _per_element(scales: Tensor, shape: Shape, fmt: Format) -> Tensor:
+    padded, tiled = _tiling(shape, fmt)
+    spaced = scales.reshape(
+        _dims(scales, [n for size in scale_shape(shape, fmt) for n in (size, 1)])
+    )
+    spread = spaced.expand(_dims(scales, tiled)).reshape(_dims(scales, padded)).node
+    for axis, size in enumerate(shape):
+        spread = build.narrow(spread, axis, 0, size)
+    return Tensor(scales.solver, spread)
+
+
+def _bits_of(value: float) -> int:
+    return int(struct.unpack("i", struct.pack("f", value))[0])
+
+
+def _exponent(amax: Tensor, fmt: Format) -> Tensor:
+    """The biased exponent of a power-of-two scale. A logarithm would be wrong near such powers."""
+    bits, largest = amax.view(torch.int32), _bits_of(LARGEST[fmt.element])
+    if fmt.rule == "ceil":
+        exponent = (bits - largest + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
+    else:
+        exponent = (bits >> _MANTISSA_BITS) - (largest >> _MANTISSA_BITS)
+    return where(amax < math.inf, maximum(exponent + _BIAS, 0), _NAN_EXPONENT)
+
+
+def _power_of_two(exponent: Tensor) -> Tensor:
+    normal = (exponent << _MANTISSA_BITS).view(torch.float32)
+    return where(exponent == _NAN_EXPONENT, math.nan, where(exponent == 0, 2.0**-_BIAS, normal))
+
+
+def scale_value(scales: Tensor, fmt: Format) -> Tensor:
+    if fmt.scale_dtype == torch.float8_e8m0fnu:
+        return _power_of_two(scales.view(torch.uint8).to(torch.int32))
+    return (scales.view(fmt.scale_dtype) if scales.dtype == torch.uint8 else scales).float()
+
+
+def _scales(amax: Tensor, fmt: Format, global_scale: Operand) -> tuple[Tensor, Tensor]:
+    """The scales to store, and what to multiply their blocks by."""
+    amax = maximum(amax, fmt.amax_floor) if fmt.amax_floor else amax
+    if fmt.rule == "exact":
+        scales = (amax * global_scale / LARGEST[fmt.element]).to(fmt.scale_dtype)
+        return scales, reciprocal(scales, fmt, global_scale)
+    exponent = _exponent(amax * global_scale, fmt)
+    inverse = ((2 * _BIAS - exponent) << _MANTISSA_BITS).view(torch.float32)
+    inverse = where(exponent == _NAN_EXPONENT, math.nan, inverse) * global_scale
+    if fmt.scale_dtype == torch.float32:
+        return _power_of_two(exponent), inverse
+    return exponent.to(torch.uint8).view(fmt.scale_dtype), inverse
+
+
+def reciprocal(scales: Tensor, fmt: Format, global_scale: Operand) -> Tensor:
+    value = scale_value(scales, fmt)
+    return where(value == 0, 0.0, apply("div", global_scale, value))
+
+
+def quantized(
+    x: Tensor, fmt: Format, static: Tensor | None, global_scale: Operand
+) -> tuple[Tensor, Tensor]:
+    """The elements, and the scales in the shape of `scale_shape`."""
+    x = x.float()
+    shape = tuple(map(size_of, x.shape))
+    if static is None:
+        scales, factor = _scales(_block_amax(x, fmt), fmt, global_scale)
+    else:
+        scales = static.expand(_dims(x, scale_shape(shape, fmt)))
+        factor = reciprocal(scales, fmt, global_scale)
+    scaled = x * _per_element(factor, shape, fmt)
+    if fmt.element == FP4:
+        return apply("pack_e2m1", scaled[..., 0::2], scaled[..., 1::2]), scales
+    return scaled.to(fmt.element), scales
+
+
+def _unpacked(data: Tensor) -> Tensor:
+    """E2M1's three bits of magnitude are a float's lowest exponent bits and highest fraction bit."""
+    code = data.view(torch.uint8)[..., None] >> (arange(2) * 4).to(torch.int32)
+    bits = (code & 7) << (_MANTISSA_BITS - 1) | (code & 8) << 28
+    return (bits.view(torch.float32) * 2.0 ** (_BIAS - 1)).flatten(-2)
+
+
+def elements(data: Tensor, fmt: Format) -> Tensor:
+    return _unpacked(data) if fmt.element == FP4 else data.view(fmt.element).float()
+
+
+def dequantized(values: Tensor, scales: Tensor, fmt: Format, global_scale: Operand) -> Tensor:
+    shape = tuple(map(size_of, values.shape))
+    return values * _per_element(scale_value(scales, fmt) / global_scale, shape, fmt)
