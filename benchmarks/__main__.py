@@ -37,7 +37,7 @@ def _check(
 
 
 def _copier(traffic: int, sets: int) -> Function:
-    """Reads half of `traffic` and writes the other half, in buffers that rotate as the inputs do."""
+    """Reads half of `traffic` and writes the rest, in buffers that rotate as the inputs do."""
     sources = itertools.cycle([torch.randn(traffic // 8, device="cuda") for _ in range(sets)])
     return lambda *_: next(sources).clone()
 

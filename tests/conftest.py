@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from support import on_kernels, on_program, on_reference
 
 from fusewright.conformance.suite import gpu_target
 
@@ -23,6 +24,15 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", "program", "sm90"])
+def run(request):
+    """Calls a function on CPU tensors: as a Graph, as a Program, and as kernels.
+
+    Without a GPU the kernels are compiled, and the Program gives the result.
+    """
+    return {"reference": on_reference, "program": on_program, "sm90": on_kernels}[request.param]
 
 
 @pytest.fixture

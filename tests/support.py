@@ -9,7 +9,9 @@ import torch
 
 import fusewright as fw
 from fusewright.conformance.case import assert_close, poisoned
+from fusewright.conformance.suite import gpu_target
 from fusewright.driver.simulated import Simulated
+from fusewright.ir.interface import map_leaves
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"
@@ -39,6 +41,43 @@ def output_of(process):
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0
     return output.strip()
+
+
+def on_reference(fn, *args):
+    return fw.fuse(fn)(*args)
+
+
+def on_program(fn, *args):
+    with poisoned():
+        return Simulated(fw.fuse(fn).lower(*args))(*args)
+
+
+def on_kernels(fn, *args):
+    op = fw.fuse(fn).lower(*args).compile()
+    if gpu_target() != "sm90":
+        return on_program(fn, *args)
+    moved = map_leaves(args, lambda value: _moved(value, "cuda"))
+    with poisoned():
+        result = op(*moved)
+    for here, there in zip(_tensors(args), _tensors(moved), strict=True):
+        here.untyped_storage().copy_(there.untyped_storage())
+    return map_leaves(result, lambda value: _moved(value, "cpu"))
+
+
+def _tensors(tree):
+    leaves = []
+    map_leaves(tree, leaves.append)
+    return filter(torch.is_tensor, leaves)
+
+
+def _moved(value, device):
+    """With its strides and its offset."""
+    if not torch.is_tensor(value):
+        return value
+    storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device=device)
+    storage.copy_(value.untyped_storage())
+    layout = value.storage_offset(), value.shape, value.stride()
+    return torch.tensor([], device=device).view(value.dtype).set_(storage, *layout)
 
 
 def like_pytorch(fn, *args, oracle=None):

@@ -41,8 +41,9 @@ def test_a_plan_still_runs_after_the_trip_through_json():
     assert result["out"][0] is out
 
 
-def test_a_version_1_manifest_still_reads():
-    stored = json.loads((ROOT / "tests/fixtures/manifest-v1.json").read_text())
+@pytest.mark.parametrize("name", ["manifest-v1", "manifest-v1-quantized"])
+def test_a_version_1_manifest_still_reads(name):
+    stored = json.loads((ROOT / f"tests/fixtures/{name}.json").read_text())
     assert (
         json.loads(json.dumps(manifest.write_plan(manifest.read_plan(stored["plan"]))))
         == stored["plan"]
@@ -105,7 +106,8 @@ def test_saving_replaces_a_bundle_and_nothing_else(bundle, tmp_path):
     (bundle / "notes.txt").write_text("mine")
     other.save(bundle)
     assert "lambda" in repr(fw.load(bundle))
-    assert sorted(path.suffix for path in bundle.iterdir()) == [".json", ".so", ".txt"]
+    assert len(list(bundle.glob("*.so"))) == len(other._libraries)
+    assert (bundle / "notes.txt").read_text() == "mine"
     with pytest.raises(fw.FusewrightError, match="exists and is not a bundle"):
         other.save(tmp_path)
     with pytest.raises(fw.FusewrightError, match="is not a bundle"):

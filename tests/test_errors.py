@@ -40,6 +40,13 @@ MISTAKES = [
     (lambda x, w: fw.cat([x, w], 1), r"cannot be joined"),
     (lambda x, w: x.split([3, 3], 1), r"do not make up an axis of 8"),
     (lambda x, w: fw.gelu(x, "fast"), r'"none" or "tanh"'),
+    (lambda x, w: fw.quantize(x, "fp8"), r"not a format.*fw\.Format"),
+    (lambda x, w: fw.quantize(x, fw.NVFP4, layout="tiled"), r"no layout 'tiled'.*swizzled"),
+    (lambda x, w: fw.quantize(x[:, :7], fw.NVFP4), r"for FP4 of even width"),
+    (lambda x, w: fw.quantize(x, fw.NVFP4, global_scale=w), r"must be one number"),
+    (lambda x, w: fw.quantize(x, fw.NVFP4).data + 1, r"\.dequantize\(\)"),
+    (lambda x, w: fw.scatter_rows(x * 2, fw.arange(4), x), r"rows of an argument"),
+    (lambda x, w: fw.alibi_slopes(0), r"number of heads"),
 ]
 
 
@@ -75,6 +82,12 @@ BAD_CALLS = [
     (lambda: fw.fuse(store)(X[:, :5], X[:, 3:]), r"overlaps `x`"),
     (lambda: fw.fuse(store)(X, torch.ones(8).expand(4, 8)), r"share memory"),
     (lambda: fw.exp(X), r"not an argument of a fused function"),
+    (lambda: fw.Format(torch.float16, 32), r"Elements cannot be torch.float16"),
+    (lambda: fw.Format(torch.int8, (0, 32)), r"not a block"),
+    (lambda: fw.Format(torch.int8, 32, torch.float8_e8m0fnu), r"cannot follow 'exact'"),
+    (lambda: fw.Format(torch.int8, 32, amax_floor=-1), r"0 or more"),
+    (lambda: fw.Quantized(X, X, fw.INT8_ROW), r"`data` is torch.float32"),
+    (lambda: fw.Quantized(X.char(), X, fw.INT8_ROW), r"`scale` has shape \(4, 8\).*\(4, 1\)"),
 ]
 
 

@@ -1,5 +1,6 @@
 """Calls on real CUDA tensors. Without a GPU, `test_kernels_build` still compiles what they need."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,7 +26,12 @@ def row_sums(x, w):
     return (x @ w.T).sum(-1)
 
 
+def norm(x):
+    return fw.rms_norm(x).to(x.dtype)
+
+
 def test_kernels_build():
+    assert fw.fuse(norm).lower(bf16(8, 512)).compile()._libraries
     x, w = bf16(8, 256), weights("cpu")
     for op in (fw.fuse(swiglu), fw.fuse(linear), fw.fuse(row_sums, batch_invariant=True)):
         assert op.lower(x, w).compile()._libraries
@@ -79,7 +85,7 @@ def test_each_kernel_waits_for_the_one_before():
     chain = [bf16(20_000, 256, device="cuda")]
     for _ in range(3):
         chain.append(op(chain[-1], w))
-    for x, y in zip(chain, chain[1:], strict=False):  # noqa: RUF007
+    for x, y in itertools.pairwise(chain):
         assert_close(y, swiglu_exactly(x, w))
 
 
@@ -89,6 +95,13 @@ def test_offsets_past_two_to_the_31():
     y = fw.fuse(linear)(x, w)
     assert y.numel() > 2**31
     assert_close(y[-300:], x[-300:].double() @ w.double().T)
+
+
+@gpu
+def test_rows_past_two_to_the_31():
+    x = bf16(4_194_305, 512, device="cuda")
+    last = x[-300:].double()
+    assert_close(fw.fuse(norm)(x)[-300:], torch.nn.functional.rms_norm(last, [512], eps=1e-6))
 
 
 @gpu

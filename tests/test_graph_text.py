@@ -29,8 +29,10 @@ def test_awkward_names_and_constants():
     assert parse_graph(text.replace("-0.0", "0.0")) != graph
 
 
-def test_version_1_still_reads():
-    assert format_graph(parse_graph(VERSION_1)) == VERSION_1
+@pytest.mark.parametrize("name", ["graph-v1", "graph-v1-quantized"])
+def test_version_1_still_reads(name):
+    text = (ROOT / f"tests/fixtures/{name}.txt").read_text("utf-8")
+    assert format_graph(parse_graph(text)) == text
 
 
 @pytest.mark.parametrize(

@@ -108,14 +108,14 @@ class Case:
                     which = f"result {number}" if number < len(results) else "an argument"
                     where = f"at size {size}, {which}"
                     if isinstance(want, Quantization):
-                        want.check(*first, where)
+                        want.check(first[0], first[1], where)
                     elif first:
                         assert_close(first[0], want, where)
                     same = map(torch.equal, map(_bits, first), map(_bits, second))
                     assert all(same), f"{where} differs between two runs"
 
 
-def _on_cpu(value: Any) -> Any:
+def _on_cpu(value: Any) -> list[torch.Tensor]:
     """A value's tensors, with their strides."""
     parts = [value.data, value.scale] if isinstance(value, Quantized) else [value]
     tensors = (t.view(torch.uint8) if t.dtype == FP4 else t for t in parts if torch.is_tensor(t))
@@ -126,13 +126,9 @@ def _on_cpu(value: Any) -> Any:
 
 
 def _exact_type(tensor: torch.Tensor) -> torch.dtype:
-    return (
-        torch.float64
-        if tensor.is_floating_point()
-        else torch.bool
-        if tensor.dtype == torch.bool
-        else torch.int64
-    )
+    if tensor.is_floating_point():
+        return torch.float64
+    return torch.bool if tensor.dtype == torch.bool else torch.int64
 
 
 def _each(values: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
@@ -145,7 +141,7 @@ def _views(args: Sequence[Data | float | int], bases: Sequence[Any]) -> list[Any
     ]
 
 
-def _outputs(returned: Any) -> Sequence[torch.Tensor]:
+def _outputs(returned: Any) -> Sequence[Any]:
     return (
         () if returned is None else returned if isinstance(returned, tuple | list) else [returned]
     )

@@ -53,7 +53,7 @@ def unswizzle(flat: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Quantization:
-    """What quantising `values` must give. With `exact` they are fp32 inputs, and every bit counts."""
+    """What quantising `values` must give. With `exact` they are fp32, and every bit counts."""
 
     values: torch.Tensor
     format: Any
@@ -122,9 +122,8 @@ class Quantization:
             return
 
         def spread(each: torch.Tensor) -> torch.Tensor:
-            return each.repeat_interleave(height, 1).repeat_interleave(width, 2)[
-                :, : x.shape[1], : x.shape[2]
-            ]
+            whole = each.repeat_interleave(height, 1).repeat_interleave(width, 2)
+            return whole[:, : x.shape[1], : x.shape[2]]
 
         def require(right: torch.Tensor, part: str, got: torch.Tensor, want: torch.Tensor) -> None:
             if not right.all():

@@ -75,8 +75,9 @@ class Quantized(Record):
             fits = given in (blocks, *flat) or sizes.product(given) == sizes.product(blocks) == 1
         if not fits:
             raise FusewrightError(
-                f"`scale` has shape {given}, and {tuple(shape)} elements of this format have {wanted} "
-                f"in the {layout} layout. Check the format, the layout and which axis comes last."
+                f"`scale` has shape {given}, and {tuple(shape)} elements of this format have "
+                f"{wanted} in the {layout} layout. Check the format, the layout and which axis "
+                "comes last."
             )
         if layout == "swizzled" and isinstance(scale, torch.Tensor) and scale.is_contiguous():
             scale = scale.view(-1) if scale.ndim != 1 else scale
@@ -96,16 +97,9 @@ class Quantized(Record):
     @classmethod
     def from_parts(cls, parts: Mapping[str, Any]) -> Self:
         self = cls.__new__(cls)
-        self._data, self._scale, self._transposed = (
-            parts["data"],
-            parts["scale"],
-            parts["transposed"],
-        )
-        self.format, self.layout, self.global_scale = (
-            parts["format"],
-            parts["layout"],
-            parts["global_scale"],
-        )
+        self._data, self._scale = parts["data"], parts["scale"]
+        self.format, self.layout = parts["format"], parts["layout"]
+        self.global_scale, self._transposed = parts["global_scale"], parts["transposed"]
         return self
 
     def __repr__(self) -> str:
@@ -144,29 +138,25 @@ class Quantized(Record):
         result = quantization.dequantized(values, scales, self.format, _number(self.global_scale))
         return result.mT if self._transposed else result
 
+    @property
+    def _arrangement(self) -> tuple[Format, bool, bool]:
+        """The row and column layouts differ only in strides."""
+        return self.format, self._transposed, self.layout == "swizzled"
+
     def copy_(self, source: Quantized) -> Quantized:
         """Write another's elements and scales into this one's tensors."""
         if not isinstance(self._data, Tensor):
             _copy(self, source)
             return self
-        alike = isinstance(source, Quantized) and (source.format, source._transposed) == (
-            self.format,
-            self._transposed,
-        )
-        if not alike or (source.layout == "swizzled") != (self.layout == "swizzled"):
+        if not isinstance(source, Quantized) or source._arrangement != self._arrangement:
             raise FusewrightError(
                 f"Only a like tensor can be copied into {self}. "
                 "Write `dst.copy_(fw.quantize(x, dst.format, layout=dst.layout))`."
             )
         self._data.copy_(source._data.view(self._data.dtype))
-        scale = (
-            source._scale.reshape(self._scale.shape)
-            if source._scale.ndim != self._scale.ndim
-            else source._scale
-        )
-        self._scale.copy_(
-            scale.view(self._scale.dtype) if self._scale.dtype.itemsize == 1 else scale
-        )
+        scale, place = source._scale, self._scale
+        scale = scale if scale.ndim == place.ndim else scale.reshape(place.shape)
+        place.copy_(scale.view(place.dtype) if place.dtype.itemsize == 1 else scale)
         return self
 
     def __matmul__(self, other: object) -> Any:
@@ -192,7 +182,7 @@ def quantize(
     solver, _ = unwrap(x)
     if not isinstance(x, Tensor) or not x.ndim or (format.element == FP4 and x.shape[-1] % 2):
         raise FusewrightError(
-            "`quantize` takes a vector or a matrix, and for FP4 one of even width. Reshape or pad it."
+            "`quantize` takes a vector or a matrix, for FP4 of even width. Reshape or pad it."
         )
     static = None
     if scale is not None:

@@ -43,7 +43,8 @@ def _check_numeric(*types: DType) -> None:
         if dtype.kind == "bits":
             raise FusewrightError(
                 f"{dtype.torch_name} only holds parts of quantised tensors. Make it with "
-                "`fw.quantize`, read it with `.dequantize()`, or see its bits with `.view(torch.uint8)`."
+                "`fw.quantize`, read it with `.dequantize()`, or see its bits with "
+                "`.view(torch.uint8)`."
             )
 
 

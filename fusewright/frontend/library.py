@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any, overload
 
 from fusewright.frontend import build
 from fusewright.frontend.dims import Dim, size_of
@@ -146,6 +147,12 @@ def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     return result if keepdim else result.squeeze(dim)
 
 
+@overload
+def softmax(x: Tensor, mask: Tensor | None = None, sink: Operand | None = None) -> Tensor: ...
+@overload
+def softmax(
+    x: Tensor, mask: Tensor | None = None, sink: Operand | None = None, return_stats: bool = False
+) -> Any: ...
 def softmax(
     x: Tensor, mask: Tensor | None = None, sink: Operand | None = None, return_stats: bool = False
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:

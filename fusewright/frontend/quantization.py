@@ -128,7 +128,7 @@ def quantized(
 
 
 def _unpacked(data: Tensor) -> Tensor:
-    """E2M1's three bits of magnitude are a float's lowest exponent bits and highest fraction bit."""
+    """E2M1's magnitude is a float's two lowest exponent bits and its highest fraction bit."""
     code = data.view(torch.uint8)[..., None] >> (arange(2) * 4).to(torch.int32)
     bits = (code & 7) << (_MANTISSA_BITS - 1) | (code & 8) << 28
     return (bits.view(torch.float32) * 2.0 ** (_BIAS - 1)).flatten(-2)

@@ -56,7 +56,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 class Ceiling(str):
-    """A quotient that is rounded up. In a polynomial it acts as one more symbol, named by its text."""
+    """A quotient that is rounded up. In a polynomial it is one more symbol, named by its text."""
 
     size: Size
     by: int

@@ -33,8 +33,10 @@ _ONE_SM_SHARE = 3
 """How many times that an SM can pull when the others are idle."""
 _LATENCY = 700
 _IDLE_COST = 0.3
+_CLUSTER_COST = {"registers": 0.05, "shared": 0.02, "global": 0.0}
 _HOLD_COST = {"registers": 1.0, "shared": 1.05, "global": 1.6}
-_BEST_IN_HAND = 32
+_BUSY_WORK_PER_BYTE = 3
+"""Above this a kernel is short of instruction slots, and gains from fewer, longer threads."""
 _BEST_SHARED_TRAFFIC = 1 << 17
 """Bytes in and out of one block. With more, too few blocks fit an SM to hide each other's waits."""
 _LONE_ROW_WIDTH = 1 << 22
@@ -113,8 +115,14 @@ def _row_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> 
 
     # Measured on long runs of rows: what each departure from the best shape of a block costs.
     traffic *= _HOLD_COST[schedule.hold] if passes else 1
-    traffic *= 1 + 0.03 * abs(math.log2(in_hand / _BEST_IN_HAND)) * (schedule.hold != "shared")
-    traffic *= 1 + 0.03 * max(0, math.log2(threads / 256)) + 0.02 * math.log2(cluster)
+    best_in_hand = 32 if work > _BUSY_WORK_PER_BYTE * each else 16
+    traffic *= 1 + 0.03 * abs(math.log2(in_hand / best_in_hand)) * (schedule.hold != "shared")
+    most_threads = 512 if schedule.hold == "shared" else 256
+    traffic *= (
+        1
+        + 0.08 * max(0, math.log2(threads / most_threads))
+        + _CLUSTER_COST[schedule.hold] * math.log2(cluster)
+    )
     if schedule.hold == "shared":
         traffic *= 1 + 0.1 * max(0, math.log2(width * each / cluster / _BEST_SHARED_TRAFFIC))
     if not schedule.transposed and threads * schedule.chunk * each < min(128, width * each):

@@ -16,6 +16,7 @@ from fusewright.ir.sizes import Size
 from fusewright.passes.context import Context
 
 _FOLDABLE = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+_POWERS_OF_TWO = {2.0**power for power in range(1, 127)}
 
 
 def _constant(node: Node, value: float) -> Node:
@@ -115,6 +116,11 @@ def _arithmetic(node: Node) -> Node | None:
     if a is not None and b is not None and node.dtype == F32:
         with np.errstate(all="ignore"):
             return _constant(node, float(_FOLDABLE[node.op](np.float32(a), np.float32(b))))
+    if node.op == "div" and b in _POWERS_OF_TWO:
+        # The reciprocal of a power of two is exact.
+        return replace(
+            node, op="mul", operands=(node.operands[0], _constant(node.operands[1], 1 / b))
+        )
     if b == 1 and node.op in ("mul", "div"):
         return node.operands[0]
     return node.operands[1] if a == 1 and node.op == "mul" else None

@@ -30,7 +30,8 @@ class CuteBackend:
             return list(row_variants(kernel, target))
         if target.name != "sm90":
             raise FusewrightError(
-                f"There is no GEMM kernel for {target.name}. Use sm90, or keep `@` outside the function."
+                f"There is no GEMM kernel for {target.name}. Use sm90, or keep `@` outside the "
+                "fused function."
             )
         return list(gemm_variants(kernel, target))
 

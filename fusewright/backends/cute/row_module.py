@@ -1,7 +1,7 @@
 """The module of a row kernel.
 
 A value that is the same for a whole row is a local variable. One that varies along the row is
-computed by a function of the column; it gets its own if it is shared, or stands for several columns.
+computed by a function of the column, and has its own if it is shared or spans several columns.
 """
 
 from __future__ import annotations
@@ -25,11 +25,6 @@ def _is_free(node: Node) -> bool:
     return widens or not node.operands
 
 
-def _inputs(store: Node) -> list[Node]:
-    value, *position = store.operands
-    return [*map(before_store, value.operands if value.op == "pair" else [value]), *position]
-
-
 class RowModule(Module):
     skeleton = "row"
     imports = (
@@ -44,13 +39,21 @@ class RowModule(Module):
         self.numbers = itertools.count()
         rows = {axis.name for axis in kernel.rows}
         self.along = {node for node in kernel.body if kernel.varies[node] - rows}
+        users = (node for node in kernel.body if node.op not in ("store", "pair"))
+        self.computed_with = {operand for node in users for operand in node.operands}
         self.functions = self._find_functions()
+
+    def inputs(self, store: Node) -> list[Node]:
+        """A value that is rounded anyway is stored so, which frees the unrounded one early."""
+        value, *position = store.operands
+        parts = value.operands if value.op == "pair" else [value]
+        return [*(x if x in self.computed_with else before_store(x) for x in parts), *position]
 
     def _find_functions(self) -> set[Node]:
         kernel = self.kernel
-        called = {node for store in kernel.stores for node in _inputs(store)}
+        called = {node for store in kernel.stores for node in self.inputs(store)}
         called |= {node.operand for node in kernel.body if node.op in ("reduce", "unpair")}
-        live = reachable(node for store in kernel.stores for node in _inputs(store))
+        live = reachable(node for store in kernel.stores for node in self.inputs(store))
         callers: dict[Node, set[Node]] = {}
         functions = set()
         for node in reversed(live):
@@ -104,7 +107,7 @@ class RowModule(Module):
             f"rows={group(kernel.rows)}",
             f"cols={group(kernel.cols)}",
             f"reach={ {axis.name: count for axis, count in reach.items()} }".replace("'", '"'),
-            f"reduces={bool(chunks.row_reductions(kernel))}",
+            f"reductions={len(chunks.row_reductions(kernel))}",
             f"persistent={is_persistent(kernel)}",
             f"held=[{', '.join(self.names[edge] for edge in held)}]",
             "body=body",
@@ -179,7 +182,7 @@ class _Body:
     def write(self, stores: Sequence[Node], also: Sequence[Node] = ()) -> None:
         """Everything is read before anything is written, so a store may replace what was loaded."""
         module, scope = self.module, self.scope
-        needed = [*also, *(node for store in stores for node in _inputs(store))]
+        needed = [*also, *(node for store in stores for node in module.inputs(store))]
         for node in postorder(needed, lambda n: () if n in scope.names else n.operands):
             if node in module.functions:
                 self.define(node)
@@ -188,7 +191,7 @@ class _Body:
 
         wide = []
         for store in stores:
-            name, inputs = module.names[store], _inputs(store)
+            name, inputs = module.names[store], module.inputs(store)
             functions = list(map(self.function, inputs))
             if store.operands[0].op == "pair":
                 functions[:2] = [f"pair({functions[0]}, {functions[1]})"]
@@ -200,4 +203,8 @@ class _Body:
                 wide.append(f"{name}.writer({module.level(store)}, {', '.join(functions)})")
             else:
                 scope.lines.append(f"this.store({name}, {', '.join(map(scope.value, inputs))})")
-        scope.lines += items("this.write(", wide, ")") if wide else []
+        if wide:
+            used = postorder(needed, lambda node: node.operands if node in module.along else ())
+            loads = (n for n in used if n.op == "load" and n in module.along and not n.operands)
+            reads = [module.names[n] for n in loads if module.packings[n] or module.level(n) == 1]
+            scope.lines += items("this.write(", [f"[{', '.join(reads)}]", *wide], ")")

@@ -29,6 +29,8 @@ _MOST_HELD = 64
 """Columns that a thread keeps in registers."""
 _STREAMED = 32
 """Columns that a thread takes at a time where it keeps none."""
+_MOST_ACCESSES = 16
+"""Chunks that a thread keeps in registers. Each may need an address too."""
 _SMALLEST_ASYNC_COPY = 4
 
 
@@ -46,6 +48,10 @@ def _chunk_bytes(kernel: Kernel, edge: Node, chunk: int) -> int:
 def _packing(kernel: Kernel, edge: Node, chunk: int) -> Packing | None:
     access, reach = access_of(edge), chunks.digits(kernel.cols, chunk) or {}
     length, dense = _chunk_bytes(kernel, edge, chunk), access.among(reach)
+    # Axes that only count out the same dimension of the buffer can be assumed dense for free.
+    in_line = sizes.symbols(*access.index[access.buffer.major :][:1])
+    longer = tuple(axis for axis in kernel.cols if axis in dense or axis.name in in_line)
+    dense = longer if dense and access.stride(longer) == 1 else dense
     others = ((axis,) for axis in kernel.strided(edge) if axis not in dense)
     packing = Packing((dense, *others), alignment=math.gcd(length, ALIGNMENT))
     # Where the width is only known at launch, so is whether the rows are aligned.
@@ -66,7 +72,7 @@ def _packing(kernel: Kernel, edge: Node, chunk: int) -> Packing | None:
 
 
 def _vector_chunk(kernel: Kernel, allowed: list[int]) -> int:
-    """As wide as keeps each store one access. Two loads share their sectors in L1; two stores don't."""
+    """As wide as keeps each store one access. Only loads can share their sectors in L1."""
     most = {"load": 2 * ALIGNMENT, "store": ALIGNMENT}
     fitting = [
         chunk
@@ -99,7 +105,7 @@ def shared_bytes(kernel: Kernel, variant: Variant) -> int:
     assert isinstance(schedule, RowSchedule)
     threads = schedule.threads_per_row * schedule.rows_per_block
     partials = threads if schedule.transposed else threads // WARP * schedule.blocks_per_row
-    used = len(kernel.find("reduce")) * sizes.round_up(8 * partials, ALIGNMENT)
+    used = len(kernel.find("reduce")) * sizes.round_up(8 * (partials + 1), ALIGNMENT)
     if schedule.hold == "shared":
         at_once = schedule.unroll * schedule.threads_per_row * schedule.blocks_per_row
         steps = sizes.ceil_div(sizes.estimate(extent_of(kernel.cols)) // schedule.chunk, at_once)
@@ -130,7 +136,7 @@ def _schedules(kernel: Kernel, chunk: int) -> Iterator[RowSchedule]:
         for cluster in itertools.takewhile(lambda n: n == 1 or n * threads <= count, clusters):  # noqa: B023
             share = sizes.ceil_div(count, threads * cluster)
             room = min(_MOST_HELD, _REGISTER_FILE // threads - _SPARE_REGISTERS)
-            if static and share * chunk <= room and share <= _STREAMED:
+            if static and share * chunk <= room and share <= _MOST_ACCESSES:
                 yield RowSchedule(threads, rows, chunk, share, "registers", cluster)
             if static and share > streamed:
                 yield RowSchedule(threads, rows, chunk, max(1, streamed // 2), "shared", cluster)

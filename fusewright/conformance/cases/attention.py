@@ -1,5 +1,6 @@
 """The softmax of attention, with each of its options. Scores are (queries, batch, heads, keys)."""
 
+import itertools
 import math
 from typing import Any
 
@@ -79,7 +80,7 @@ def packed_statistics(scores: Value, starts: Value, stats: Value) -> Any:
 
 def packed_statistics_exactly(scores: Value, starts: Value, stats: Value) -> Any:
     p, top, total = softmax_exactly(scores)
-    for batch, (start, stop) in enumerate(zip(starts[:-1], starts[1:], strict=True)):
+    for batch, (start, stop) in enumerate(itertools.pairwise(starts)):
         stats[start:stop] = torch.stack([top, total], -1)[: stop - start, batch]
     return p
 

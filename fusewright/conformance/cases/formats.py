@@ -40,14 +40,13 @@ def every_16_bit_value(shape: list[int], generator: torch.Generator) -> torch.Te
 
 
 def near_ties(shape: list[int], generator: torch.Generator) -> torch.Tensor:
-    """Multiples of 1/64 up to 6, and their neighbouring floats, times a power of two for each row."""
+    """Multiples of 1/64 up to 6, and the floats next to them, times a power of two a row."""
     grid = torch.randint(-384, 385, shape, generator=generator) / 64
     grid[:, ::16] = torch.tensor([6.0, 7.0])[torch.arange(shape[0]) % 2, None]
     nudge = torch.randint(-1, 2, shape, generator=generator, dtype=torch.int32) * (grid != 0)
     nudge[::3] = 0
-    return (grid.view(torch.int32) + nudge).view(F32) * 2.0 ** (torch.arange(shape[0]) % 25 - 16)[
-        :, None
-    ]
+    powers = 2.0 ** (torch.arange(shape[0]) % 25 - 16)
+    return (grid.view(torch.int32) + nudge).view(F32) * powers[:, None]
 
 
 def to_the_bit(name: str, fmt: Any) -> Case:
@@ -130,8 +129,8 @@ def moderate_exponent(shape: list[int], generator: torch.Generator) -> torch.Ten
 
 def read_back(name: str, layout: str, rows: int, width: int) -> Case:
     fmt = FORMATS[name]
-    (height, length), packed = fmt.block, fmt.element == FP4
-    down, across = -(-rows // height), -(-width // (length or width))
+    height, length, packed = fmt.block[0] or rows, fmt.block[1] or width, fmt.element == FP4
+    down, across = -(-rows // height), -(-width // length)
     stored = (-(-down // 128) * -(-across // 4) * 512,) if layout == "swizzled" else (down, across)
 
     def fn(data: Value, scale: Value) -> Any:
@@ -143,7 +142,7 @@ def read_back(name: str, layout: str, rows: int, width: int) -> Case:
             values_of(scale.to(torch.uint8), fmt.scale_dtype) if fmt.scale_dtype != F32 else scale
         )
         scale = unswizzle(scale, down, across) if layout == "swizzled" else scale
-        scale = scale.repeat_interleave(height, 0).repeat_interleave(length or width, 1)
+        scale = scale.repeat_interleave(height, 0).repeat_interleave(length, 1)
         y = (values_of(data.to(torch.uint8), FP4) if packed else data) * scale[:rows, :width] / 2
         return rms_exactly(y) if height == 1 else y
 

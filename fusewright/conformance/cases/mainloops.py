@@ -52,7 +52,7 @@ def mlp(x: Value, up: Value, down: Value) -> Any:
     return (fw.relu(x @ up.T).to(x.dtype) @ down.T + x).to(x.dtype)
 
 
-def offset_by_one(rows: int, cols: int) -> Data:
+def offset_by_one(rows: int | str, cols: int) -> Data:
     return Data((rows, cols + 3), view=lambda t: t[:, 1:-2])
 
 

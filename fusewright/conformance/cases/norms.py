@@ -1,5 +1,6 @@
 """The row skeleton at every width, in every way that it can hold a row."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,7 +119,7 @@ CASES = [
     Case(
         "gemma-norm-with-statistics",
         lambda x, residual, gain: gemma(x, residual, gain),
-        lambda *args: gemma(*args, lib=torch),
+        partial(gemma, lib=torch),
         [Data((2, M, 2304)), Data((2, M, 2304)), Data((2304,))],
         [F32] * 3,
         sizes=(200, 1, 0),
@@ -126,7 +127,7 @@ CASES = [
     Case(
         "norm-per-head-in-a-slice",
         lambda qkv, gain: per_head(qkv, gain),
-        lambda *args: per_head(*args, norm=rms_exactly),
+        partial(per_head, norm=rms_exactly),
         [Data((M, 896)), Data((128,))],
         [],
     ),

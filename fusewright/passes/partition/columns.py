@@ -93,7 +93,8 @@ def _share_parts(kernel: Kernel) -> Kernel:
     """Where the columns end in an axis of two, `y[0::2]` is just one part of the `y` in hand."""
     if not kernel.cols or kernel.cols[-1].extent != 2:
         return kernel
-    axis, wholes, parts = kernel.cols[-1], [], []
+    axis, wholes = kernel.cols[-1], []
+    parts: list[Node] = []
     for part in range(2):
         at: dict[Node, Node] = {}
         for node in kernel.body:
@@ -124,7 +125,9 @@ def row_kernel(members: Sequence[Member]) -> Kernel | None:
     given = iter(rows[1])
     renamings = [dict(next(given)) if member.piece.axes else {} for member in members]
 
-    needed, optional, apart = [], [], []
+    needed: list[_Span] = []
+    optional: list[_Span] = []
+    apart: list[_Span] = []
     for owner, member in enumerate(members):
         needed += [_Span(owner, 1, member.cols)] if member.cols else []
         for element, free in member.free.items():

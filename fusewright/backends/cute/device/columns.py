@@ -65,7 +65,7 @@ class Column:
     def reduce_block(
         self, size: int, kind: str, dtype: DType, term: Function, every: int = 1
     ) -> Value:
-        """Over the block of `size` columns that this one is in: in the thread, then across lanes."""
+        """Over this column's block of `size`: within the thread, and then across lanes."""
         length, start = len(self.chunk), self.offset // size * size
         own = (Column(self.chunk, at) for at in range(start, min(start + size, length), every))
         value = ops.fold(kind, map(term, own))
@@ -151,7 +151,8 @@ class Stream:
 
     def stage(self, chunk: Chunk) -> None:
         assert self.staged is not None
-        code = f"cp.async.{'cg' if self.access == 16 else 'ca'}.shared.global [%0], [%1], {self.access};"
+        caching = "cg" if self.access == 16 else "ca"
+        code = f"cp.async.{caching}.shared.global [%0], [%1], {self.access};"
         first = self._source(Column(chunk))
         for number in range(self.accesses(chunk)):
             ptx(code, (), self.staged(chunk, number), first + number * self.access)

@@ -7,6 +7,7 @@ threads are part of a warp, several warps, or the blocks of a cluster.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,8 +48,8 @@ class Rows:
     rows: Group
     cols: Group
     reach: Mapping[str, int]
-    reduces: bool
-    """Whether a reduction ties the row together. If not, unrelated blocks share a long one."""
+    reductions: int
+    """Those that tie the row together. With none, unrelated blocks share a long row."""
     persistent: bool
     held: Sequence[Stream]
     body: Callable[[Row], None]
@@ -59,7 +60,7 @@ class Rows:
         self.starts = Group(**{a: n for a, n in starts.items() if not isinstance(n, int) or n > 1})
         self.chunks = self.starts.size
         self.at_once = schedule.unroll * schedule.threads_per_row
-        if self.reduces:
+        if self.reductions:
             self.parts = schedule.blocks_per_row
             self.share = ceil_div(self.chunks, self.at_once * self.parts) * self.at_once
         else:
@@ -104,13 +105,13 @@ class Row:
     def _kept(self) -> list[Chunk]:
         return self._batch(0)
 
-    def _batches(self, unroll: int = 1) -> Iterator[list[Chunk]]:
+    def _batches(self) -> Iterator[list[Chunk]]:
         work = self.work
         if work.schedule.hold == "registers":
             yield self._kept
             return
         left = least(work.share, self.index(work.chunks) - self.index(self.team.part) * work.share)
-        for start in loop(0, left, work.at_once, unroll=unroll):
+        for start in loop(0, left, work.at_once):
             yield self._batch(start)
 
     def _request(self) -> None:
@@ -175,11 +176,16 @@ class Row:
             total.set(ops.combine(kind, total.get(), value))
         return self.team.fold(kind, dtype, total.get(), whole_cluster=False)
 
-    def write(self, *writers: Writer) -> None:
+    def write(self, reads: Sequence[Stream], *writers: Writer) -> None:
+        """The last pass. No load can move up past a store, so a batch's loads come first."""
+        packed = all(stream.access for stream in reads)
         for batch in self._batches():
-            # No load can move up past a store, so all of a batch's come first.
-            for store in [w.prepare(chunk, self.exists) for chunk in batch for w in writers]:
-                store()
+            for chunk, stream in itertools.product(batch, reads if packed else ()):
+                stream.fetch(chunk)
+            # Once they have, each chunk is stored as soon as it is computed, to free its registers.
+            for chunks in [[chunk] for chunk in batch] if packed else [batch]:
+                for store in [w.prepare(chunk, self.exists) for chunk in chunks for w in writers]:
+                    store()
 
     def store(self, stream: Stream, value: Value, position: Value = None) -> None:
         """One value for the whole row."""
@@ -212,7 +218,7 @@ def fused_rows(describe: cutlass.Constexpr, arguments: Sequence[Value]) -> None:
     work = describe(*arguments)
     shared = SharedMemory(work.shared_bytes)
     _allocate(work, shared)
-    team = Team(work.schedule, work.parts, shared)
+    team = Team(work.schedule, work.parts, work.reductions, shared)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     work.body(Row(work, team, {}, (team.block == 0) & (team.row == 0)))

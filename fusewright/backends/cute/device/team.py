@@ -6,7 +6,9 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from fusewright.backends.cute.device import ops
-from fusewright.backends.cute.device.control import WARP, Value, least, ptx, select, split
+from fusewright.backends.cute.device.barriers import Barriers
+from fusewright.backends.cute.device.bits import encode
+from fusewright.backends.cute.device.control import WARP, Value, least, ptx, select, split, when
 from fusewright.backends.cute.device.memory import SharedMemory, load_run, store_run
 from fusewright.ir.dtypes import DType
 from fusewright.ir.program import RowSchedule
@@ -18,7 +20,9 @@ _READ_BY_ALL = 8
 class Team:
     """Each reduction has scratch memory of its own, and so needs only one barrier."""
 
-    def __init__(self, schedule: RowSchedule, parts: Value, shared: SharedMemory) -> None:
+    def __init__(
+        self, schedule: RowSchedule, parts: Value, reductions: int, shared: SharedMemory
+    ) -> None:
         self.schedule, self.shared = schedule, shared
         self.thread = cute.arch.thread_idx()[0]
         if schedule.transposed:
@@ -28,10 +32,42 @@ class Team:
         else:
             self.row, self.member = split(self.thread, schedule.threads_per_row)
         self.block, self.part = split(cute.arch.block_idx()[0], Int32(parts))
-        # A block's shared memory may only be written once that block has started.
-        self.peers_started = schedule.blocks_per_row == 1
-        if not self.peers_started:
+        self.exchanges = 0
+        if schedule.blocks_per_row > 1:
+            self.barriers_at = shared.take(8 * reductions)
+            self.landed = Barriers(self.barriers_at)
+            with when(self.thread < WARP):
+                self.landed.initialise(reductions, 1)
+            cute.arch.sync_threads()
             cute.arch.cluster_arrive_relaxed()
+
+    def _exchange(self, slot: Value, value: Value, dtype: DType, count: int) -> None:
+        """Write a warp's value to `slot` in each block of the cluster, and await all `count` here.
+
+        The stores complete on the receiver's barrier, so no fence has to drain global memory. And
+        as each block only waits for what comes to it, none needs a peer that may have finished.
+        """
+        number, blocks = self.exchanges, self.schedule.blocks_per_row
+        if number == 0:
+            cute.arch.cluster_wait()
+        self.exchanges += 1
+        with when(self.thread < WARP):
+            self.landed.expect(number, count * dtype.size)
+        lane = cute.arch.lane_idx()
+        there, barrier = (
+            ptx("mapa.shared::cluster.u32 %0, %1, %2;", Int32, here, least(lane, blocks - 1))
+            for here in (slot, self.barriers_at + 8 * number)
+        )
+        code = f"st.async.shared::cluster.mbarrier::complete_tx::bytes.b{8 * dtype.size}"
+        ptx(
+            f"{code} [%0], %1, [%2];",
+            (),
+            there,
+            *encode([value], dtype),
+            barrier,
+            only_if=lane < blocks,
+        )
+        cute.arch.mbarrier_wait(self.landed[number], 0)
 
     def fold(self, kind: str, dtype: DType, value: Value, *, whole_cluster: bool) -> Value:
         """Every thread gets the same bits."""
@@ -50,17 +86,7 @@ class Team:
             store_run("shared", first + warp * size, dtype, [value], lane == 0)
             cute.arch.sync_threads()
         else:
-            if not self.peers_started:
-                cute.arch.cluster_wait()
-                self.peers_started = True
-            # Pushed to every block, so that none reads from a peer that may have finished.
-            own = first + (self.part * warps + warp) * size
-            remote = ptx(
-                "mapa.shared::cluster.u32 %0, %1, %2;", Int32, own, least(lane, blocks - 1)
-            )
-            store_run("shared::cluster", remote, dtype, [value], lane < blocks)
-            cute.arch.cluster_arrive()
-            cute.arch.cluster_wait()
+            self._exchange(first + (self.part * warps + warp) * size, value, dtype, count)
 
         def partial(number: Value) -> Value:
             return load_run("shared", first + number * size, dtype)[0]

@@ -1,0 +1,139 @@
+"""Faults that users have met in other kernel libraries, each with its right value."""
+
+import math
+
+import pytest
+import torch
+from support import bf16
+
+import fusewright as fw
+from fusewright.conformance.case import assert_close
+from fusewright.conformance.cases.formats import FORMATS
+
+BUILT_IN = list(FORMATS)[:8]
+
+
+def ones(*shape, dtype=torch.bfloat16):
+    return torch.ones(shape, dtype=dtype)
+
+
+def norm(x, gain):
+    return fw.rms_norm(x, gain).to(x.dtype)
+
+
+def norm_exactly(x, gain):
+    return torch.nn.functional.rms_norm(x.double(), gain.shape, gain.double(), eps=1e-6)
+
+
+def test_no_rows(run):
+    def fn(x, gain):
+        return norm(x, gain), fw.quantize(x, fw.NVFP4, layout="swizzled")
+
+    y, q = run(fn, ones(3, 0, 128), ones(128))
+    assert (y.shape, q.data.shape, q.scale.shape) == ((3, 0, 128), (3, 0, 64), (0,))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda buffer: buffer[1:513].view(4, 128),
+        lambda buffer: buffer[:512].view(128, 4).T,
+        lambda buffer: buffer.view(4, 6, 128)[:, 1:3],
+    ],
+    ids=["misaligned", "transposed", "heads-of-a-wider-tensor"],
+)
+def test_views(run, view):
+    x, gain = view(bf16(3072)), bf16(129)[1:]
+    assert_close(run(norm, x, gain), norm_exactly(x, gain))
+
+
+def test_scales_with_an_axis_of_one(run):
+    data, scale = torch.randint(-127, 128, (32, 64), dtype=torch.int8), torch.rand(32, 1)
+    assert scale.stride() == (1, 1)
+    actual = run(lambda q: q.dequantize(), fw.Quantized(data, scale, fw.INT8_ROW))
+    assert_close(actual, data.double() * scale)
+
+
+def test_scale_padding(run):
+    def fn(x, into):
+        into.copy_(fw.quantize(x, fw.NVFP4, layout="swizzled"))
+
+    data, scale = torch.zeros(1, 40, dtype=torch.uint8), torch.full([1024], 0x7F).byte()
+    run(fn, 6 * ones(1, 80), fw.Quantized(data, scale, fw.NVFP4, "swizzled"))
+    assert scale.tolist() == [0x38 * (at in (0, 1, 2, 3, 512)) for at in range(1024)]
+    assert data.unique().tolist() == [0x77]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_nan_next_door_and_zero_rows(run, name):
+    def there_and_back(x):
+        q = fw.quantize(x, FORMATS[name])
+        return q.dequantize(), q.scale.view(torch.uint8) if name.startswith("mx") else q.scale
+
+    back, scale = run(there_and_back, torch.zeros(8, 64))
+    assert not back.any()
+    assert scale.float().isfinite().all() and (scale.float() != 255).all()
+
+    x = torch.zeros(8, 64).index_fill(0, torch.tensor(0), 1)
+    alone = run(there_and_back, x)[0]
+    x[1:] = math.nan
+    back = run(there_and_back, x)[0]
+    assert back[1:].isnan().all()
+    assert torch.equal(back[0], alone[0]) == (FORMATS[name].block[0] == 1)
+
+
+def test_16_bit_overflow(run):
+    x = 300 * ones(2, 256, dtype=torch.float16)
+    assert run(norm, x, x[0].clone()).unique().tolist() == [300]
+
+
+def test_a_global_scale_in_bf16(run):
+    q = run(lambda x, g: fw.quantize(x, fw.NVFP4, global_scale=g), ones(4, 64), 2688 * ones(1))
+    assert q.scale.view(torch.uint8).unique().tolist() == [0x7E]
+    assert q.data.view(torch.uint8).unique().tolist() == [0x77]
+
+
+def test_no_finite_stand_in_for_minus_infinity(run):
+    mask = torch.tensor([[True, False, True, False], [False] * 4])
+    p, top, total = run(
+        lambda x, mask: fw.softmax(x, mask, return_stats=True), torch.full((2, 4), -1e5), mask
+    )
+    assert p.tolist() == [[0.5, 0, 0.5, 0], [0] * 4]
+    assert (top.tolist(), total.tolist()) == ([-1e5, -math.inf], [2, 1])
+
+
+def test_large_sinks(run):
+    x, sinks = (
+        torch.tensor([[2.0, -math.inf]] * 2 + [[-math.inf] * 2]),
+        torch.tensor([2, 200, 200.0]),
+    )
+    p, top, total = run(lambda x, s: fw.softmax(x, sink=s[:, None], return_stats=True), x, sinks)
+    assert p.tolist() == [[0.5, 0], [0, 0], [0, 0]]
+    assert (top.tolist(), total.tolist()) == ([2, 2, -math.inf], [1, 1, 1])
+
+
+def test_soft_cap_overflow(run):
+    p = run(lambda x: fw.softmax(fw.softcap(x, 50.0)), torch.tensor([6000.0, 9000, -9000, 0]))
+    assert_close(p, torch.tensor([0.5, 0.5, 0, 0]))
+
+
+def test_an_in_place_update_happens_once(run):
+    residual = 2 * ones(4, 64)
+    run(lambda x, residual: fw.rms_norm(residual.copy_(x + residual)), ones(4, 64), residual)
+    assert residual.unique().tolist() == [3]
+
+
+@pytest.mark.parametrize("size", [256, 4096])
+def test_row_and_column_vectors_together(run, size):
+    u = torch.arange(float(size))
+    y = run(lambda a, u, v: a @ a.T * u[:, None] * v, ones(size, 64), u, u + 1)
+    assert torch.equal(y, 64 * u[:, None] * (u + 1))
+
+
+def test_diamond(run):
+    def fn(a, bias):
+        e = fw.relu(a @ a.T)
+        _ = e + bias
+        return (e + 2) + e
+
+    assert run(fn, ones(8, 16), ones(8)).unique().tolist() == [34]
