@@ -1,4 +1,4 @@
-"""Check and time each workload beside its peers, and write one JSON file for the card."""
+"""Check and time workloads beside their peers, and update their rows in the card's JSON file."""
 
 from __future__ import annotations
 
@@ -74,7 +74,6 @@ def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
         if name != OURS
     }
     return {
-        "row": workload.row,
         "label": workload.label,
         "us": round(times[OURS].median, 2),
         "peers": peers,
@@ -105,26 +104,30 @@ def main() -> None:
     chosen = [workload for workload in WORKLOADS if workload.row in options.rows]
     if not options.build and not torch.cuda.is_available():
         raise SystemExit("There is no GPU to time. `--build` compiles for a machine that has one.")
-    for workload in WORKLOADS if options.build else [gemm.WORKLOADS[-1]]:
+    for workload in chosen:
         workload.ours.lower(*workload.inputs("meta")).compile()
     if options.build:
         return
 
     card = torch.cuda.get_device_name()
-    results: dict[str, Any] = {
-        "version": VERSION,
-        "card": card,
+    path = options.output / (re.sub(r"\W+", "-", card).lower() + ".json")
+    options.output.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {"version": VERSION, "card": card, "rows": {}}
+    if path.exists():
+        results = json.loads(path.read_bytes())
+    run = {
         "commit": options.commit or _output("git", "describe", "--always", "--dirty"),
         "date": datetime.date.today().isoformat(),
-        "packages": {package: _version(package) for package in _PACKAGES},
-        "latency": json.loads(_output(sys.executable, "-m", "benchmarks.latency").splitlines()[-1]),
-        "workloads": [],
+        "packages": {name: version for name in _PACKAGES if (version := _version(name))},
     }
-    options.output.mkdir(parents=True, exist_ok=True)
-    path = options.output / (re.sub(r"\W+", "-", card).lower() + ".json")
-    for workload in chosen:
-        print(workload.row, workload.label, file=sys.stderr, flush=True)
-        results["workloads"].append(_measure(workload, options.skip))
+    for row, workloads in itertools.groupby(chosen, lambda workload: workload.row):
+        print(row, file=sys.stderr, flush=True)
+        measured = {**run, "workloads": [_measure(w, options.skip) for w in workloads]}
+        if row == "gated":
+            printed = _output(sys.executable, "-m", "benchmarks.latency")
+            measured["latency"] = json.loads(printed.splitlines()[-1])
+        known = {**results["rows"], row: measured}
+        results["rows"] = {name: known[name] for name in names if name in known}
         path.write_text(json.dumps(results, indent=1) + "\n")
     print(tables(results))
 

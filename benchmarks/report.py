@@ -42,32 +42,33 @@ def _mean(entries: Sequence[Mapping[str, Any] | None]) -> str:
     return f"**{statistics.geometric_mean(ratios):.2f}**" if len(ratios) == len(entries) else ""
 
 
-def tables(results: Mapping[str, Any]) -> str:
-    packages = ", ".join(f"{name} {v}" for name, v in results["packages"].items() if v)
-    lines = [
-        f"## {results['card']}",
-        "",
-        f"Commit {results['commit']}, {results['date']}; {packages}.",
-        "",
+def _row(name: str, measured: Mapping[str, Any]) -> Iterator[str]:
+    workloads = measured["workloads"]
+    peers = list(workloads[0]["peers"])
+    body = [
+        [w["label"], f"{w['us']:.1f} µs", *(_cell(w["peers"][p]) for p in peers)] for w in workloads
     ]
-    for row, grouped in itertools.groupby(results["workloads"], lambda workload: workload["row"]):
-        workloads = list(grouped)
-        peers = list(workloads[0]["peers"])
-        body = [
-            [w["label"], f"{w['us']:.1f} µs", *(_cell(w["peers"][p]) for p in peers)]
-            for w in workloads
-        ]
-        means = ["geometric mean", "", *(_mean([w["peers"][p] for w in workloads]) for p in peers)]
-        lines += _table([f"`{row}`", OURS, *peers], [*body, means][: len(body) + (len(body) > 1)])
+    means = ["geometric mean", "", *(_mean([w["peers"][p] for w in workloads]) for p in peers)]
+    yield from _table([f"`{name}`", OURS, *peers], [*body, means] if len(body) > 1 else body)
 
     def latency(key: str) -> str:
-        value, unit = results["latency"][key], key.rpartition("_")[2].replace("us", "µs")
+        value, unit = measured["latency"][key], key.rpartition("_")[2].replace("us", "µs")
         return "not measured" if value is None else f"{value:.1f} {unit}"
 
-    lines += _table(
-        ["Host time of GEMM + SwiGLU", ""],
-        [[text, latency(key)] for key, text in _LATENCIES.items()],
-    )
+    if "latency" in measured:
+        lines = [[text, latency(key)] for key, text in _LATENCIES.items()]
+        yield from _table(["Host time of GEMM + SwiGLU", ""], lines)
+
+
+def _provenance(measured: Mapping[str, Any]) -> str:
+    packages = ", ".join(f"{name} {version}" for name, version in measured["packages"].items())
+    return f"At commit {measured['commit']} on {measured['date']}, with {packages}:"
+
+
+def tables(results: Mapping[str, Any]) -> str:
+    lines = [f"## {results['card']}", ""]
+    for source, rows in itertools.groupby(results["rows"].items(), lambda r: _provenance(r[1])):
+        lines += [source, "", *(line for row in rows for line in _row(*row))]
     return "\n".join(lines)
 
 
