@@ -20,7 +20,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed
-	$(BIN)/pip install --quiet quack-kernels==0.6.5
+	$(BIN)/pip install --quiet quack-kernels==0.6.5 sgl-deep-gemm==0.1.3
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.report
 

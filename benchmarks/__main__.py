@@ -17,14 +17,21 @@ from typing import Any
 
 import torch
 
-from benchmarks import gemm, rows
+from benchmarks import experts, fp8, gemm, rows
 from benchmarks.report import OURS, RESULTS, VERSION, tables
 from benchmarks.timing import Timing, race, rotating
 from benchmarks.workload import Function, Workload
 
-WORKLOADS = [*gemm.WORKLOADS, *rows.WORKLOADS]
+WORKLOADS = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *rows.WORKLOADS]
 COPY = "copy of as many bytes"
-_PACKAGES = ("torch", "triton", "nvidia-cublas", "quack-kernels", "nvidia-cutlass-dsl")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "nvidia-cublas",
+    "quack-kernels",
+    "sgl-deep-gemm",
+    "nvidia-cutlass-dsl",
+)
 
 
 def _check(

@@ -1,4 +1,4 @@
-"""The rows `dense` and `gated`. Shapes are M, N, K; weights are (N, K), as in a checkpoint."""
+"""The rows of 16-bit GEMMs. Shapes are M, N, K; weights are (N, K), as in a checkpoint."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from benchmarks.workload import Function, Peer, Workload, inductor, normal
 
 DENSE = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 28672, 4096), (4096, 4096, 14336))
 GATED = ((4096, 28672, 4096), (8192, 4096, 1024))
+DECODE = ((16, 4096, 4096), (16, 28672, 4096), (128, 4096, 14336))
+UNALIGNED = ((4096, 50257, 768), (4096, 4098, 4098), (4095, 4097, 4099))
 
 
 @fw.fuse
@@ -63,6 +65,8 @@ def _workload(
 
 
 _DENSE_PEERS = {"cuBLAS": Peer(lambda: torch_linear), "QuACK": Peer(quack_linear)}
+_CUBLAS = {"cuBLAS": _DENSE_PEERS["cuBLAS"]}
+_UNALIGNED_PEERS = {"Inductor, which pads": inductor(torch_linear), **_CUBLAS}
 _GATED_PEERS = {
     # QuACK reads the weights as interleaved, which is its native arrangement.
     "QuACK": Peer(quack_swiglu, torch_interleaved_swiglu),
@@ -73,4 +77,6 @@ _GATED_PEERS = {
 WORKLOADS = [
     *(_workload("dense", shape, linear, torch_linear, _DENSE_PEERS) for shape in DENSE),
     *(_workload("gated", shape, swiglu, torch_swiglu, _GATED_PEERS) for shape in GATED),
+    *(_workload("unaligned", shape, linear, torch_linear, _UNALIGNED_PEERS) for shape in UNALIGNED),
+    *(_workload("decode-gemm", shape, linear, torch_linear, _CUBLAS) for shape in DECODE),
 ]

@@ -44,11 +44,17 @@ def _mean(entries: Sequence[Mapping[str, Any] | None]) -> str:
 
 def _row(name: str, measured: Mapping[str, Any]) -> Iterator[str]:
     workloads = measured["workloads"]
-    peers = list(workloads[0]["peers"])
+    peers = list(dict.fromkeys(peer for w in workloads for peer in w["peers"]))
     body = [
-        [w["label"], f"{w['us']:.1f} µs", *(_cell(w["peers"][p]) for p in peers)] for w in workloads
+        [
+            w["label"],
+            f"{w['us']:.1f} µs",
+            *(_cell(w["peers"][p]) if p in w["peers"] else "" for p in peers),
+        ]
+        for w in workloads
     ]
-    means = ["geometric mean", "", *(_mean([w["peers"][p] for w in workloads]) for p in peers)]
+    entries = ([w["peers"][p] for w in workloads if p in w["peers"]] for p in peers)
+    means = ["geometric mean", "", *map(_mean, entries)]
     yield from _table([f"`{name}`", OURS, *peers], [*body, means] if len(body) > 1 else body)
 
     def latency(key: str) -> str:

@@ -11,16 +11,21 @@ import torch
 from torch.nn import functional
 
 import fusewright as fw
-from benchmarks.workload import Function, Peer, Workload, inductor, normal
-from fusewright.conformance.quantization import values_of
+from benchmarks.workload import (
+    E2M1_ERROR,
+    E4M3_ERROR,
+    Function,
+    Peer,
+    Workload,
+    dequantized,
+    inductor,
+    normal,
+)
 
 NORM_SHAPES = ((16384, 4096), (16384, 7168))
 SOFTMAX_SHAPES = ((32768, 2048), (4096, 32768), (1024, 131072))
 DECODE_SHAPE = (32, 4096)
 QUERIES, HEADS, KEYS, CAP = 2048, 32, 2048, 50.0
-
-_E4M3_ERROR, _E2M1_ERROR = 0.03, 0.11
-"""The relative error that rounding normal values to these types leaves."""
 
 
 @fw.fuse
@@ -101,13 +106,6 @@ def quack_softmax() -> Function:
     return lambda x: softmax_fwd(x)
 
 
-def _values(result: Any, fmt: fw.Format) -> Any:
-    """Of ours, or of a peer's elements and scales."""
-    data, scale = (result.data, result.scale) if isinstance(result, fw.Quantized) else result
-    values = values_of(data, fmt.element).unflatten(-1, (scale.shape[-1], -1))
-    return (values * scale.double()[..., None]).flatten(-2)
-
-
 def _inputs(shape: tuple[int, int], tiles: int, gain: bool = True) -> Callable[[str], list[Any]]:
     return lambda device: [normal(device, *s) for s in [shape] * tiles + [shape[1:]] * gain]
 
@@ -144,8 +142,8 @@ def _fp8(shape: tuple[int, int]) -> Workload:
         add_norm_fp8,
         lambda x, residual, gain: normed(x + residual, gain),
         {"Inductor": inductor(torch_add_norm_fp8)},
-        _E4M3_ERROR,
-        view=lambda result: _values(result[1], fw.FP8_1x128),
+        E4M3_ERROR,
+        view=lambda result: dequantized(result[1], fw.FP8_1x128),
         traffic=int((7 + 4 / 128) * math.prod(shape)),
     )
 
@@ -158,8 +156,8 @@ def _fp4(shape: tuple[int, int]) -> Workload:
         norm_fp4,
         normed,
         {"Inductor": inductor(torch_norm_fp4)},
-        _E2M1_ERROR,
-        view=lambda result: _values(result, fw.NVFP4),
+        E2M1_ERROR,
+        view=lambda result: dequantized(result, fw.NVFP4),
         traffic=int((2.5 + 1 / 16) * math.prod(shape)),
     )
 

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
+import fusewright as fw
+from fusewright.conformance.quantization import values_of
+
 Function = Callable[..., Any]
+
+E4M3_ERROR, E2M1_ERROR = 0.03, 0.11
+"""The relative error that rounding normal values to these types leaves."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,13 @@ class Workload:
 
 def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
     return (torch.randn(shape, device=device) * scale).bfloat16()
+
+
+def dequantized(result: Any, fmt: fw.Format) -> Any:
+    """Of ours, or of a peer's elements and scales."""
+    data, scale = (result.data, result.scale) if isinstance(result, fw.Quantized) else result
+    values = values_of(data, fmt.element).unflatten(-1, (scale.shape[-1], -1))
+    return (values * scale.double()[..., None]).flatten(-2)
 
 
 def inductor(fn: Function) -> Peer:

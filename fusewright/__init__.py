@@ -1,7 +1,7 @@
 """Fusewright: write the maths of a fused op as a Python function, and get fast GPU kernels."""
 
 from fusewright.driver.fused import fuse
-from fusewright.driver.quantized import Quantized, quantize
+from fusewright.driver.quantized import Quantized, grouped_matmul, quantize
 from fusewright.frontend.formats import (
     FP8_ROW,
     FP8_TENSOR,
@@ -20,6 +20,7 @@ from fusewright.frontend.library import (
     erf,
     exp,
     gelu,
+    group_of_row,
     layer_norm,
     log,
     logsumexp,
@@ -63,6 +64,8 @@ __all__ = [
     "exp",
     "fuse",
     "gelu",
+    "group_of_row",
+    "grouped_matmul",
     "layer_norm",
     "load",
     "log",

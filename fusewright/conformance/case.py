@@ -23,6 +23,9 @@ Pinned: TypeAlias = Mapping[str, object]
 M = "M"
 """In a shape, stands for each of the case's `sizes` in turn."""
 
+MANY_ROWS = 20_000
+"""Enough for each block of a GEMM to take several tiles."""
+
 _ARITHMETIC_ERROR = 1e-5
 """Allowed for fp32 arithmetic, relative to the largest expected magnitude in the tensor."""
 
@@ -91,6 +94,8 @@ class Case:
         """Raise AssertionError unless `op` is right, and gives the same bits a second time."""
         for args in (self.args, *([self.also] if self.also else [])):
             for size in self.sizes:
+                # The reference has no blocks, so it gains nothing from so many.
+                size = size // 32 if size == MANY_ROWS and device == "cpu" else size
                 bases = self.bases(args, size)
                 exact = _each(bases, lambda t: t.to(_exact_type(t), copy=True))
                 expected = _outputs(self.expect(*_views(args, exact)))

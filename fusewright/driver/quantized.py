@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 
 from fusewright.driver.fused import library_op
-from fusewright.frontend import layouts, quantization
+from fusewright.frontend import layouts, matmul, quantization
 from fusewright.frontend.dims import size_of
 from fusewright.frontend.formats import FP4, LAYOUTS, Format
 from fusewright.frontend.tensor import Tensor, unwrap
 from fusewright.ir import sizes
 from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import Node
 from fusewright.ir.interface import Record
 from fusewright.ir.sizes import Size
 
@@ -133,10 +134,16 @@ class Quantized(Record):
         if not isinstance(self._data, Tensor):
             return _dequantize(self)
         values = quantization.elements(self._data, self.format)
-        shape = quantization.scale_shape(tuple(map(size_of, values.shape)), self.format)
-        scales = layouts.read_back(self._scale, self.layout, shape)
-        result = quantization.dequantized(values, scales, self.format, _number(self.global_scale))
+        divisor = _number(self.global_scale)
+        result = quantization.dequantized(values, self._scales(), self.format, divisor)
         return result.mT if self._transposed else result
+
+    def _scales(self) -> Tensor:
+        """One for each block, whatever the layout."""
+        *leading, width = map(size_of, self._data.shape)
+        width *= 2 if self.format.element == FP4 else 1
+        shape = quantization.scale_shape((*leading, width), self.format)
+        return layouts.read_back(self._scale, self.layout, shape)
 
     @property
     def _arrangement(self) -> tuple[Format, bool, bool]:
@@ -159,12 +166,35 @@ class Quantized(Record):
         place.copy_(scale.view(place.dtype) if place.dtype.itemsize == 1 else scale)
         return self
 
-    def __matmul__(self, other: object) -> Any:
-        raise FusewrightError(
-            "`@` does not take quantised operands. Write `q.dequantize().to(torch.bfloat16)` first."
-        )
+    def __matmul__(self, other: Any) -> Any:
+        return _multiply(matmul.matmul, self, other)
 
-    __rmatmul__ = __matmul__
+    def __rmatmul__(self, other: Any) -> Any:
+        return _multiply(matmul.matmul, other, self)
+
+
+def _multiply(make: Callable[..., Node], a: Any, b: Any, *more: Any) -> Tensor:
+    """Global scales divide the product."""
+    solver, nodes = unwrap(*(x._data if isinstance(x, Quantized) else x for x in (a, b)), *more)
+    factors = [
+        quantization.factor(x._data, x._scales(), x.format, x._transposed)
+        if isinstance(x, Quantized)
+        else matmul.Factor(node)
+        for x, node in zip((a, b), nodes, strict=False)
+    ]
+    product = Tensor(solver, make(solver, *factors, *nodes[2:]))
+    for x in (a, b):
+        if isinstance(x, Quantized) and x.global_scale is not None:
+            product = product * (1 / _number(x.global_scale))
+    return product
+
+
+def grouped_matmul(a: Any, b: Any, offsets: Any) -> Tensor:
+    """Rows `offsets[g]` up to `offsets[g + 1]` of `a` (M, K), times `b[g]` of `b` (G, K, N).
+
+    `offsets` is int32, and is only read on the device. Rows outside all groups give zeros.
+    """
+    return _multiply(matmul.grouped_matmul, a, b, offsets)
 
 
 def quantize(

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.frontend.dims import Solver, Wish
+from fusewright.frontend.dims import Solver
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, DType
+from fusewright.ir.dtypes import BOOL, F32, I32, I64, DType
 from fusewright.ir.errors import FusewrightError, user_origin
 from fusewright.ir.graph import Node
 from fusewright.ir.ops import ELEMENTWISE
@@ -181,32 +181,6 @@ def row_index(index: Node, what: str) -> Node:
             "For a mask, use `fw.where`."
         )
     return cast(index, index.dtype.wide)
-
-
-def matmul(solver: Solver, a: Node, b: Node) -> Node:
-    for side, x in (("left", a), ("right", b)):
-        if x.dtype not in (F16, BF16):
-            other = next((y.dtype for y in (a, b) if y.dtype in (F16, BF16)), BF16)
-            raise FusewrightError(
-                f"The {side} operand of `@` is {x.dtype.torch_name}, and a matmul takes bfloat16 "
-                f"or float16. Round it first, with `.to(torch.{other.torch_name})`."
-            )
-    if a.dtype != b.dtype:
-        raise FusewrightError(
-            f"The operands of `@` are {a.dtype.torch_name} and {b.dtype.torch_name}. "
-            f"Give them one type, with `.to(torch.{a.dtype.torch_name})` on the right one."
-        )
-    if not solver.unify(a.shape[-1], b.shape[-2]):
-        transposed = solver.hint(a.shape[-1]) == solver.hint(b.shape[-1])
-        raise FusewrightError(
-            f"Shapes {describe(solver, a.shape)} and {describe(solver, b.shape)} cannot be "
-            f"multiplied: {solver.hint(a.shape[-1])} columns meet {solver.hint(b.shape[-2])} rows. "
-            + ("Transpose the right operand, with `.mT`." if transposed else "Make those equal.")
-        )
-    for size in b.shape[-2:]:
-        solver.specialise(size, up_to=Wish.DEFAULT)
-    batch = broadcast_shape(solver, [a.shape[:-2], b.shape[:-2]])
-    return node("matmul", [a, b], F32, (*batch, a.shape[-2], b.shape[-1]))
 
 
 def power(solver: Solver, x: Node, exponent: object) -> Node:

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 from fusewright.frontend import build
 from fusewright.frontend.dims import Dim, size_of
+from fusewright.frontend.matmul import check_offsets
 from fusewright.frontend.tensor import Operand, Tensor, apply, unwrap
 from fusewright.ir.dtypes import I64
 from fusewright.ir.errors import FusewrightError
@@ -60,6 +61,19 @@ def scatter_rows(dst: Tensor, index: Tensor, value: Operand, mask: Operand | Non
     source = build.stretch(dst.solver, source, (*at.node.shape, *place.shape[1:]))
     scattered = build.node("scatter", [at.node, source], place.dtype, place.shape)
     dst.contents.scatter(dst.solver, dst.views, scattered)
+
+
+def group_of_row(offsets: Tensor, rows: Tensor | int | Dim) -> Tensor:
+    """The group of each row, as in `grouped_matmul`. A row outside them all gets the nearest.
+
+    `rows` is a count, such as `x.shape[0]`, or a tensor of row numbers.
+    """
+    rows = rows if isinstance(rows, Tensor) else arange(rows)
+    solver, (table, numbers) = unwrap(offsets, rows)
+    check_offsets(solver, table)
+    if numbers.op == "iota":
+        return Tensor(solver, build.node("group_of_row", [table], I64, numbers.shape))
+    return (offsets[1:-1] <= Tensor(solver, build.row_index(numbers, "`rows`"))[..., None]).sum(-1)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:

@@ -12,8 +12,10 @@ from fusewright.frontend import build
 from fusewright.frontend.dims import Dim, dim, size_of
 from fusewright.frontend.formats import FP4, LARGEST, Format
 from fusewright.frontend.library import arange, maximum, where
+from fusewright.frontend.matmul import Factor
 from fusewright.frontend.tensor import Operand, Tensor, apply
 from fusewright.ir import sizes
+from fusewright.ir.dtypes import BF16, F16, DType
 from fusewright.ir.sizes import Shape, Size
 
 _MANTISSA_BITS, _BIAS, _NAN_EXPONENT = 23, 127, 255
@@ -141,3 +143,18 @@ def elements(data: Tensor, fmt: Format) -> Tensor:
 def dequantized(values: Tensor, scales: Tensor, fmt: Format, global_scale: Operand) -> Tensor:
     shape = tuple(map(size_of, values.shape))
     return values * _per_element(scale_value(scales, fmt) / global_scale, shape, fmt)
+
+
+def _exact_in(fmt: Format) -> tuple[DType, ...]:
+    """Types with the digits and the range for every element times every scale."""
+    if fmt.rule != "exact":
+        return (BF16,)
+    if fmt.scale_dtype != torch.float8_e4m3fn or fmt.element == torch.int8:
+        return ()
+    return (BF16, F16) if fmt.element == FP4 else (BF16,)
+
+
+def factor(data: Tensor, scales: Tensor, fmt: Format, transposed: bool) -> Factor:
+    values = _unpacked(data) if fmt.element == FP4 else data.view(fmt.element)
+    block = fmt.block[0] or 1, fmt.block[1] or 1
+    return Factor(values.node, scale_value(scales, fmt).node, block, transposed, _exact_in(fmt))

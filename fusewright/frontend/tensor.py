@@ -11,6 +11,7 @@ import torch
 
 from fusewright.frontend import build, misuse
 from fusewright.frontend.dims import Dim, Solver, Wish, dim, size_of
+from fusewright.frontend.matmul import Factor, matmul
 from fusewright.frontend.mutation import Contents, viewed
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32, I64
@@ -210,13 +211,7 @@ class Tensor:
         if isinstance(other, Record):
             return NotImplemented
         solver, (a, b) = unwrap(self, other)
-        if not a.shape or not b.shape:
-            raise FusewrightError("`@` takes vectors or matrices. To scale by a number, use `*`.")
-        if len(b.shape) == 1:
-            return (self @ other[:, None]).squeeze(-1)
-        if len(a.shape) == 1:
-            return (self[None] @ other).squeeze(-2)
-        return Tensor(solver, build.matmul(solver, a, b))
+        return Tensor(solver, matmul(solver, Factor(a), Factor(b)))
 
     # Reductions
 
@@ -370,7 +365,9 @@ class Tensor:
             raise FusewrightError("The table has no rows to gather. Pass one with at least a row.")
         # A kernel cannot raise, so an index that is out of range takes the nearest row.
         at = Tensor(solver, index)
-        at = (at + (at < 0) * count).clamp(0, count - 1)
+        groups = index.operand.shape[0] - 1 if index.op == "group_of_row" else None
+        if groups is None or not solver.unify(groups, table.shape[0]):
+            at = (at + (at < 0) * count).clamp(0, count - 1)
         shape = (*index.shape, *table.shape[1:])
         return Tensor(solver, build.node("gather", [table, at.node], table.dtype, shape))
 

@@ -47,5 +47,7 @@ DTYPES = {
     t.name: t for t in (BOOL, U8, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, E8M0, E2M1X2)
 }
 
+FP8 = (E4M3, E5M2)
+
 RAW = {t.size: t for t in (U8, I16, I32, I64)}
 """For each size, a type that moves any bit pattern unchanged."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from fusewright.ir.dtypes import DType
+from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, DType
 from fusewright.ir.errors import Origin
 from fusewright.ir.sizes import Shape, Size, divide, product
 
@@ -125,6 +125,19 @@ class Graph:
 
     def __hash__(self) -> int:
         return hash(self._structure())
+
+
+SCALE_DEPTH = 128
+"""A matmul can apply scales that each cover a multiple of this much of its depth."""
+
+
+def elements_of(operand: Node) -> Node:
+    """What the tensor cores get of a matmul's operand: fp32 scales are applied to their sums."""
+    return operand.operands[0] if operand.op == "scaled" and operand.dtype == F32 else operand
+
+
+def multipliable(a: DType, b: DType) -> bool:
+    return (a == b and a in (F16, BF16, I8)) or (a in FP8 and b in FP8)
 
 
 def reshape_groups(source: Shape, target: Shape) -> list[tuple[list[int], list[int]]]:

@@ -5,14 +5,20 @@ pointwise ops and `const` it has:
 
     load(access)           one element of a buffer. An operand gives the position along AT
     index(value)           a size, which may mention axes
-    dot(a, b)              the sum of a * b over the kernel's depth; a and b are loads
+    dot(a, b, ...)         the sum of a * b over the kernel's depth. Its operands are all loads
     reduce(x, kind, over)  x folded over some axes
+    block_reduce(...)      the same in a GEMM, over trailing axes whose blocks each lie in one tile
     pair(x, y)             x where the axis PAIR is 0, y where it is 1
     unpair(x, axis, part)  x where an axis of two is `part`
     store(x, access)       a second operand gives the position along AT, or is negative to skip
 
 A row kernel's values each vary along a leading run of its columns' axes. So a quantisation block,
 a head or a pair is just a trailing run of them, which a reduction may fold.
+
+Further operands of a dot each have a `role`. "a" and "b" multiply that side by scales, one for
+each `block` of (rows or columns, depth): AT is the load's operand over the first of those, and
+DEPTH_AT is the depth over the second. With "offsets" the batch is GROUP, and each row is only
+computed in the group that the offsets give it.
 """
 
 from __future__ import annotations
@@ -23,7 +29,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import DType
+from fusewright.ir.dtypes import FP8, DType
 from fusewright.ir.graph import Node, reachable
 from fusewright.ir.sizes import Shape, Size
 
@@ -52,6 +58,11 @@ PAIR = Axis("p", 2)
 
 AT = Axis("at", 1 << 62)
 """The axis of a gather or a scatter. The body computes the position along it."""
+
+DEPTH_AT = Axis("depth_at", 1 << 62)
+"""Counts a GEMM's scales along its depth."""
+
+GROUP = "g"
 
 ROW_TILE, COL_TILE = "tm", "tn"
 """The axes that number the partials of a reduction across a GEMM's tiles."""
@@ -136,9 +147,16 @@ class GemmSchedule:
     subtile: int
     """Columns that the epilogue handles at a time."""
     buffers: int
-    """Subtiles that each staged load or store has in flight."""
+    """Subtiles that each staged load or store has in flight. With 0, none is staged."""
     reduced_rows: int = 64
     """Rows that one partial of a reduction over rows covers."""
+    swapped: bool = False
+    """B takes the MMA's rows, of which there are at least 64, so that a tile can have few of A."""
+    split: int = 1
+    """Blocks that share the depth of one tile."""
+    blocks_per_sm: int = 1
+    threaded: str = ""
+    """Which of "a" and "b" threads load, because the copy engine would need a padded copy."""
 
 
 @dataclass(frozen=True)
@@ -165,13 +183,15 @@ class Packing:
     """What a variant assumes of one access, in return for moving it in bulk.
 
     Each group of axes has one even stride. That of the first is 1, and the others' are aligned,
-    as is the pointer. Tensors that turn out otherwise pass through a workspace by `copy`, or
-    without one go to the next variant.
+    as is the pointer. A load that turns out otherwise passes through a workspace by `copy`.
+    Without one, the call goes to the next variant.
     """
 
     groups: tuple[Axes, ...]
     copy: Kernel | None = None
     alignment: int = ALIGNMENT
+    certain: bool = False
+    """It is expected, and of a buffer that we allocate."""
 
     def expected(self, access: Access) -> bool:
         """Whether this holds if the buffer has its expected strides."""
@@ -195,7 +215,7 @@ class Variant:
     @property
     def general(self) -> bool:
         """Whether it takes any strides and any width."""
-        return self.cols_multiple == 1 and all(p is None or p.copy for p in self.packings)
+        return self.cols_multiple == 1 and all(not p or p.copy or p.certain for p in self.packings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,6 +235,16 @@ class Kernel:
     tiles: Axes = ()
     """Where reductions are split: the row and the column of a partial. See `tile_counts`."""
     variants: tuple[Variant, ...] = ()
+    ends: tuple[Size, Size] | None = None
+    """A GEMM's rows and columns, where its axes count whole blocks and so overshoot them."""
+
+    @property
+    def height(self) -> Size:
+        return self.ends[0] if self.ends else extent_of(self.rows)
+
+    @property
+    def width(self) -> Size:
+        return self.ends[1] if self.ends else extent_of(self.cols)
 
     @cached_property
     def body(self) -> list[Node]:
@@ -231,15 +261,42 @@ class Kernel:
     def axes(self) -> Axes:
         loops = (axis for node in self.body for axis in node.attrs.get("over", ()))
         own = (*self.batch, *self.rows, *self.cols, *self.depth, *self.tiles)
-        return tuple(dict.fromkeys((*own, *loops, PAIR, AT)))
+        return tuple(dict.fromkeys((*own, *loops, PAIR, AT, DEPTH_AT)))
 
     @cached_property
     def operands(self) -> dict[Node, Axes]:
         """A GEMM's A, then each B, with the axes that each has besides batch and depth."""
         found = {dot.operands[0]: self.rows for dot in self.find("dot")}
-        for _, b in (dot.operands for dot in self.find("dot")):
+        for b in (dot.operands[1] for dot in self.find("dot")):
             found[b] = (*self.cols, *access_of(b).among([PAIR]))
         return found
+
+    @cached_property
+    def mainloop_loads(self) -> set[Node]:
+        """The operands, their scales and the offsets of groups."""
+        return {node for dot in self.find("dot") for node in dot.operands}
+
+    @cached_property
+    def offsets(self) -> Node | None:
+        return next((in_role(dot, "offsets") for dot in self.find("dot")), None)
+
+    @property
+    def group_count(self) -> Size:
+        return extent_of(self.batch) if self.offsets else 1
+
+    @property
+    def promotes(self) -> bool:
+        """Whether sums leave the tensor cores every stage: for scales, or as FP8 sums are short."""
+        dot = self.find("dot")[0]
+        return dot.operands[0].dtype in FP8 or any(in_role(dot, role) for role in "ab")
+
+    def copied_extents(self, edge: Node) -> Shape:
+        """For each of `strided`, so as to cover what exists. The blocks of `ends` are adjacent."""
+        extents = {axis: axis.extent for axis in self.strided(edge)}
+        for group, end in zip((self.rows, self.cols), self.ends or (), strict=False):
+            if end != extent_of(group) and group[-1] in extents:
+                extents |= {**dict.fromkeys(group, 1), group[-1]: end}
+        return tuple(extents.values())
 
     def strided(self, edge: Node) -> Axes:
         """The axes that `edge` has strides for. A GEMM operand has all of each of its groups."""
@@ -253,7 +310,8 @@ class Kernel:
         """The run-time sizes that the kernel's code needs."""
         extents = (axis.extent for axis in self.axes if axis not in self.tiles)
         limits = (limit for edge in self.edges for limit in access_of(edge).limits)
-        used = sizes.symbols(*extents, *limits, *(n.attrs["value"] for n in self.find("index")))
+        indices = (node.attrs["value"] for node in self.find("index"))
+        used = sizes.symbols(*extents, *limits, *indices, *self.ends or ())
         return sorted(used - {axis.name for axis in self.axes})
 
     @cached_property
@@ -264,7 +322,8 @@ class Kernel:
 
     def for_whole_launch(self, store: Node) -> bool:
         """Whether a store belongs to no row, and so happens once however many there are."""
-        return bool(self.rows) and ("over" in store.attrs or not self.varies[store])
+        lone = self.skeleton == "row" and bool(self.rows) and not self.varies[store]
+        return lone or "over" in store.attrs
 
     @property
     def parts(self) -> int:
@@ -276,8 +335,8 @@ class Kernel:
         if not self.tiles or not isinstance(schedule, GemmSchedule):
             return []
         return [
-            (self.tiles[0], extent_of(self.rows), schedule.reduced_rows),
-            (self.tiles[1], extent_of(self.cols), schedule.tile[1] // self.parts),
+            (self.tiles[0], self.height, schedule.reduced_rows),
+            (self.tiles[1], self.width, schedule.tile[1] // self.parts),
         ]
 
 
@@ -308,6 +367,10 @@ def argument_buffer(node: Node) -> Buffer:
 def access_of(edge: Node) -> Access:
     access: Access = edge.attrs["access"]
     return access
+
+
+def in_role(dot: Node, role: str) -> Node | None:
+    return next((node for node in dot.operands[2:] if node.attrs["role"] == role), None)
 
 
 def load(access: Access, *position: Node) -> Node:
@@ -346,7 +409,7 @@ def free_symbols(body: Sequence[Node], depth: Axes = ()) -> dict[Node, frozenset
     for node in body:
         names = {name for operand in node.operands for name in free[operand]}
         if "access" in node.attrs:
-            names |= sizes.symbols(*access_of(node).index) - {AT.name}
+            names |= sizes.symbols(*access_of(node).index) - {AT.name, DEPTH_AT.name}
         elif node.op == "index":
             names |= sizes.symbols(node.attrs["value"])
         elif node.op == "pair":

@@ -8,10 +8,10 @@ from typing import Any
 
 from fusewright.ir import sizes
 from fusewright.ir.chunks import chunk_sizes
-from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I32, I64
-from fusewright.ir.graph import Graph, Node, merges_axes
+from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64
+from fusewright.ir.graph import SCALE_DEPTH, Graph, Node, elements_of, merges_axes, multipliable
 from fusewright.ir.ops import ELEMENTWISE, POINTWISE, REDUCTIONS, VIEWS
-from fusewright.ir.program import PAIR, Kernel, Program, access_of, free_symbols
+from fusewright.ir.program import GROUP, PAIR, Kernel, Program, access_of, free_symbols
 from fusewright.ir.sizes import Poly, Shape
 
 
@@ -173,14 +173,57 @@ def _scatter(node: Node, *operands: Node) -> None:
         _rows_at(node, node, index, rows)
 
 
-def _matmul(node: Node, a: Node, b: Node) -> None:
-    """(..., M, K) by (..., K, N), summed in f32. Leading axes broadcast."""
-    _require(a.dtype == b.dtype and a.dtype in (F16, BF16), "takes two f16 or two bf16", node)
+def _scaled(node: Node, x: Node, scales: Node, block: Any) -> None:
+    """x times a scale for each `block` of its last two axes. A scale axis of 1 covers all.
+
+    In f32 this is only an operand of a matmul. In a 16-bit type it is rounded, like any value.
+    """
+    valid = _tuple_of(int, block) and len(block) == 2 and min(block) > 0
+    _require(valid, "`block` must be two positive integers", node)
+    _require(
+        node.shape == x.shape and len(x.shape) == len(scales.shape) >= 2, "keeps a shape", node
+    )
+    _require(node.dtype in (F32, BF16, F16) and scales.dtype == F32, "takes f32 scales", node)
+    _require(x.dtype.kind in ("int", "float"), "takes numbers", node)
+    lengths = (*[1] * (len(x.shape) - 2), *block)
+    for size, count, length in zip(x.shape, scales.shape, lengths, strict=True):
+        _require(count in (1, sizes.blocks(size, length)), "needs a scale for each block", node)
+
+
+def _offsets(node: Node, offsets: Node) -> None:
+    valid = offsets.dtype == I32 and len(offsets.shape) == 1
+    _require(valid and not sizes.at_most(offsets.shape[0], 1), "takes i32[G + 1] offsets", node)
+
+
+def _matmul(node: Node, a: Node, b: Node, offsets: Node | None = None) -> None:
+    """(..., M, K) by (..., K, N), summed in f32, or for plain i8 in i32. Leading axes broadcast.
+
+    With offsets it is (M, K) by (G, K, N): rows from offsets[g] up to offsets[g + 1] meet b[g],
+    and all others give zeros.
+    """
+    types = elements_of(a).dtype, elements_of(b).dtype
+    _require(multipliable(*types), "takes two f16, two bf16, two i8 or two 8-bit floats", node)
     _require(min(len(a.shape), len(b.shape)) >= 2, "takes matrices", node)
     _require(a.shape[-1] == b.shape[-2], "the inner sizes must match", node)
+    for x, depth in ((a, -1), (b, -2)):
+        if elements_of(x) is not x and x.operands[1].shape[depth] != 1:
+            coarse = x.attrs["block"][depth] % SCALE_DEPTH == 0
+            _require(coarse, f"takes f32 scales for multiples of {SCALE_DEPTH} of K", node)
     batch = _broadcast([a.shape[:-2], b.shape[:-2]])
+    if offsets is not None:
+        _offsets(node, offsets)
+        grouped = len(a.shape) == 2 and b.shape[:-2] == (offsets.shape[0] - 1,)
+        _require(grouped, "with G + 1 offsets takes (M, K) and (G, K, N)", node)
+        batch = ()
+    dtype = I32 if a.dtype == b.dtype == I8 else F32
     shaped = batch is not None and node.shape == (*batch, a.shape[-2], b.shape[-1])
-    _require(shaped and node.dtype == F32, "gives f32[..., M, N]", node)
+    _require(shaped and node.dtype == dtype, f"gives {dtype}[..., M, N]", node)
+
+
+def _group_of_row(node: Node, offsets: Node) -> None:
+    """For rows 0, 1, 2, ...: how many offsets, leaving out the first and last, are at most it."""
+    _offsets(node, offsets)
+    _require(node.dtype == I64 and len(node.shape) == 1, "must be an i64 vector", node)
 
 
 _RULES: dict[str, Callable[..., None]] = {
@@ -199,7 +242,9 @@ _RULES: dict[str, Callable[..., None]] = {
     "strided": _strided,
     "gather": _gather,
     "scatter": _scatter,
+    "scaled": _scaled,
     "matmul": _matmul,
+    "group_of_row": _group_of_row,
 }
 
 
@@ -226,8 +271,11 @@ def verify_graph(graph: Graph) -> None:
     names = {node.attrs["name"] for node in graph.inputs}
     _require(len(names) == len(graph.inputs), "inputs must have distinct names")
     _require(sizes.symbols(*graph.guards) <= known, "guards may only use the inputs' symbols")
+    roots = set(graph.roots)
     for node in graph.nodes:
         _verify_node(node)
+        for operand in (*node.operands[2 * (node.op == "matmul") :], *[node] * (node in roots)):
+            _require(elements_of(operand) is operand, "in f32 is only for a matmul", operand)
         declared = node.op not in ("input", "scalar") or node in graph.inputs
         _require(declared, "is not among the graph's inputs", node)
         mentioned = (
@@ -253,8 +301,9 @@ def _verify_gemm(kernel: Kernel) -> None:
     depth = {axis.name for axis in kernel.depth}
     for node in kernel.body:
         if node.op == "dot":
-            a, b = node.operands
-            _require(a.op == b.op == "load", "reads its operands from memory", node)
+            a, b = node.operands[:2]
+            in_memory = all(operand.op == "load" for operand in node.operands)
+            _require(in_memory, "reads its operands from memory", node)
             _require(not access_of(a).among(kernel.cols), "A must not vary by column", node)
             _require(not access_of(b).among(kernel.rows), "B must not vary by row", node)
         else:
@@ -262,6 +311,10 @@ def _verify_gemm(kernel: Kernel) -> None:
             _require(not leaks, "only a dot may use values that vary with depth", node)
         if any(operand.op == "reduce" for operand in node.operands):
             _require(node.op == "store", "a GEMM cannot use its own reduction", node)
+    for node in kernel.find("block_reduce"):
+        for group in (kernel.rows, kernel.cols):
+            folded = tuple(axis for axis in group if axis in node.attrs["over"])
+            _require(group[len(group) - len(folded) :] == folded, "must fold trailing axes", node)
     for node in kernel.find("reduce"):
         for group in (kernel.rows, kernel.cols):
             whole = len({axis in node.attrs["over"] for axis in group}) <= 1
@@ -296,6 +349,7 @@ def _verify_kernel(kernel: Kernel, known: set[str]) -> None:
     for edge in kernel.stores:
         placed = {axis.name for axis in kernel.strided(edge)}
         placed.update(*(kernel.varies[position] for position in edge.operands[1:]))
+        placed.update([GROUP] if kernel.offsets else [])
         _require(kernel.varies[edge] <= placed, "writes several values to one element", edge)
         paired = PAIR.name not in placed or edge.operands[0].op == "pair"
         _require(paired, "needs a pair of values", edge)

@@ -9,7 +9,9 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.program import Program
 from fusewright.ir.verify import InvalidIR, verify
+from fusewright.passes.absorb_scales import absorb_scales
 from fusewright.passes.context import Context
+from fusewright.passes.fuse_blocks import fuse_blocks
 from fusewright.passes.pair_columns import pair_columns
 from fusewright.passes.partition import partition
 from fusewright.passes.plan_buffers import plan_buffers
@@ -19,7 +21,9 @@ from fusewright.passes.split_reductions import split_reductions
 
 PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "simplify": (Graph, simplify),
+    "absorb_scales": (Graph, absorb_scales),
     "partition": (Graph, partition),
+    "fuse_blocks": (Program, fuse_blocks),
     "pair_columns": (Program, pair_columns),
     "split_reductions": (Program, split_reductions),
     "schedule": (Program, schedule),

@@ -10,7 +10,18 @@ from dataclasses import replace
 
 from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.graph import Node, rebuild
-from fusewright.ir.program import AT, PAIR, Access, Kernel, Program, access_of, load, store, unpair
+from fusewright.ir.program import (
+    AT,
+    PAIR,
+    Access,
+    Kernel,
+    Program,
+    access_of,
+    in_role,
+    load,
+    store,
+    unpair,
+)
 from fusewright.passes.context import Context
 
 
@@ -31,22 +42,33 @@ def _pairs(kernel: Kernel, edges: list[Node]) -> dict[Node, tuple[Access, int, N
     return found
 
 
+def _joint_dot(dot: Node, weights: Access, part: int) -> Node:
+    """`dot` as one part of a product with both columns of a pair."""
+    operands = [dot.operands[0], load(weights), *dot.operands[2:]]
+    if (scale := in_role(dot, "b")) and scale.operands:
+        column = scale.operand.attrs["value"] - part + PAIR.symbol
+        position = replace(scale.operand, attrs={"value": column})
+        operands[operands.index(scale)] = replace(scale, operands=(position,))
+    return unpair(replace(dot, operands=tuple(operands)), PAIR, part)
+
+
 def _paired(kernel: Kernel) -> Kernel:
     gemm, dots = kernel.skeleton == "gemm", kernel.find("dot")
     # An epilogue's vectors are read element by element anyway.
     edges = [edge for edge in kernel.edges if not gemm or access_of(edge).among(kernel.rows)]
+    edges = [edge for edge in edges if edge not in kernel.mainloop_loads]
     loads = _pairs(kernel, [edge for edge in edges if edge.op == "load"])
     stores = _pairs(kernel, [e for e in edges if e.op == "store" and e.operands[0].op != "reduce"])
     # The loader fills a tile either with one paired operand or with separate parts.
     weights = _pairs(kernel, [dot.operands[1] for dot in dots]) if len(dots) == 2 else {}
+    products = {dot: _joint_dot(dot, *weights[dot.operands[1]][:2]) for dot in dots if weights}
+    if len(set(rebuild([value.operand for value in products.values()]))) > 1:
+        products = {}
 
     def rule(node: Node) -> Node:
         if node in loads:
             return unpair(load(loads[node][0]), PAIR, loads[node][1])
-        if node.op == "dot" and node.operands[1] in weights:
-            joint, part, _ = weights[node.operands[1]]
-            return unpair(replace(node, operands=(node.operands[0], load(joint))), PAIR, part)
-        return node
+        return products.get(node, node)
 
     merged = [edge for edge in kernel.stores if edge not in stores] + [
         store(joint, Node("pair", (edge.operand, other.operand), edge.dtype))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import geometric_mean
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
@@ -17,7 +18,6 @@ from fusewright.ir.program import (
     Kernel,
     Program,
     Variant,
-    extent_of,
     load,
     store,
 )
@@ -28,8 +28,12 @@ _Range = tuple[int | None, tuple[int, ...]]
 """The most rows of a range, and the counts that stand for it."""
 
 _MANY_ROWS: _Range = None, (4096, 8192, 16384)
-_FEW_ROWS: dict[str, _Range] = {"gemm": (512, (16, 128, 512)), "row": (256, (8, 32, 128))}
-"""Each further range would add a compilation to the first call."""
+_FEW_ROWS: dict[str, list[_Range]] = {
+    "gemm": [(32, (8, 32)), (64, (64,)), (128, (128,)), (256, (192, 256)), (512, (384, 512))],
+    "row": [(256, (8, 32, 128))],
+}
+_WORTH_A_VARIANT = {"gemm": (0.15, 4000), "row": (0, 0)}
+"""The share and the cycles that it must save, since it adds a compilation to the first call."""
 
 
 def _copy_kernel(element_size: int, rank: int, context: Context) -> Kernel:
@@ -47,10 +51,11 @@ def _copy_kernel(element_size: int, rank: int, context: Context) -> Kernel:
 
 
 def _with_copies(kernel: Kernel, variant: Variant, context: Context) -> Variant:
-    """A GEMM is costly to compile, so it has no general variant: its edges are repacked instead."""
+    """A GEMM is costly to compile, so it has no general variant: its loads are repacked instead."""
     packings = (
-        packing
-        and replace(packing, copy=_copy_kernel(edge.dtype.size, len(kernel.strided(edge)), context))
+        replace(packing, copy=_copy_kernel(edge.dtype.size, len(kernel.strided(edge)), context))
+        if packing and not packing.certain
+        else packing
         for edge, packing in zip(kernel.edges, variant.packings, strict=True)
     )
     return replace(variant, packings=tuple(packings))
@@ -73,28 +78,29 @@ def _scheduled(kernel: Kernel, context: Context) -> Kernel:
             f"No schedule{pins} fits this {kernel.skeleton} kernel on {context.target.name}. "
             "Split the function in two."
         )
-    rows = extent_of(kernel.rows)
+    rows, groups = kernel.height, kernel.group_count
     if context.batch_invariant:
         ranges = [_MANY_ROWS]
+    elif isinstance(rows, int) and isinstance(groups, int):
+        ranges = [(None, (sizes.ceil_div(rows, groups),))]
     else:
-        ranges = (
-            [(None, (rows,))] if isinstance(rows, int) else [_FEW_ROWS[kernel.skeleton], _MANY_ROWS]
-        )
+        ranges = [*_FEW_ROWS[kernel.skeleton], _MANY_ROWS]
 
     def cost(counts: tuple[int, ...], variant: Variant) -> float:
-        return math.prod(cycles(kernel, variant, count, context.target) for count in counts)
+        return geometric_mean(cycles(kernel, variant, count, context.target) for count in counts)
 
     variants: list[Variant] = []
-    for max_rows, counts in ranges:
+    share, least = _WORTH_A_VARIANT[kernel.skeleton]
+    for max_rows, counts in reversed(ranges):
         best = min(candidates, key=partial(cost, counts))
-        if variants and variants[-1].schedule == best.schedule:
-            variants.pop()
-        variants.append(replace(best, max_rows=max_rows))
+        otherwise = cost(counts, variants[0]) if variants else math.inf
+        if not variants or otherwise - cost(counts, best) > max(share * otherwise, least):
+            variants.insert(0, replace(best, max_rows=max_rows))
     if kernel.skeleton == "gemm":
         variants = [_with_copies(kernel, variant, context) for variant in variants]
     elif not variants[-1].general:
         general = [variant for variant in offered if variant.general]
-        variants.append(min(_pinned(general, context) or general, key=partial(cost, counts)))
+        variants.append(min(_pinned(general, context) or general, key=partial(cost, ranges[-1][1])))
     return replace(kernel, variants=tuple(variants))
 
 

@@ -134,7 +134,11 @@ def _reduce(node: Node) -> Node | None:
 
 
 def _matmul(node: Node) -> Node | None:
-    return _constant(node, 0.0) if node.operands[0].shape[-1] == 0 else None
+    return _constant(node, identity("sum", node.dtype)) if node.operands[0].shape[-1] == 0 else None
+
+
+def _group_of_row(node: Node) -> Node | None:
+    return _constant(node, 0) if node.operand.shape == (2,) else None
 
 
 _RULES: dict[str, Callable[[Node], Node | None]] = {
@@ -149,6 +153,7 @@ _RULES: dict[str, Callable[[Node], Node | None]] = {
     "size": _size,
     "reduce": _reduce,
     "matmul": _matmul,
+    "group_of_row": _group_of_row,
     **dict.fromkeys(_FOLDABLE, _arithmetic),
 }
 """Each gives a simpler node with the same bits, or None."""

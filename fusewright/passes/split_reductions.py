@@ -65,7 +65,7 @@ def _split(kernel: Kernel, number: int) -> tuple[Kernel, list[_Partials]]:
         in_tile = tuple(axis for axis in over if axis not in batch)
         return store(Access(buffer, index), reduction(kind, in_tile, edge.operand.operand))
 
-    stores = tuple(partial(e) if e.operand.op == "reduce" else e for e in kernel.stores)
+    stores = tuple(partial(e) if e.operands[0].op == "reduce" else e for e in kernel.stores)
     return replace(kernel, stores=stores, tiles=tiles if made else ()), list(made.values())
 
 

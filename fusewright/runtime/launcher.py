@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -63,7 +62,10 @@ class _Binder:
         return _Address(self.workspace_base, start)
 
     def admits(self, launch: Launch, choice: Choice) -> bool:
-        few = choice.max_rows is None or self.value(launch.rows) <= choice.max_rows
+        few = (
+            choice.max_rows is None
+            or self.value(launch.rows - choice.max_rows * launch.groups) <= 0
+        )
         needs = (edge for edge in choice.edges if edge.groups and edge.copy is None)
         whole = self.value(launch.cols) % choice.cols_multiple == 0
         return few and whole and all(self.fits(edge, *self.locate(edge)) for edge in needs)
@@ -114,9 +116,20 @@ class _Binder:
                 strides[axis], step = step, step * self.value(axis.extent)
         return strides, step
 
+    def repack(self, edge: Edge, source: _Address, actual: Mapping[Axis, int]) -> _Address:
+        """Copy a load's elements to the workspace, in the order of its groups."""
+        assert edge.copy is not None
+        strides, length = self.packed(edge, None)
+        copy = self.reserve(length * edge.access.buffer.dtype.size)
+        order = [axis for group in reversed(edge.groups) for axis in group]
+        extents = [self.value(edge.copied[edge.axes.index(axis)]) for axis in order]
+        if all(extents):
+            old, new = ([each[axis] for axis in order] for each in (actual, strides))
+            self.steps.append((edge.copy, [source, *old, copy, *new, *extents]))
+        return copy
+
     def add(self, launch: Launch, choice: Choice) -> None:
         arguments: list[int | _Address] = []
-        afterwards: list[_Step] = []
         for edge in choice.edges:
             start, strides = self.locate(edge)
             base, offset = self.addresses[edge.access.buffer.name]
@@ -124,24 +137,16 @@ class _Binder:
             address = _Address(
                 base, -0.0 if edge.access.buffer.role == "scalar" else offset + start
             )
-            if edge.groups:
-                theirs, actual, order = address, strides, [a for g in edge.groups[::-1] for a in g]
-                extents = [self.value(axis.extent) for axis in order]
-                strides, _ = self.packed(edge, actual)
-                if edge.copy is not None and not (all(extents) and self.fits(edge, start, actual)):
-                    strides, length = self.packed(edge, None)
-                    address = self.reserve(length * edge.access.buffer.dtype.size)
-                    outside: list[int | _Address] = [theirs, *(actual[axis] for axis in order)]
-                    inside: list[int | _Address] = [address, *(strides[axis] for axis in order)]
-                    if edge.writes:
-                        afterwards.append((edge.copy, [*inside, *outside, *extents]))
-                    elif math.prod(extents):
-                        self.steps.append((edge.copy, [*outside, *inside, *extents]))
+            if edge.copy and not (
+                all(map(self.value, edge.copied)) and self.fits(edge, start, strides)
+            ):
+                address, strides = self.repack(edge, address, strides), self.packed(edge, None)[0]
+            elif edge.groups:
+                strides = self.packed(edge, strides)[0]
             arguments += [address, *(strides[axis] for axis in edge.axes)]
         self.steps.append(
             (choice.library, [*arguments, *(self.symbols[s] for s in launch.symbols)])
         )
-        self.steps += afterwards
 
 
 def bind(

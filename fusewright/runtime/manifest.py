@@ -111,19 +111,18 @@ def _write_edge(edge: Edge) -> dict[str, Any]:
         "buffer": edge.access.buffer.name,
         "index": list(map(str, edge.access.index)),
         "axes": _write_axes(edge.axes),
-        "writes": edge.writes,
         "groups": list(map(_write_axes, edge.groups)),
         "copy": edge.copy,
         "alignment": edge.alignment,
+        "copied": list(map(str, edge.copied)),
     }
 
 
 def _read_edge(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Edge:
     access = Access(buffers[data["buffer"]], tuple(map(sizes.parse, data["index"])))
     groups = tuple(map(_read_axes, data["groups"]))
-    return Edge(
-        access, _read_axes(data["axes"]), data["writes"], groups, data["copy"], data["alignment"]
-    )
+    copied = tuple(map(sizes.parse, data["copied"]))
+    return Edge(access, _read_axes(data["axes"]), groups, data["copy"], data["alignment"], copied)
 
 
 def _write_launch(launch: Launch) -> dict[str, Any]:
@@ -141,6 +140,7 @@ def _write_launch(launch: Launch) -> dict[str, Any]:
     ]
     return {
         "rows": str(launch.rows),
+        "groups": str(launch.groups),
         "cols": str(launch.cols),
         "work": str(launch.work),
         "narrow": list(map(str, launch.narrow)),
@@ -162,10 +162,9 @@ def _read_launch(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Laun
         )
         for choice in data["choices"]
     )
-    rows, cols, work = (sizes.parse(data[key]) for key in ("rows", "cols", "work"))
-    return Launch(
-        rows, cols, work, tuple(map(sizes.parse, data["narrow"])), tuple(data["symbols"]), choices
-    )
+    rows, groups, cols, work = (sizes.parse(data[k]) for k in ("rows", "groups", "cols", "work"))
+    narrow = tuple(map(sizes.parse, data["narrow"]))
+    return Launch(rows, groups, cols, work, narrow, tuple(data["symbols"]), choices)
 
 
 def write_plan(plan: Plan) -> dict[str, Any]:

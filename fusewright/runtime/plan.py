@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.ir.interface import Interface
 from fusewright.ir.program import (
@@ -17,19 +17,20 @@ from fusewright.ir.program import (
     access_of,
     extent_of,
 )
-from fusewright.ir.sizes import Size
+from fusewright.ir.sizes import Shape, Size
 
 
 @dataclass(frozen=True)
 class Edge:
     access: Access
     axes: Axes
-    writes: bool
     groups: tuple[Axes, ...] = ()
     """Those of its `Packing`, if it has one."""
     copy: str | None = None
-    """The library that repacks it. Without one, strides that do not fit rule the choice out."""
+    """The library that repacks a load. Without one, strides that do not fit rule the choice out."""
     alignment: int = ALIGNMENT
+    copied: Shape = ()
+    """How far along each of `axes` the copy goes."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Choice:
 @dataclass(frozen=True)
 class Launch:
     rows: Size
+    groups: Size
+    """That share the rows. A choice's `max_rows` is for each."""
     cols: Size
     work: Size
     """Nothing is launched when this is 0."""
@@ -73,10 +76,13 @@ def make_plan(
     def choice(kernel: Kernel, variant: Variant) -> Choice:
         edges = []
         for node, packing in zip(kernel.edges, variant.packings, strict=True):
-            copier = packing.copy if packing else None
-            copy = build(copier, copier.variants[0]) if copier else None
-            packed = (packing.groups, copy, packing.alignment) if packing else ()
-            edges.append(Edge(access_of(node), kernel.strided(node), node.op == "store", *packed))
+            edge = Edge(access_of(node), kernel.strided(node))
+            if packing:
+                edge = replace(edge, groups=packing.groups, alignment=packing.alignment)
+            if packing and packing.copy:
+                copy = build(packing.copy, packing.copy.variants[0])
+                edge = replace(edge, copy=copy, copied=kernel.copied_extents(node))
+            edges.append(edge)
         counts = tuple(
             (str(a.extent), n, grain) for a, n, grain in kernel.tile_counts(variant.schedule)
         )
@@ -85,14 +91,15 @@ def make_plan(
         )
 
     def launch(kernel: Kernel) -> Launch:
-        rows, gemm = extent_of(kernel.rows), kernel.skeleton == "gemm"
+        rows, gemm = kernel.height, kernel.skeleton == "gemm"
         groups = (kernel.batch, kernel.rows, kernel.cols, kernel.depth) if gemm else ()
         work = extent_of((*kernel.batch, *kernel.rows, *kernel.cols)) if gemm else rows
-        if any(map(kernel.for_whole_launch, kernel.stores)) and not gemm:
+        if any(map(kernel.for_whole_launch, kernel.stores)):
             work = 1
         choices = tuple(choice(kernel, variant) for variant in kernel.variants)
         return Launch(
             rows,
+            kernel.group_count,
             extent_of(kernel.cols),
             work,
             tuple(map(extent_of, groups)),

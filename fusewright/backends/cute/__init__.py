@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.backends.cute import toolchain
+from fusewright.backends.cute.gemm_edges import declines
 from fusewright.backends.cute.gemm_module import GemmModule
-from fusewright.backends.cute.gemm_variants import declines, gemm_variants
+from fusewright.backends.cute.gemm_variants import gemm_variants
 from fusewright.backends.cute.row_module import RowModule
 from fusewright.backends.cute.row_variants import row_variants
 from fusewright.ir.errors import FusewrightError

@@ -115,12 +115,6 @@ class Scope:
                 self._name(node, self._expression(node))
         return self.names[root]
 
-    def stored(self, node: Node) -> str:
-        """A name for what to hand to a store of `node`."""
-        if node.op == "pair":
-            return f"({', '.join(map(self.stored, node.operands))})"
-        return self.value(before_store(node))
-
 
 def before_store(node: Node) -> Node:
     """What a store of `node` needs: not a rounding that it does itself."""

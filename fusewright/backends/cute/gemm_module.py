@@ -1,90 +1,155 @@
-"""The module of a GEMM kernel: one function for the body, and an object for each edge."""
+"""The module of a GEMM kernel: an object for each edge, and functions for the epilogue's values."""
 
 from __future__ import annotations
 
-from fusewright.backends.cute.body import Scope, size_text
+import math
+
+from fusewright.backends.cute.body import Scope, size_text, type_name
+from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
+from fusewright.backends.cute.gemm_edges import block_shape, coalesced_count, scale_grain
 from fusewright.backends.cute.gemm_variants import shared_bytes
 from fusewright.backends.cute.module import DEVICE, Module, group, indent, items
-from fusewright.ir import sizes
+from fusewright.ir import chunks
 from fusewright.ir.graph import Node
-from fusewright.ir.program import PAIR, Kernel, Variant, access_of
+from fusewright.ir.program import (
+    ALIGNMENT,
+    PAIR,
+    GemmSchedule,
+    Kernel,
+    Variant,
+    access_of,
+    extent_of,
+    in_role,
+)
 from fusewright.ir.target import Target
 
 
 class GemmModule(Module):
     skeleton = "sm90"
     imports = (
-        f"from {DEVICE} import direct, ops, partials, sm90, staged",
-        f"from {DEVICE}.problem import Gemm, Operand",
+        f"from {DEVICE} import bulk, coalesced, direct, ops, partials, sm90",
+        f"from {DEVICE}.problem import Gemm, Operand, Scales",
     )
 
     def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
-        self.dots = kernel.find("dot")
-        self.inputs: dict[str, str] = {}
+        assert isinstance(variant.schedule, GemmSchedule)
+        self.schedule, self.dots = variant.schedule, kernel.find("dot")
+        self.defined: dict[Node, str] = {}
+        self.read: dict[Node, str] = {}
 
-    def input(self, edge: Node) -> str:
-        access = access_of(edge)
-        if self.by_value(edge):
-            return f"direct.Uniform({self.names[edge]})"
-        kinds = [["Scalar", "RowVector"], ["ColumnVector", "TileLoad"]]
-        kind = kinds[bool(access.among(self.kernel.rows))][bool(access.among(self.kernel.cols))]
-        staged = self.packings[edge] and edge not in self.kernel.operands
-        return f"{'staged.StagedLoad' if staged else f'direct.{kind}'}({self.memory(edge)})"
-
-    def output(self, edge: Node) -> str:
-        value = edge.operand
-        if value.op != "reduce":
-            kind = "staged.StagedStore" if self.packings[edge] else "direct.TileStore"
-            return f"{kind}({self.memory(edge)})"
-        rows, cols = (
-            set(g) & set(value.attrs["over"]) for g in (self.kernel.rows, self.kernel.cols)
-        )
-        kind = "Scalar" if rows and cols else "Column" if rows else "Row"
-        return f'partials.{kind}Partials({self.memory(edge)}, "{value.attrs["kind"]}")'
-
-    def operand(self, edge: Node) -> str:
-        packing = self.packings[edge]
-        along_k = packing is not None and packing.groups[0] == self.kernel.depth
-        return f'Operand({self.memory(edge)}, "{"k" if along_k else "mn"}")'
+    def level(self, node: Node) -> int:
+        """How many neighbouring columns of a subtile share one value of `node`."""
+        if not self.kernel.varies[node] & {axis.name for axis in self.kernel.cols}:
+            return self.schedule.subtile
+        return math.gcd(chunks.level(self.kernel, node), self.schedule.subtile)
 
     def leaf(self, node: Node, scope: Scope) -> str | None:
-        if node.op not in ("dot", "load", "index"):
-            return None
+        if node in self.defined and not is_free(node):
+            return f"{self.defined[node]}(at)"
         if node.op == "dot":
-            return (
-                "(acc0, acc1)"
-                if PAIR.name in self.kernel.varies[node]
-                else f"acc{self.dots.index(node)}"
-            )
-        if node.op == "load":
-            self.inputs[self.names[node]] = self.input(node)
+            paired = PAIR.name in self.kernel.varies[node]
+            return "at.sum(0), at.sum(1)" if paired else f"at.sum({self.dots.index(node)})"
+        if node.op == "load" and self.by_value(node):
             return self.names[node]
-        axes, value = self.kernel.varies[node], node.attrs["value"]
-        for name in sorted(sizes.symbols(value)):
-            self.inputs[name] = (
-                f'direct.Coordinate("{name}")' if name in axes else f"direct.Uniform({name})"
-            )
-        return f"Int64({size_text(value, {name: f'Int64({name})' for name in axes})})"
+        if node.op == "load":
+            return f"at.load({self.read.setdefault(node, f'read_{self.names[node]}')})"
+        if node.op == "index":
+            return f"Int64({self.size(node.attrs['value'])})"
+        if node.op == "unpair" and node.attrs["axis"] != PAIR:
+            return f"{self.defined[node.operand]}(at.part({node.attrs['part']}))"
+        if node.op == "block_reduce":
+            fold = f'"{node.attrs["kind"]}", {type_name(node)}, {self.defined[node.operand]}'
+            return f"at.reduce_block({block_shape(self.kernel, node)}, {fold})"
+        return None
 
-    def definitions(self) -> list[str]:
-        scope = Scope(self.leaf, self.target)
-        values = [edge.operand for edge in self.kernel.stores]
-        results = [scope.stored(v.operand if v.op == "reduce" else v) for v in values]
-        given = [*(f"acc{part}" for part in range(self.kernel.parts)), *self.inputs]
-        lines = [*scope.lines, f"return [{', '.join(results)}]"]
-        return [f"def body({', '.join(given)}):", *indent(lines), "", ""]
+    def tile(self, edge: Node, kind: str, *given: str) -> str:
+        arguments = ", ".join([self.memory(edge), *given])
+        if self.packings[edge] and edge not in self.kernel.operands:
+            return f"bulk.{kind}({arguments})"
+        if self.schedule.buffers and (count := coalesced_count(self.kernel, edge)):
+            return f"coalesced.{kind}({arguments}, count={count})"
+        axes = (
+            *self.kernel.batch * (not self.kernel.offsets),
+            *self.kernel.rows,
+            *self.kernel.cols,
+        )
+        once = [axis.name for axis in axes if axis.name not in self.kernel.varies[edge]]
+        if edge.op == "store" and once:
+            arguments += f", every={self.level(edge)}, once={once}".replace("'", '"')
+        return f"direct.{kind}({arguments})"
+
+    def input(self, edge: Node) -> str:
+        by_row, by_col = (access_of(edge).among(g) for g in (self.kernel.rows, self.kernel.cols))
+        if by_row and by_col:
+            return self.tile(edge, "TileLoad")
+        kind = "ColumnVector" if by_row else "RowVector" if by_col else "Scalar"
+        return f"direct.{kind}({self.memory(edge)})"
+
+    def output(self, edge: Node) -> str:
+        kernel, value = self.kernel, edge.operands[0]
+        functions = [self.defined[node] for node in store_inputs(kernel, edge)]
+        if "over" in edge.attrs:
+            given = [group(edge.attrs["over"]), self.memory(edge), *functions]
+            return f"direct.Fill({', '.join(given)})"
+        if value.op == "pair":
+            functions = [f"lambda at: ({functions[0]}(at), {functions[1]}(at))"]
+        if value.op != "reduce":
+            return self.tile(edge, "TileStore", *functions)
+        rows, cols = (set(g) & set(value.attrs["over"]) for g in (kernel.rows, kernel.cols))
+        kind = "Scalar" if rows and cols else "Column" if rows else "Row"
+        given = [self.memory(edge), f'"{value.attrs["kind"]}"', *functions]
+        return f"partials.{kind}Partials({', '.join(given)})"
+
+    def operand(self, dot: Node, role: str) -> str:
+        edge = dot.operands["ab".index(role)]
+        packing = self.packings[edge]
+        assert packing is not None
+        fields = [self.memory(edge), '"k"' if packing.groups[0] == self.kernel.depth else '"mn"']
+        if packing.alignment != ALIGNMENT:
+            fields.append(f"alignment={packing.alignment}")
+        if scale := in_role(dot, role):
+            grain = scale_grain(self.kernel, role, self.schedule.tile)
+            given = [self.memory(scale), str(scale.attrs["block"]), f"grain={grain}"]
+            given += [f"position=lambda at: {self.size(x.attrs['value'])}" for x in scale.operands]
+            fields.append(f"scales=Scales({', '.join(given)})")
+        return f"Operand({', '.join(fields)})"
+
+    def groups(self) -> list[str]:
+        kernel = self.kernel
+        ends = {"rows": kernel.height, "cols": kernel.width}
+        lines = []
+        for name in ("batch", "rows", "cols", "depth"):
+            axes = getattr(kernel, name)
+            short = name in ends and ends[name] != extent_of(axes)
+            ending = f".ending_at({size_text(ends[name])})" if short else ""
+            lines.append(f"{name}={group(axes)}{ending}")
+        return lines
 
     def description(self) -> list[str]:
-        kernel = self.kernel
+        kernel, functions = self.kernel, []
+        wanted = find_functions(kernel, set(kernel.body) - kernel.mainloop_loads, self.level)
+        for node in (node for node in kernel.body if node in wanted):
+            scope = Scope(self.leaf, self.target, self.numbers)
+            self.defined[node], lines = definition(node, scope, self.level(node))
+            functions += lines
+
+        inputs = [f"{name} = {self.input(edge)}" for edge, name in self.read.items()]
+        fills = [edge for edge in kernel.stores if kernel.for_whole_launch(edge)]
         fields = [
             "schedule=SCHEDULE,",
             f"shared_bytes={shared_bytes(kernel, self.variant)},",
-            *(f"{g}={group(getattr(kernel, g))}," for g in ("batch", "rows", "cols", "depth")),
-            f"a={self.operand(self.dots[0].operands[0])},",
-            *items("b=[", (self.operand(dot.operands[1]) for dot in self.dots), "],"),
-            "body=body,",
-            *(items("inputs=[", self.inputs.values(), "],") if self.inputs else ["inputs=[],"]),
-            *items("outputs=[", map(self.output, kernel.stores), "],"),
+            *(f"{line}," for line in self.groups()),
+            f"a={self.operand(self.dots[0], 'a')},",
+            *items("b=[", (self.operand(dot, "b") for dot in self.dots), "],"),
+            *items("outputs=[", (self.output(e) for e in kernel.stores if e not in fills), "],"),
         ]
-        return ["return Gemm(", *indent(fields), ")"]
+        if inputs:
+            fields.append(f"inputs=[{', '.join(self.read.values())}],")
+        if fills:
+            fields += items("fills=[", map(self.output, fills), "],")
+        if kernel.offsets:
+            fields.append(f"offsets={self.memory(kernel.offsets)},")
+        if kernel.promotes:
+            fields.append("promotes=True,")
+        return [*inputs, *[""] * bool(inputs), *functions, "return Gemm(", *indent(fields), ")"]

@@ -6,8 +6,16 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusewright.backends.cute.gemm_edges import (
+    expected_alignment,
+    largest_block,
+    operand_packing,
+    reduces_over_rows,
+    scale_grain,
+    tile_columns,
+    tile_packing,
+)
 from fusewright.ir import sizes
-from fusewright.ir.graph import Node
 from fusewright.ir.program import (
     ALIGNMENT,
     PAIR,
@@ -17,99 +25,186 @@ from fusewright.ir.program import (
     Variant,
     access_of,
     extent_of,
+    in_role,
 )
 from fusewright.ir.target import Target
 
 _COOPERATIVE_TILES = ((128, 256), (256, 128), (256, 192), (128, 192), (128, 128), (128, 64))
 _PINGPONG_TILES = ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128), (64, 64))
+_SWAPPED_TILES = tuple(itertools.product((16, 32, 64, 128), (128, 256)))
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 """Two at most: clusters of four cannot use all of an H100's SMs."""
-_SUBTILES = (64, 32)
-_MOST_PARTS = 4
+_SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 8
 _BAND_ROWS = 2048
 """With these, a wave of tiles is about square."""
 
-_EPILOGUE_WARPS, _STRIP_ROWS, _STAGE_ROW_BYTES, _SWIZZLE_PERIOD = 8, 16, 128, 1024
+_EPILOGUE_WARPS, _STRIP_ROWS, _STAGE_ROW_BYTES, _NARROWEST_SWIZZLE = 8, 16, 128, 32
+_BLOCK_SCRATCH = 256
 _SPARE_REGISTERS = 208
 """Of 240, for accumulators and for what else lives through the mainloop."""
+_THREADED_REGISTERS = 40
+"""What each of those threads gives up to a loader that moves operands itself."""
+
+_SHARING_REGISTERS = 72
+"""With no more, two blocks can share an SM."""
+_RESERVED_BYTES = 1024
+"""The driver's own shared memory, for each block."""
 
 
-def declines(kernel: Kernel) -> str | None:
-    weights = [access_of(dot.operands[1]) for dot in kernel.find("dot")]
-    if len(weights) > _MOST_PARTS:
-        return f"its user combines {len(weights)} ranges of columns, and a tile holds {_MOST_PARTS}"
-    if len(weights) > 1 and any(b.stride(kernel.cols) is None for b in weights):
-        return (
-            "its user combines columns within blocks, which the loader cannot bring into one tile"
-        )
-    return None
+def _staged_rows(kernel: Kernel, subtile: int) -> dict[int, int]:
+    """For the number of each edge that is a tile, the bytes in one row of a subtile."""
+    found = {}
+    for number, edge in enumerate(kernel.edges):
+        if cols := tile_columns(kernel, edge):
+            halves = 4 if PAIR in cols[0] else 2 if cols[0] == kernel.cols else 1
+            found[number] = subtile * halves // 2 * edge.dtype.size
+    return found
 
 
-def _packing(kernel: Kernel, edge: Node) -> Packing | None:
-    access, strided = access_of(edge), kernel.strided(edge)
-    batch = (kernel.batch,) if set(kernel.batch) & set(strided) else ()
-    if edge in kernel.operands:
-        # Parts share one MMA, and so one major order.
-        own, others = kernel.operands[edge], list(kernel.operands)
-        alike = [edge] if edge is others[0] else others[1:]
-        across = all(access_of(operand).stride(own) == 1 for operand in alike)
-        return Packing((own, kernel.depth, *batch) if across else (kernel.depth, own, *batch))
-    cols = (*kernel.cols, *access.among([PAIR]))
-    tile = bool(kernel.rows and kernel.cols) and {*kernel.rows, *cols} <= set(strided)
-    if edge.op == "store":
-        # The copy engine ends each row on a whole 16 bytes, which only a temporary has to spare.
-        width, buffer = extent_of(cols), access.buffer
-        padded = buffer.role == "temporary" and buffer.shape[-1:] == (width,)
-        tile = tile and (padded or sizes.divide(width * edge.dtype.size, ALIGNMENT) is not None)
-    packing = Packing((cols, kernel.rows, *batch))
-    return packing if tile and packing.expected(access) else None
+def _scale_counts(kernel: Kernel, tile: tuple[int, int]) -> list[int]:
+    """In a stage, for A and for B."""
+    dot = kernel.find("dot")[0]
+    return [
+        extent // scale_grain(kernel, role, tile) if in_role(dot, role) else 0
+        for role, extent in zip("ab", tile, strict=True)
+    ]
+
+
+def _ring_bytes(schedule: GemmSchedule) -> int:
+    return schedule.stages * sum(schedule.tile) * _STAGE_ROW_BYTES
+
+
+def _shared_bytes(kernel: Kernel, variant: Variant, rows: dict[int, int], scales: list[int]) -> int:
+    schedule = variant.schedule
+    assert isinstance(schedule, GemmSchedule)
+    small = [_BLOCK_SCRATCH, *(schedule.stages * each for each in (8, 8, *(4 * n for n in scales)))]
+    small += [_EPILOGUE_WARPS * schedule.subtile * 8 for _ in reduces_over_rows(kernel)]
+    used, warps = _ring_bytes(schedule), _EPILOGUE_WARPS
+    if schedule.swapped:
+        warps = schedule.tile[0] // _STRIP_ROWS
+    for number, row in rows.items() if schedule.buffers else ():
+        bulk = variant.packings[number] is not None
+        used += sizes.round_up(warps * _STRIP_ROWS * row * (schedule.buffers if bulk else 1), 1024)
+        small.append(8 * _EPILOGUE_WARPS * schedule.buffers * (kernel.edges[number].op == "load"))
+    return used + sum(sizes.round_up(length, ALIGNMENT) for length in small)
 
 
 def shared_bytes(kernel: Kernel, variant: Variant) -> int:
     schedule = variant.schedule
     assert isinstance(schedule, GemmSchedule)
-    used = _SWIZZLE_PERIOD + schedule.stages * sum(schedule.tile) * _STAGE_ROW_BYTES
-    for edge, packing in zip(kernel.edges, variant.packings, strict=True):
-        row = _EPILOGUE_WARPS * schedule.subtile * edge.dtype.size
-        if packing and edge not in kernel.operands:
-            used += row * _STRIP_ROWS * schedule.buffers * (2 if PAIR in packing.groups[0] else 1)
-            used += _SWIZZLE_PERIOD if edge.op == "load" else 0
-        elif edge.op == "store" and set(edge.operand.attrs.get("over", ())) & set(kernel.rows):
-            used += row
-    return used
+    rows, scales = _staged_rows(kernel, schedule.subtile), _scale_counts(kernel, schedule.tile)
+    return _shared_bytes(kernel, variant, rows, scales)
 
 
-def _registers(kernel: Kernel, tile: tuple[int, int], strips: int) -> int:
-    loads = [access_of(node) for node in kernel.find("load") if node not in kernel.operands]
+def _registers(kernel: Kernel, schedule: GemmSchedule) -> tuple[int, int]:
+    """A thread's accumulators, and what else lives through the mainloop."""
+    height, width = schedule.tile[::-1] if schedule.swapped else schedule.tile
+    strips = height // (64 if schedule.pingpong else 128)
+    loads = [access_of(n) for n in kernel.find("load") if n not in kernel.mainloop_loads]
     by_col = sum(bool(a.among(kernel.cols)) and not a.among(kernel.rows) for a in loads)
     by_row = sum(not a.among(kernel.cols) for a in loads)
+    others = strips * 2 * by_row + by_col * schedule.tile[1] // kernel.parts // 32
+    others += _THREADED_REGISTERS * (bool(schedule.threaded) and not schedule.swapped)
+    if kernel.promotes:
+        piece = width if (strips + 1) * width <= 384 else width // 2
+        scales = _scale_counts(kernel, schedule.tile)[not schedule.swapped]
+        return strips * width // 2, others + piece // 2 + min(scales, piece // 4)
     # A body with many tiles or outputs needs room for a subtile of each.
-    tiles = len(loads) - by_col - by_row + len(kernel.stores)
-    return (
-        strips * (tile[1] // 2 + 2 * by_row)
-        + by_col * tile[1] // kernel.parts // 32
-        + 4 * min(tiles, 8)
+    return strips * width // 2, others + 4 * min(
+        len(loads) - by_col - by_row + len(kernel.stores), 8
     )
 
 
+def _shapes(kernel: Kernel) -> Iterator[GemmSchedule]:
+    """Schedules whose stages and buffers are still open."""
+    tall = largest_block(kernel)[0] > 1
+    for pingpong, tiles in ((False, _COOPERATIVE_TILES), (True, _PINGPONG_TILES)):
+        for tile, cluster in itertools.product(tiles, _CLUSTERS):
+            # A lone warpgroup would leave the tensor cores idle while it promotes.
+            if not (pingpong and (kernel.promotes or tall)) and (tile[0] == 128 or not tall):
+                band = sizes.ceil_div(_BAND_ROWS, tile[0] * cluster[0])
+                yield GemmSchedule(tile, cluster, pingpong, 0, band, 0, 0)
+    depth = extent_of(kernel.depth) * next(iter(kernel.operands)).dtype.size
+    steps = sizes.ceil_div(depth, _STAGE_ROW_BYTES) if isinstance(depth, int) else 1
+    for tile, split in itertools.product(_SWAPPED_TILES, _SPLITS):
+        if not tall and split <= steps and (tile[0] >= 64 or not reduces_over_rows(kernel)):
+            band = _BAND_ROWS // tile[0]
+            yield GemmSchedule(tile, (1, 1), False, 0, band, 0, 0, swapped=True, split=split)
+
+
+def _loaders(kernel: Kernel) -> dict[str, tuple[Packing | None, ...]]:
+    """The edges' packings, for each choice of the operands that threads load."""
+    usual = {
+        edge: operand_packing(kernel, edge)
+        if edge in kernel.operands
+        else tile_packing(kernel, edge)
+        for edge in kernel.edges
+    }
+    a, *weights = kernel.operands
+    loose: dict[str, dict[object, Packing]] = {}
+    for role, edges in (("a", [a]), ("b", weights)):
+        packings = [operand_packing(kernel, edge) for edge in edges]
+        least = min(expected_alignment(*pair) or 0 for pair in zip(packings, edges, strict=True))
+        # Where a pitch is only known at launch, it is hoped to be aligned.
+        known = all(isinstance(access_of(edges[0]).stride(g), int) for g in packings[0].groups[:2])
+        if 0 < least < ALIGNMENT and known:
+            unit = least if least >= 4 else a.dtype.size
+            loose[role] = {
+                e: replace(p, alignment=unit) for e, p in zip(edges, packings, strict=True)
+            }
+    choices = (roles for count in range(3) for roles in itertools.combinations(loose, count))
+    return {
+        "".join(roles): tuple(
+            next((loose[role][edge] for role in roles if edge in loose[role]), usual[edge])
+            for edge in kernel.edges
+        )
+        for roles in choices
+    }
+
+
+def _filled(kernel: Kernel, variant: Variant, target: Target) -> Variant | None:
+    """Stages of the mainloop come first, and the epilogue's buffers get what is left."""
+    schedule = variant.schedule
+    assert isinstance(schedule, GemmSchedule)
+    (height, width), subtile = schedule.tile, schedule.subtile
+    room = (target.shared_memory + _RESERVED_BYTES) // schedule.blocks_per_sm - _RESERVED_BYTES
+    rows, scales = _staged_rows(kernel, subtile), _scale_counts(kernel, schedule.tile)
+    if min(rows.values(), default=_NARROWEST_SWIZZLE) < _NARROWEST_SWIZZLE:
+        return None
+    strips = 1 if schedule.swapped else height // (64 if schedule.pingpong else 128)
+    subtiles = strips * width // (kernel.parts * subtile)
+    operands = zip(kernel.edges, variant.packings, strict=True)
+    unstaged = tuple(packing if edge in kernel.operands else None for edge, packing in operands)
+    stage_counts = range(_MOST_STAGES, 1, -1)
+    for stages, buffers in (
+        *itertools.product(stage_counts, (4, 3, 2, 1)),
+        *itertools.product(stage_counts, [0] * (schedule.blocks_per_sm == 1)),
+    ):
+        filled = replace(schedule, stages=stages, buffers=buffers)
+        # A swapped tile's sums, in rows with 16 bytes of padding, take the place of the stages.
+        holds_sums = not schedule.swapped or _ring_bytes(filled) >= height * (4 * width + 16)
+        if holds_sums and subtiles % max(buffers, 1) == 0:
+            found = Variant(filled, variant.packings if buffers else unstaged)
+            if _shared_bytes(kernel, found, rows, scales) <= room:
+                return found
+    return None
+
+
 def gemm_variants(kernel: Kernel, target: Target) -> Iterator[Variant]:
-    packings = tuple(_packing(kernel, edge) for edge in kernel.edges)
-    shapes = [(tile, False) for tile in _COOPERATIVE_TILES] + [
-        (tile, True) for tile in _PINGPONG_TILES
-    ]
-    for (tile, pingpong), cluster, subtile in itertools.product(shapes, _CLUSTERS, _SUBTILES):
-        strips = tile[0] // (64 if pingpong else 128)
-        crowded = _registers(kernel, tile, strips) > _SPARE_REGISTERS
-        if tile[1] % (kernel.parts * subtile) or (crowded and tile[1] * strips > 128):
+    widest = largest_block(kernel)[1]
+    subtiles = [subtile for subtile in (64, 32) if subtile >= widest] or [widest]
+    for shape, (threaded, packings) in itertools.product(_shapes(kernel), _loaders(kernel).items()):
+        shape = replace(shape, threaded=threaded)
+        sums, others = _registers(kernel, shape)
+        if (threaded and shape.cluster != (1, 1)) or (
+            sums + others > _SPARE_REGISTERS and sums > 64
+        ):
             continue
-        subtiles = strips * tile[1] // (kernel.parts * subtile)
-        band = sizes.ceil_div(_BAND_ROWS, tile[0] * cluster[0])
-        schedule = GemmSchedule(tile, cluster, pingpong, 0, band, subtile, 0)
-        # Stages of the mainloop come first, and the epilogue's buffers get what is left.
-        depths = itertools.product(range(_MOST_STAGES, 1, -1), (4, 3, 2, 1))
-        for stages, buffers in depths:
-            variant = Variant(replace(schedule, stages=stages, buffers=buffers), packings)
-            if subtiles % buffers == 0 and shared_bytes(kernel, variant) <= target.shared_memory:
-                yield variant
-                break
+        shares = shape.swapped and not threaded and sums + others <= _SHARING_REGISTERS
+        for subtile, blocks in itertools.product(subtiles, (1, 2) if shares else (1,)):
+            bare = Variant(replace(shape, subtile=subtile, blocks_per_sm=blocks), packings)
+            if shape.tile[1] % (kernel.parts * subtile) == 0 and (
+                found := _filled(kernel, bare, target)
+            ):
+                yield found

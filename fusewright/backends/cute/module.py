@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fusewright.backends.cute.body import size_text, type_name
+from fusewright.ir import sizes
 from fusewright.ir.graph import Node
 from fusewright.ir.printer import format_schedule
 from fusewright.ir.program import Axes, Axis, Kernel, Variant, access_of
+from fusewright.ir.sizes import Size
 from fusewright.ir.target import Target
 
 DEVICE = "fusewright.backends.cute.device"
@@ -35,6 +38,7 @@ class Module:
     def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
         self.kernel, self.variant, self.target = kernel, variant, target
         self.packings = dict(zip(kernel.edges, variant.packings, strict=True))
+        self.numbers = itertools.count()
         self.names: dict[Node, str] = {}
         for number, edge in enumerate(kernel.edges):
             # Users' names only get in as far as they are plain, and the number keeps them apart.
@@ -59,8 +63,10 @@ class Module:
         )
         return f"Memory({name}, {type_name(edge)}, {{{strides}}})"
 
-    def definitions(self) -> list[str]:
-        return []
+    def size(self, size: Size) -> str:
+        """With the axes' coordinates taken from `at`."""
+        axes = sizes.symbols(size) & {axis.name for axis in self.kernel.axes}
+        return size_text(size, {name: f'at["{name}"]' for name in axes})
 
     def description(self) -> list[str]:
         raise NotImplementedError
@@ -78,12 +84,12 @@ class Module:
             *self.imports,
             f"from {DEVICE}.control import ceil_div",
             f"from {DEVICE}.memory import Group, Memory",
+            f"from {DEVICE}.sharing import shared",
             "from fusewright.ir import dtypes",
             f"from fusewright.ir.program import {type(schedule).__name__}",
             "",
             f"SCHEDULE = {type(schedule).__name__}({format_schedule(schedule)})",
             *["", ""],
-            *self.definitions(),
             *items("def describe(", names, "):"),
             *indent(self.description()),
             *["", ""],

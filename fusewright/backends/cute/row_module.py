@@ -1,77 +1,40 @@
 """The module of a row kernel.
 
 A value that is the same for a whole row is a local variable. One that varies along the row is
-computed by a function of the column, and has its own if it is shared or spans several columns.
+computed by a function of the column.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 
-from fusewright.backends.cute.body import Scope, before_store, size_text, type_name
+from fusewright.backends.cute.body import Scope, type_name
+from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
 from fusewright.backends.cute.module import DEVICE, Module, group, indent, items
 from fusewright.backends.cute.row_variants import held_loads, is_persistent, shared_bytes
 from fusewright.ir import chunks, sizes
-from fusewright.ir.graph import Node, postorder, reachable
+from fusewright.ir.graph import Node, postorder
 from fusewright.ir.program import Kernel, RowSchedule, Variant, access_of, extent_of
-from fusewright.ir.sizes import Size
 from fusewright.ir.target import Target
-
-
-def _is_free(node: Node) -> bool:
-    """Whether to spell `node` again wherever it is used. The skeleton loads each element once."""
-    widens = node.op == "cast" and node.dtype == node.operand.dtype.wide and _is_free(node.operand)
-    return widens or not node.operands
 
 
 class RowModule(Module):
     skeleton = "row"
     imports = (
         f"from {DEVICE} import ops, row",
-        f"from {DEVICE}.columns import Stream, pair, shared",
+        f"from {DEVICE}.columns import Stream, pair",
     )
 
     def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
         assert isinstance(variant.schedule, RowSchedule)
         self.schedule = variant.schedule
-        self.numbers = itertools.count()
         rows = {axis.name for axis in kernel.rows}
         self.along = {node for node in kernel.body if kernel.varies[node] - rows}
-        users = (node for node in kernel.body if node.op not in ("store", "pair"))
-        self.computed_with = {operand for node in users for operand in node.operands}
-        self.functions = self._find_functions()
-
-    def inputs(self, store: Node) -> list[Node]:
-        """A value that is rounded anyway is stored so, which frees the unrounded one early."""
-        value, *position = store.operands
-        parts = value.operands if value.op == "pair" else [value]
-        return [*(x if x in self.computed_with else before_store(x) for x in parts), *position]
-
-    def _find_functions(self) -> set[Node]:
-        kernel = self.kernel
-        called = {node for store in kernel.stores for node in self.inputs(store)}
-        called |= {node.operand for node in kernel.body if node.op in ("reduce", "unpair")}
-        live = reachable(node for store in kernel.stores for node in self.inputs(store))
-        callers: dict[Node, set[Node]] = {}
-        functions = set()
-        for node in reversed(live):
-            owners = callers.get(node, set())
-            inline = len(owners) == 1 and self.level(node) == self.level(next(iter(owners)))
-            if node in self.along and (node in called or not (inline or _is_free(node))):
-                functions.add(node)
-                owners = {node}
-            for operand in node.operands:
-                callers.setdefault(operand, set()).update(owners)
-        return functions
+        self.functions = find_functions(kernel, self.along, self.level)
 
     def level(self, node: Node) -> int:
         return chunks.level(self.kernel, node)
-
-    def size(self, size: Size) -> str:
-        axes = sizes.symbols(size) & {axis.name for axis in self.kernel.axes}
-        return size_text(size, {name: f'at["{name}"]' for name in axes})
 
     def stream(self, edge: Node) -> str:
         packing, fields, known = self.packings[edge], [], {}
@@ -136,7 +99,7 @@ class _Body:
         def spell(node: Node, scope: Scope) -> str | None:
             if defining is not None and node in self.scope.names:
                 return self.scope.names[node]
-            if node in self.defined and not _is_free(node):
+            if node in self.defined and not is_free(node):
                 return f"{self.defined[node]}(at)"
             if node.op == "load":
                 given = ", ".join(["at", *map(scope.value, node.operands)])
@@ -169,20 +132,16 @@ class _Body:
 
     def define(self, node: Node) -> None:
         scope = Scope(self.leaf(node), self.module.target, self.module.numbers)
-        result, name, level = scope.value(node), self.scope.fresh("f"), self.module.level(node)
-        lines = [*scope.lines, f"return {result}"]
-        if scope.lines and scope.lines[-1].startswith(f"{result} = "):
-            lines[-2:] = [f"return {scope.lines[-1].partition(' = ')[2]}"]
         in_row = bool(self.kernel.varies[node] & {axis.name for axis in self.kernel.cols})
-        memo = [f"@shared({level if in_row else 1})"] if not _is_free(node) else []
-        gap = [""] if self.scope.lines[-1:] != [""] else []
-        self.scope.lines += [*gap, *memo, f"def {name}(at):", *indent(lines), ""]
-        self.defined[node] = name
+        self.defined[node], lines = definition(
+            node, scope, self.module.level(node) if in_row else 1
+        )
+        self.scope.lines += lines if self.scope.lines[-1:] == [""] else ["", *lines]
 
     def write(self, stores: Sequence[Node], also: Sequence[Node] = ()) -> None:
         """Everything is read before anything is written, so a store may replace what was loaded."""
         module, scope = self.module, self.scope
-        needed = [*also, *(node for store in stores for node in module.inputs(store))]
+        needed = [*also, *(node for store in stores for node in store_inputs(self.kernel, store))]
         for node in postorder(needed, lambda n: () if n in scope.names else n.operands):
             if node in module.functions:
                 self.define(node)
@@ -191,7 +150,7 @@ class _Body:
 
         wide = []
         for store in stores:
-            name, inputs = module.names[store], module.inputs(store)
+            name, inputs = module.names[store], store_inputs(self.kernel, store)
             functions = list(map(self.function, inputs))
             if store.operands[0].op == "pair":
                 functions[:2] = [f"pair({functions[0]}, {functions[1]})"]

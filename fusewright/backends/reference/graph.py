@@ -7,7 +7,15 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fusewright.backends.reference.ops import fold, held_as, pointwise, raw
+from fusewright.backends.reference.ops import (
+    fold,
+    held_as,
+    pointwise,
+    raw,
+    segments,
+    summable,
+    summed,
+)
 from fusewright.ir import sizes
 from fusewright.ir.graph import Graph, Node
 from fusewright.torch_types import TO_TORCH
@@ -17,6 +25,25 @@ def _scatter(table: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Ten
     for index, rows in zip(operands[::2], operands[1::2], strict=True):
         raw(table)[index[index >= 0].long()] = raw(rows)[index >= 0]
     return table
+
+
+def _scaled(x: torch.Tensor, scales: torch.Tensor, *, block: tuple[int, int]) -> torch.Tensor:
+    for axis in (-2, -1):
+        if scales.shape[axis] != 1:
+            scales = scales.repeat_interleave(block[axis], axis).narrow(axis, 0, x.shape[axis])
+    return x.float() * scales
+
+
+def _matmul(
+    node: Node, a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor | None = None
+) -> torch.Tensor:
+    a, b = summable(a, node.dtype), summable(b, node.dtype)
+    if offsets is None:
+        return summed(a @ b, node.dtype)
+    product = a.new_zeros(len(a), b.shape[-1])
+    for group, rows in segments(offsets.tolist(), len(a))[1:-1]:
+        product[rows.start : rows.stop] = a[rows.start : rows.stop] @ b[group]
+    return summed(product, node.dtype)
 
 
 def _evaluate(
@@ -54,8 +81,12 @@ def _evaluate(
             return raw(operands[0])[operands[1].long()].view(held_as(node.dtype))
         case "scatter":
             return _scatter(torch.zeros(shape, dtype=held_as(node.dtype), device="cpu"), operands)
+        case "scaled":
+            return _scaled(*operands, block=node.attrs["block"]).to(held_as(node.dtype))
         case "matmul":
-            return operands[0].float() @ operands[1].float()
+            return _matmul(node, *operands)
+        case "group_of_row":
+            return (operands[0][1:-1] <= torch.arange(shape[0], device="cpu")[:, None]).sum(-1)
     return pointwise(node, operands)
 
 

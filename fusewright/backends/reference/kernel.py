@@ -9,18 +9,28 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fusewright.backends.reference.ops import fold, held_as, pointwise, raw
+from fusewright.backends.reference.ops import (
+    fold,
+    held_as,
+    pointwise,
+    raw,
+    segments,
+    summable,
+    summed,
+)
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
 from fusewright.ir.graph import Node
+from fusewright.ir.ops import identity
 from fusewright.ir.program import (
     AT,
+    DEPTH_AT,
     PAIR,
     Axes,
     Axis,
@@ -29,10 +39,13 @@ from fusewright.ir.program import (
     Packing,
     Variant,
     access_of,
+    extent_of,
 )
 from fusewright.ir.sizes import Size
 from fusewright.torch_types import TO_TORCH
 
+_DEPTH, _PAIR = 3, 4
+"""Among a tile's dimensions, which start with batch, rows and columns."""
 _ROWS_AT_ONCE = 61
 """Any number would do for a row kernel. An odd one shows a body that leans on its neighbours."""
 
@@ -74,10 +87,21 @@ class ReferenceKernel:
         for edge, packing in zip(kernel.edges, self.variant.packings, strict=True):
             if packing:
                 memory[edge].check(packing, edge.dtype.size)
-        for tile in self.tiles(symbols):
+        for tile in self.tiles(symbols, memory):
             tile.run(memory)
 
-    def tiles(self, symbols: Mapping[str, int]) -> Iterator[_Tile]:
+    def row_ranges(
+        self, lengths: Sequence[int], memory: Mapping[Node, _Memory]
+    ) -> list[tuple[int, range, bool]]:
+        """The rows of each matrix or group, and whether they are multiplied at all."""
+        (count, rows), edge = lengths[:2], self.kernel.offsets
+        if edge is None:
+            return [(number, range(rows), True) for number in range(count)]
+        at = torch.arange(count + 1) * memory[edge].strides[self.kernel.batch[0]]
+        found = segments(memory[edge].elements(edge, at)[at].tolist(), rows)
+        return [(*found[i], 0 < i <= count) for i in range(len(found)) if found[i][1]]
+
+    def tiles(self, symbols: Mapping[str, int], memory: Mapping[Node, _Memory]) -> Iterator[_Tile]:
         kernel, schedule = self.kernel, self.variant.schedule
         loops = dict.fromkeys(node.attrs["over"] for node in kernel.body if "over" in node.attrs)
         own = [loop for loop in loops if not set(loop) <= {*kernel.rows, *kernel.cols}]
@@ -87,18 +111,22 @@ class ReferenceKernel:
             groups[2:3] = [()]
             groups += [(axis,) for axis in kernel.cols if axis != PAIR]
         lengths = [math.prod(sizes.evaluate(a.extent, symbols) for a in group) for group in groups]
+        height, width = _ROWS_AT_ONCE, 1
         if isinstance(schedule, GemmSchedule):
-            grains = [1, schedule.reduced_rows, schedule.tile[1] // kernel.parts]
-        else:
-            grains = [1, _ROWS_AT_ONCE]
-        cuts = [
-            torch.arange(length).split(grain or max(length, 1))
-            for length, grain in itertools.zip_longest(lengths, grains)
-        ]
-        for choice in itertools.product(*map(enumerate, cuts)):
-            tile = _Tile(kernel, groups, [points for _, points in choice], symbols)
-            tile.coordinates.update(zip(kernel.tiles, (choice[1][0], choice[2][0]), strict=False))
-            yield tile
+            folded = {axis for node in kernel.find("block_reduce") for axis in node.attrs["over"]}
+            height = schedule.tile[0] if folded & set(kernel.rows) else schedule.reduced_rows
+            width = schedule.tile[1] // kernel.parts
+        whole = list(map(torch.arange, lengths[3:]))
+        for number, rows, multiplies in self.row_ranges(lengths, memory):
+            for (down, some_rows), (across, some_cols) in itertools.product(
+                enumerate(torch.arange(rows.start, rows.stop).split(height)),
+                enumerate(torch.arange(lengths[2]).split(width)),
+            ):
+                points = [torch.tensor([number]), some_rows, some_cols, *whole]
+                tile = _Tile(kernel, groups, points, symbols, multiplies)
+                tile.coordinates.update(zip(kernel.tiles, (down, across), strict=False))
+                if tile.inside.any() or not kernel.ends:
+                    yield tile
 
 
 class _Tile:
@@ -110,13 +138,21 @@ class _Tile:
         groups: list[Axes],
         points: list[torch.Tensor],
         symbols: Mapping[str, int],
+        multiplies: bool,
     ) -> None:
         self.kernel, self.groups, self.symbols = kernel, groups, symbols
+        self.multiplies = multiplies
         self.lengths = [len(flat) for flat in points]
         self.zero = torch.zeros([1] * len(groups), dtype=torch.int64)
         self.coordinates: dict[Axis, Any] = {}
-        for dim, (group, flat) in enumerate(zip(groups, points, strict=True)):
-            flat = flat.view([len(flat) if other == dim else 1 for other in range(len(groups))])
+        self.flat = [
+            flat.view([len(flat) if other == dim else 1 for other in range(len(groups))])
+            for dim, flat in enumerate(points)
+        ]
+        self.inside = self.zero == 0
+        for flat, end in zip(self.flat[1:], kernel.ends or (), strict=False):
+            self.inside = self.inside & (flat < sizes.evaluate(end, symbols))
+        for group, flat in zip(groups, self.flat, strict=True):
             for axis in reversed(group):
                 extent = max(sizes.evaluate(axis.extent, symbols), 1)
                 flat, self.coordinates[axis] = flat // extent, flat % extent
@@ -130,13 +166,48 @@ class _Tile:
     ) -> torch.Tensor:
         """In elements, and -1 where the edge is not to be touched."""
         offsets, inside = self.zero, self.zero == 0
+        across, along = edge.attrs.get("block", (1, 1))
+        at = {**self.coordinates, DEPTH_AT: self.flat[_DEPTH] // along}
+        if position:
+            at[AT] = position[0].long() // across
         for axis, stride in memory.strides.items():
-            offsets = (
-                offsets + (position[0].long() if axis == AT else self.coordinates[axis]) * stride
-            )
+            offsets = offsets + at[axis] * stride
+        for dim, end in enumerate(self.kernel.ends or (), start=1):
+            if self.kernel.varies[edge] & {axis.name for axis in self.groups[dim]}:
+                inside = inside & (self.first_of(edge, dim) < self.size(end))
         for limit in (*map(self.size, access_of(edge).limits), *position):
             inside = inside & (limit >= 0)
         return torch.where(inside, offsets, -1)
+
+    def first_of(self, edge: Node, dim: int) -> torch.Tensor:
+        """The first of the rows or the columns that share one element of `edge`."""
+        group = self.groups[dim]
+        moved = [axis.symbol * (axis.name in self.kernel.varies[edge]) for axis in group]
+        return self.size(sizes.ravel(moved, [axis.extent for axis in group]))
+
+    def in_blocks(
+        self, x: torch.Tensor, over: Axes, change: Callable[[torch.Tensor, int], torch.Tensor]
+    ) -> torch.Tensor:
+        """Change each block of a GEMM's trailing axes `over` into one value, and repeat that."""
+        for dim in (1, 2):
+            span = sizes.estimate(extent_of(axis for axis in self.groups[dim] if axis in over))
+            blocks = self.along(x, [dim]).unflatten(dim, (-1, span))
+            x = (
+                change(blocks, dim + 1).expand(blocks.shape).flatten(dim, dim + 1)
+                if span > 1
+                else x
+            )
+        return x
+
+    def dot(self, node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
+        sides = {role: summable(x, node.dtype) for role, x in zip("ab", operands, strict=False)}
+        for edge, scale in zip(node.operands[2:], operands[2:], strict=True):
+            if edge.attrs["role"] in sides:
+                sides[edge.attrs["role"]] = sides[edge.attrs["role"]] * scale
+        a, b = (self.along(x, [_DEPTH]) for x in sides.values())
+        product = torch.einsum("bmnk...,bmnk...->bmn...", a, b).unsqueeze(_DEPTH)
+        product = summed(product, node.dtype)
+        return product if self.multiplies else torch.zeros_like(product)
 
     def along(self, x: torch.Tensor, dims: list[int]) -> torch.Tensor:
         return x.expand([length if dim in dims else -1 for dim, length in enumerate(self.lengths)])
@@ -144,7 +215,7 @@ class _Tile:
     def value(
         self, node: Node, operands: list[torch.Tensor], memory: _Memory | None
     ) -> torch.Tensor:
-        dtype, depth, pair = held_as(node.dtype), 3, 4
+        dtype = held_as(node.dtype)
         if memory and access_of(node).buffer.role == "scalar":
             return torch.full(self.zero.shape, memory.address, dtype=torch.float64).to(dtype)
         if memory:
@@ -159,14 +230,23 @@ class _Tile:
             case "index":
                 return self.size(node.attrs["value"])
             case "dot":
-                a, b = (self.along(x.float(), [depth]) for x in operands)
-                return torch.einsum("bmnkp,bmnkp->bmnp", a, b).unsqueeze(depth)
+                return self.dot(node, operands)
+            case "block_reduce":
+                return self.in_blocks(
+                    operands[0], node.attrs["over"], lambda x, d: fold(node, x, [d])
+                )
             case "reduce":
                 over = set(node.attrs["over"])
                 dims = [dim for dim, group in enumerate(self.groups) if over & set(group)]
-                return fold(node, self.along(operands[0], dims), dims)
+                terms = operands[0]
+                if self.kernel.ends:
+                    terms = terms.where(self.inside, identity(node.attrs["kind"], node.dtype))
+                return fold(node, self.along(terms, dims), dims)
             case "pair":
-                return torch.cat(torch.broadcast_tensors(*operands), pair)
+                return torch.cat(torch.broadcast_tensors(*operands), _PAIR)
+            case "unpair" if (node.attrs["axis"],) not in self.groups:
+                axis, part = node.attrs["axis"], node.attrs["part"]
+                return self.in_blocks(operands[0], (axis,), lambda x, d: x.narrow(d, part, 1))
             case "unpair":
                 dim = self.groups.index((node.attrs["axis"],))
                 return self.along(operands[0], [dim]).narrow(dim, node.attrs["part"], 1)

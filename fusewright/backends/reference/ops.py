@@ -1,4 +1,4 @@
-"""The pointwise and reducing primitives on torch tensors."""
+"""The primitives on torch tensors, as far as a Graph and a kernel share them."""
 
 from __future__ import annotations
 
@@ -109,3 +109,19 @@ def fold(node: Node, x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return x.new_full(shape, identity(node.attrs["kind"], node.dtype))
     return _FOLDS[node.attrs["kind"]](x, tuple(axes), keepdim=True).to(x.dtype) if axes else x
+
+
+def summable(x: torch.Tensor, dtype: DType) -> torch.Tensor:
+    """An operand of a matmul that gives `dtype`. Sums of int8 products are exact in float64."""
+    return x.float() if dtype.kind == "float" else x.double()
+
+
+def summed(product: torch.Tensor, dtype: DType) -> torch.Tensor:
+    return product if dtype.kind == "float" else product.long().int()
+
+
+def segments(offsets: Sequence[int], rows: int) -> list[tuple[int, range]]:
+    """The rows before all groups, those of each, and those after, each with the nearest group."""
+    marks = [0, *(min(max(offset, 0), rows) for offset in offsets), rows]
+    groups = [0, *range(len(offsets) - 1), len(offsets) - 2]
+    return [(group, range(*marks[i : i + 2])) for i, group in enumerate(groups)]

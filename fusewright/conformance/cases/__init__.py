@@ -2,17 +2,24 @@
 
 from fusewright.conformance.cases import (
     attention,
+    blocks,
+    decode,
     epilogues,
     formats,
     gating,
+    groups,
     mainloops,
     norms,
     reductions,
     rows,
+    scaled,
+    unaligned,
 )
+
+_GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, decode, groups, unaligned
 
 CASES = {
     case.name: case
-    for module in (mainloops, epilogues, gating, reductions, rows, norms, formats, attention)
+    for module in (*_GEMMS, rows, norms, formats, attention)
     for case in module.CASES
 }

@@ -7,11 +7,10 @@ import torch
 from torch.nn import functional
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, Function, M, Value
+from fusewright.conformance.case import Case, Data, M, Value
 from fusewright.conformance.cases.common import (
     BF16,
     BOTH,
-    F32,
     MANY_TILES,
     PINGPONG,
     WHOLE_W,
@@ -20,12 +19,8 @@ from fusewright.conformance.cases.common import (
     N,
     W,
     X,
+    same,
 )
-
-
-def same(name: str, fn: Function, args: Any, count: int = 1, **options: Any) -> Case:
-    """A case whose function reads the same in PyTorch."""
-    return Case(name, fn, fn, args, options.pop("dtypes", [F32] * count), **options)
 
 
 def sums(x: Value, w: Value) -> Any:

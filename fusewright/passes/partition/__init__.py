@@ -6,25 +6,36 @@ reason, and the attempt repeats with that value in memory.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import networkx as nx
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Graph, Node, merges_axes
-from fusewright.ir.program import Buffer, Kernel, Program, argument_buffer
+from fusewright.ir.program import Buffer, Kernel, Program, access_of, argument_buffer
 from fusewright.passes.context import Context
 from fusewright.passes.partition.gemm import gemm_kernels
 from fusewright.passes.partition.homes import Cut, Homes, find_homes
 from fusewright.passes.partition.order import Clobbered, dependencies, in_order
 from fusewright.passes.partition.pieces import Piece, Root, pieces_of
-from fusewright.passes.partition.rows import row_kernels
+from fusewright.passes.partition.rows import is_fill, row_kernels
 
 
 def _input_under(place: Node) -> Node:
     while place.operands:
         place = place.operand
     return place
+
+
+def _with_fills_moved(waves: Iterable[list[Piece]]) -> list[list[Piece]]:
+    """A fill needs nothing, so it can wait for the last kernel that writes its buffer."""
+    numbered = [(n, p, access_of(p.store).buffer) for n, wave in enumerate(waves) for p in wave]
+    last = {buffer: number for number, _, buffer in numbered}
+    moved: dict[int, list[Piece]] = {}
+    for number, piece, buffer in numbered:
+        moved.setdefault(last.get(buffer, number) if is_fill(piece) else number, []).append(piece)
+    return [moved[number] for number in sorted(moved)]
 
 
 class _Partitioner:
@@ -80,10 +91,10 @@ class _Partitioner:
         ]
         rest = [piece for piece in pieces if not piece.products and piece not in late]
         needs = dependencies([[piece.store] for piece in rest] + [gemm.stores for gemm in gemms])
-        waves = [
+        waves = _with_fills_moved(
             [rest[number] for number in sorted(wave) if number < len(rest)]
             for wave in nx.topological_generations(needs)
-        ]
+        )
         return in_order(gemms + [kernel for wave in (*waves, late) for kernel in row_kernels(wave)])
 
     def attempt(self) -> Program:

@@ -17,11 +17,13 @@ from fusewright.ir import sizes
 from fusewright.ir.graph import Node, rebuild
 from fusewright.ir.ops import REDUCTIONS
 from fusewright.ir.program import (
+    GROUP,
     Axes,
     Axis,
     Kernel,
     access_of,
     extent_of,
+    in_role,
     reduction,
     reindex,
     store,
@@ -115,7 +117,7 @@ def _in_parts(wide: _Placed, gated: _Placed) -> list[_Placed]:
 def _fold_batch(kernel: Kernel) -> Kernel:
     """With one B for the whole batch, the batch is just more rows."""
     rows = (*kernel.batch, *kernel.rows)
-    dots = [tuple(map(access_of, dot.operands)) for dot in kernel.find("dot")]
+    dots = [tuple(map(access_of, dot.operands[:2])) for dot in kernel.find("dot")]
     shared = all(a.stride(rows) is not None and not b.among(kernel.batch) for a, b in dots)
     uncut = all(_all_or_none(rows, node) for node in kernel.find("reduce"))
     return replace(kernel, batch=(), rows=rows) if shared and uncut else kernel
@@ -140,7 +142,11 @@ def _kernel(placed: Sequence[_Placed], declines: Callable[[Kernel], str | None])
         for renaming, more in zip(renamings, common[1], strict=True):
             renaming.update(more)
     stores = rebuild([renamed(p.store, r) for p, r in zip(placed, renamings, strict=True)])
-    kernel = _fold_batch(Kernel("gemm", stores, **groups))  # type: ignore[arg-type]
+    kernel = Kernel("gemm", stores, **groups)  # type: ignore[arg-type]
+    if offsets := placed[0].products[0][0].operands[2:]:
+        kernel = replace(kernel, batch=(Axis(GROUP, offsets[0].shape[0] - 1),))
+    else:
+        kernel = _fold_batch(kernel)
 
     products = {
         (
@@ -153,7 +159,7 @@ def _kernel(placed: Sequence[_Placed], declines: Callable[[Kernel], str | None])
     for (x, i), (y, j) in itertools.combinations(products, 2):
         if x is y and not disjoint(i, kernel.axes, j, kernel.axes):
             raise _unfused("its users read overlapping ranges of it at different places", placed)
-    if len({dot.operands[0] for dot in kernel.find("dot")}) > 1:
+    if len({(dot.operands[0], in_role(dot, "a")) for dot in kernel.find("dot")}) > 1:
         raise _unfused("its user mixes different rows of it", placed)
     for piece, code in zip(placed, stores, strict=True):
         if code.operand.op == "reduce":
@@ -163,6 +169,8 @@ def _kernel(placed: Sequence[_Placed], declines: Callable[[Kernel], str | None])
             ):
                 reason = "its reduction is not along whole rows or whole columns of the GEMM"
                 raise Cut(reason, piece.value.operand)
+            if kernel.offsets and tiled & set(kernel.rows):
+                raise Cut("it is reduced across the rows of a grouped GEMM", piece.value.operand)
     if objection := declines(kernel):
         raise _unfused(objection, placed)
     return kernel

@@ -5,11 +5,28 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from fusewright.ir.graph import Node, reachable
+from fusewright.ir.graph import SCALE_DEPTH, Node, elements_of, reachable
 from fusewright.ir.ops import VIEWS
 
 ROW_ONLY = frozenset({"pad", "gather", "scatter"})
-"""Ops that no epilogue runs."""
+"""Ops that start out in a row kernel, as do reductions of blocks. See `fuse_blocks`."""
+
+_OPERAND = "a GEMM reads its operands from memory"
+_DEQUANTISED = (
+    f"the tensor cores here apply scales every {SCALE_DEPTH} of K at best, so a dequantising "
+    "kernel first makes this operand 16-bit, exactly"
+)
+_TOO_LATE = "its user also needs something that comes after this GEMM"
+
+_BLOCKS = (2, 4, 8, 16, 32, 64, 128)
+
+
+def _reduces_blocks(node: Node) -> bool:
+    """Whether it folds a short last axis, and at most one other such."""
+    if node.op != "reduce" or len(node.operand.shape) - 1 not in node.attrs["axes"]:
+        return False
+    shape, axes = node.operand.shape, node.attrs["axes"]
+    return len(axes) <= min(2, len(shape) - 1) and all(shape[axis] in _BLOCKS for axis in axes)
 
 
 class Cut(Exception):
@@ -43,11 +60,19 @@ class Homes:
 
     def export(self, node: Node, reason: str) -> None:
         """Have the smallest value stored from which `node` follows for free."""
-        while node.op in VIEWS - {"slice"} or (
+        while node.op in {*VIEWS, "abs"} - {"slice"} or (
             node.op == "cast" and node.dtype == node.operand.dtype.wide
         ):
             node = node.operand
         self.exports.setdefault(node, reason)
+
+
+def _stored_parts(operand: Node) -> tuple[Node, ...]:
+    return (operand,) if elements_of(operand) is operand else operand.operands
+
+
+def _read_by(matmul: Node) -> list[Node]:
+    return [part for operand in matmul.operands for part in _stored_parts(operand)]
 
 
 def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
@@ -55,9 +80,9 @@ def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
     homes = Homes(dict(cuts))
     nodes = reachable(roots)
     for node in nodes:
-        for base in map(homes.base, node.operands if node.op == "matmul" else ()):
+        for base in map(homes.base, _read_by(node) if node.op == "matmul" else ()):
             if base.op != "input":
-                homes.cuts.setdefault(base, "a GEMM reads its operands from memory")
+                homes.cuts.setdefault(base, _DEQUANTISED if base.op == "scaled" else _OPERAND)
         if node.op == "gather" and (base := homes.base(node.operands[0])).op != "input":
             homes.cuts.setdefault(base, "a gather reads its table from memory")
         for operand in node.operands:
@@ -69,8 +94,10 @@ def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
     for node in nodes:
         if node.op == "matmul":
             # Products of one A with equal-sized weights can be the parts of one tile.
-            a, b = node.operands
-            family = (a, b.shape) if homes.base(b).op == "input" else node
+            a, b, *offsets = node.operands
+            kind = [(x.type, x.attrs.get("block")) for x in (b, *_stored_parts(b))]
+            given = homes.base(elements_of(b)).op == "input"
+            family = (a, *kind, *offsets) if given else node
             homes.gemm[node] = siblings.setdefault(family, len(siblings))
             waits[node] = -1
             continue
@@ -78,13 +105,14 @@ def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
         cut = (homes.gemm.get(x, -1) for x in node.operands if x in homes.cuts)
         wait = max([-1, *cut, *(waits[x] for x in node.operands)])
         latest = max(fed.values(), default=-1)
-        if latest > wait and node.op not in ROW_ONLY:
+        if latest > wait and node.op not in ROW_ONLY and not _reduces_blocks(node):
             homes.gemm[node] = latest
             if node.op == "reduce":
                 homes.cuts.setdefault(node, "a reduction across tiles is complete only at the end")
         for operand, gemm in fed.items():
             if gemm != homes.gemm.get(node):
-                homes.export(operand, "its user also needs something that comes after this GEMM")
+                own = gemm == latest > wait
+                homes.export(operand, f"its user, a {node.op}, is row work" if own else _TOO_LATE)
                 wait = max(wait, gemm)
         waits[node] = wait
     return homes

@@ -43,13 +43,13 @@ def _safe_in_place(kernel: Kernel, buffer: Buffer) -> bool:
     """Whether each element that the kernel overwrites is only read by the thread that does so."""
     loads = [node for node in kernel.find("load") if access_of(node).buffer == buffer]
     stores = [access_of(node) for node in kernel.stores if access_of(node).buffer == buffer]
-    every = (*kernel.batch, *kernel.rows, *kernel.cols)
+    every = (*(() if kernel.offsets else kernel.batch), *kernel.rows, *kernel.cols)
     return all(
         disjoint(read.index, kernel.axes, written.index, kernel.axes)
         or (
             read.index == written.index
             and not node.operands
-            and node not in kernel.operands
+            and node not in kernel.mainloop_loads
             and extent_of(read.among(every)) == extent_of(every)
         )
         for node, written in itertools.product(loads, stores)

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import BOOL, I64
-from fusewright.ir.graph import Node, merges_axes, postorder, rebuild, reshape_groups
+from fusewright.ir.dtypes import BOOL, F32, I64
+from fusewright.ir.graph import Node, elements_of, merges_axes, postorder, rebuild, reshape_groups
 from fusewright.ir.ops import POINTWISE, identity
 from fusewright.ir.program import (
     AT,
+    DEPTH_AT,
+    GROUP,
     Access,
     Axes,
     Axis,
@@ -29,6 +31,7 @@ from fusewright.ir.program import (
     store,
 )
 from fusewright.ir.sizes import Shape, Size
+from fusewright.passes.partition import matmuls
 from fusewright.passes.partition.homes import ROW_ONLY, Cut
 from fusewright.passes.partition.ranges import Renaming, bounds, position, steps
 
@@ -81,10 +84,10 @@ def renamed(value: Node, renaming: Renaming) -> Node:
     values = {name: position(axes) for name, axes in renaming.items()}
 
     def rule(node: Node) -> Node:
-        if node.op != "reduce":
+        if node.op not in ("reduce", "block_reduce"):
             return reindex(node, values)
         over = tuple(new for old in node.attrs["over"] for new in renaming.get(old.name, (old,)))
-        return reduction(node.attrs["kind"], over, node.operand)
+        return replace(node, attrs={**node.attrs, "over": over})
 
     return rebuild([value], rule)[0]
 
@@ -152,10 +155,14 @@ class _Reader:
         opened = [self.open(axis) for axis in axes]
         return tuple(i for i, _ in opened), tuple(axis for _, made in opened for axis in made)
 
+    def open_axis(self, name: str, extent: Size) -> Size:
+        """One that the kernel does not loop over, and which therefore cannot be refined."""
+        self.known = {axis: None for axis in self.known if axis.name != name}
+        self.known[Axis(name, extent)] = None
+        return sizes.symbol(name)
+
     def open_at(self, table: Node) -> Size:
-        self.known = {axis: None for axis in self.known if axis.name != AT.name}
-        self.known[Axis(AT.name, table.shape[0])] = None
-        return AT.symbol
+        return self.open_axis(AT.name, table.shape[0])
 
     def divmod(self, view: Node, index: Size, size: Size) -> tuple[Size, Size]:
         known = tuple(self.known)
@@ -173,7 +180,7 @@ class _Reader:
                 if outer is None and may_overshoot and isinstance(inner, int):
                     short = sizes.at_most(axis.extent, inner)
                     outer = None if short else sizes.blocks(axis.extent, inner)
-                if outer is not None and axis.name != AT.name:
+                if outer is not None and axis.name not in (AT.name, DEPTH_AT.name, GROUP):
                     digits = Axis(axis.name + "h", outer), Axis(axis.name + "l", inner)
                     raise _Refine(axis, (0, digits))
         low = index - high * size
@@ -211,6 +218,35 @@ class _Reader:
                 raise _split(mover, [before, count - before])
         raise Cut("its user runs over several parts of this concatenation", node)
 
+    def through_scaled(self, node: Node, index: Shape) -> list[Element]:
+        (x, scales), at = node.operands, list(index)
+        for axis, length in zip((-2, -1), node.attrs["block"], strict=True):
+            if scales.shape[axis] != 1 and length != 1:
+                at[axis] = self.divmod(x, index[axis], length)[0]
+        return [(x, index), (scales, _stretched(tuple(at), scales.shape))]
+
+    def is_group(self, node: Node) -> bool:
+        """In an epilogue, the group of a row is taken to be the tile's. `piece` checks that."""
+        in_epilogue = self.root.gemm is not None and node not in self.root.memory
+        return node.op == "group_of_row" and in_epilogue
+
+    def open_group(self, offsets: Node) -> Size:
+        return self.open_axis(GROUP, offsets.shape[0] - 1)
+
+    def through_matmul(self, node: Node, index: Shape) -> list[Element]:
+        """Both operands' elements, then any scales, then any offsets."""
+        a, b, *offsets = node.operands
+        k, self.depth = self.open(Axis("d", a.shape[-1]))
+        group = tuple(map(self.open_group, offsets))
+        spans = (*index[:-1], k), (*index[:-2], *group, k, index[-1])
+        needed = [(elements_of(x), i) for x, i in zip((a, b), spans, strict=True)]
+        for x, i, order in zip((a, b), spans, (1, -1), strict=True):
+            if elements_of(x) is not x:
+                blocks = [self.open_axis(axis.name, axis.extent) for axis in (AT, DEPTH_AT)]
+                needed.append((x.operands[1], (*i[:-2], *blocks[::order])))
+        needed += [(x, group) for x in offsets]
+        return [(x, _stretched(i, x.shape)) for x, i in needed]
+
     def operands(self, node: Node, index: Shape) -> list[Element]:
         if node in self.root.memory or not node.operands:
             return []
@@ -218,7 +254,17 @@ class _Reader:
             return [(x, _stretched(index, x.shape)) for x in node.operands]
         if node.op == "concat":
             return [self.through_concat(node, index)]
+        if node.op == "scaled":
+            return self.through_scaled(node, index)
+        if self.is_group(node):
+            return []
+        if node.op == "group_of_row":
+            if node is not self.root.value:
+                raise Cut("only a grouped GEMM knows a row's group without a search", node)
+            return [(matmuls.group_by_counting(node), index)]
         x = node.operands[0]
+        if node.op == "gather" and self.is_group(rows := node.operands[1]):
+            return [(x, (self.open_group(rows.operand), *index[1:])), (rows, index[:1])]
         if node.op in ROW_ONLY and self.root.gemm is not None:
             raise Cut(f"an epilogue cannot {node.op}", node)
         if node.op in ("pad", "strided"):
@@ -227,9 +273,7 @@ class _Reader:
             rank = len(node.operands[1].shape)
             return [(x, (self.open_at(x), *index[rank:])), (node.operands[1], index[:rank])]
         if node.op == "matmul":
-            k, self.depth = self.open(Axis("d", x.shape[-1]))
-            spans = (*index[:-1], k), (*index[:-2], k, index[-1])
-            return [(y, _stretched(i, y.shape)) for y, i in zip(node.operands, spans, strict=True)]
+            return self.through_matmul(node, index)
         if node.op == "reshape":
             return [(x, self.through_reshape(node, index))]
         if node.op == "permute":
@@ -255,12 +299,17 @@ class _Reader:
                 "index", (), I64, attrs={"value": node.attrs["value"] if not index else index[0]}
             )
         if node.op == "matmul":
-            return Node("dot", tuple(operands), node.dtype, origin=node.origin)
+            return matmuls.dot(node, index, operands)
+        if node.op == "scaled":
+            product = Node("mul", (Node("cast", (operands[0],), F32), operands[1]), F32)
+            return Node("cast", (product,), node.dtype)
+        if self.is_group(node):
+            return Node("index", (), I64, attrs={"value": sizes.symbol(GROUP)})
         if node.op == "reduce" and self.loops[node, index]:
             kind, over = node.attrs["kind"], self.loops[node, index]
             term = within(self.limits_on(over), operands[0], identity(kind, node.dtype))
             return reduction(kind, over, term)
-        if node.op == "gather":
+        if node.op == "gather" and not self.is_group(node.operands[1]):
             return load(access_of(operands[0]), operands[1])
         if node.op == "pad":
             ends = zip(index, node.operand.shape, node.shape, strict=True)
@@ -307,9 +356,12 @@ class _Reader:
             replace(access, limits=self.limits_on(self.free)), self.read(value, index), *at
         )
         computed = (e for e in self.needs if e[0].op == "matmul" and e[0] not in self.root.memory)
-        return Piece(
-            self.root, code, self.free, self.loops, tuple(computed), self.depth, self.overshoots
-        )
+        products = tuple(computed)
+        own = {(matmul.operands[2:], i[-2:-1]) for matmul, i in products}
+        for node, row in self.needs:
+            if self.is_group(node) and own != {(node.operands, row)}:
+                raise Cut("these are not the groups of the rows of this GEMM", node)
+        return Piece(self.root, code, self.free, self.loops, products, self.depth, self.overshoots)
 
 
 def pieces_of(root: Root) -> list[Piece]:

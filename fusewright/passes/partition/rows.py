@@ -76,7 +76,7 @@ def _vector_width(kernel: Kernel) -> int:
     return max(math.gcd(chunk, 8) for chunk in chunk_sizes(kernel))
 
 
-def _is_fill(piece: Piece) -> bool:
+def is_fill(piece: Piece) -> bool:
     """A scatter of constants, such as the padding of a layout. Any spare threads can do it."""
     return len(piece.store.operands) > 1 and not _buffers([piece])
 
@@ -124,7 +124,7 @@ def row_kernels(pieces: Sequence[Piece]) -> list[Kernel]:
         raise Cut("its blocks do not line up with the lanes of a warp", *blocks)
 
     # Reductions fix what a row is, so they go first and the rest adapts.
-    fills = [piece for piece in pieces if _is_fill(piece)]
+    fills = [piece for piece in pieces if is_fill(piece)]
     for piece in sorted(pieces, key=lambda p: (not p.axes, not p.loops, -len(p.axes))):
         if piece not in fills:
             add(piece)

@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from fusewright.backends.cute.device.control import Value, Variable, loop, select, split, when
+from fusewright.backends.cute.device.control import Value, Variable, loop, ptx, select, split, when
 from fusewright.backends.cute.device.memory import SharedMemory
 
 
@@ -26,7 +26,12 @@ class Barriers:
                 cute.arch.mbarrier_init(self[index], arrivals)
         cute.arch.mbarrier_init_fence()
 
-    def expect(self, index: Value, length: int) -> None:
+    def include_copies(self, index: Value) -> None:
+        """Hold the phase open for each lane's `cp.async` so far. The warp must arrive next."""
+        ptx("cp.async.mbarrier.arrive.shared.b64 [%0];", (), Int32(self[index].toint()))
+        cute.arch.sync_warp()
+
+    def expect(self, index: Value, length: Value) -> None:
         """Arrive for a warp that is about to request `length` bytes."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(self[index], length)
@@ -61,11 +66,11 @@ class Ring:
 
     def __init__(self, shared: SharedMemory, stages: int, blocks: int) -> None:
         self.stages, self.blocks = stages, blocks
-        self.full = Barriers(shared.take(8 * stages))
-        self.empty = Barriers(shared.take(8 * stages))
+        self.full = Barriers(shared.take_small(8 * stages))
+        self.empty = Barriers(shared.take_small(8 * stages))
 
-    def initialise(self, reading_warps: int) -> None:
-        self.full.initialise(self.stages, 1)
+    def initialise(self, loading_warps: int, reading_warps: int) -> None:
+        self.full.initialise(self.stages, loading_warps)
         self.empty.initialise(self.stages, reading_warps * self.blocks)
 
     def await_empty(self, cursor: Cursor) -> Value:

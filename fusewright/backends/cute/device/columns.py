@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,8 @@ from cutlass import Int64
 
 from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.bits import decode, per_word
-from fusewright.backends.cute.device.control import Value, both, ptx, select, split
-from fusewright.backends.cute.device.memory import Memory, Point, load_words, store_run
+from fusewright.backends.cute.device.control import Value, both, select, split
+from fusewright.backends.cute.device.memory import Memory, Point, copy_async, load_words, store_run
 from fusewright.ir.dtypes import DType
 from fusewright.ir.program import AT
 
@@ -49,7 +48,7 @@ class Chunk:
 
 class Column:
     def __init__(self, chunk: Chunk, offset: int = 0) -> None:
-        self.chunk, self.offset = chunk, offset
+        self.chunk, self.offset, self.memo = chunk, offset, chunk.memo
         self.steps: dict[str, int] = {}
         for axis, count in reversed(list(chunk.reach.items())):
             offset, self.steps[axis] = divmod(offset, count)
@@ -70,22 +69,6 @@ class Column:
         own = (Column(self.chunk, at) for at in range(start, min(start + size, length), every))
         value = ops.fold(kind, map(term, own))
         return ops.fold_lanes(kind, value, max(1, every // length), size // length)
-
-
-def shared(every: int) -> Callable[[Function], Function]:
-    """Compute a function once for each `every` columns, however many ask for it."""
-
-    def decorate(function: Function) -> Function:
-        @functools.wraps(function)
-        def remembered(at: Column) -> Value:
-            key = function, at.offset // every
-            if key not in at.chunk.memo:
-                at.chunk.memo[key] = function(at)
-            return at.chunk.memo[key]
-
-        return remembered
-
-    return decorate
 
 
 def pair(even: Function, odd: Function) -> Function:
@@ -151,11 +134,9 @@ class Stream:
 
     def stage(self, chunk: Chunk) -> None:
         assert self.staged is not None
-        caching = "cg" if self.access == 16 else "ca"
-        code = f"cp.async.{caching}.shared.global [%0], [%1], {self.access};"
         first = self._source(Column(chunk))
         for number in range(self.accesses(chunk)):
-            ptx(code, (), self.staged(chunk, number), first + number * self.access)
+            copy_async(self.staged(chunk, number), first + number * self.access, self.access)
 
     def load(self, at: Column, position: Value = None) -> Value:
         element = 0

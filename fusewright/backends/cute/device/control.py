@@ -18,6 +18,9 @@ Value: TypeAlias = Any
 WARP = 32
 WARPGROUP = 128
 
+GROUP_BARRIER, TURN_BARRIER, EPILOGUE_BARRIER = 1, 3, 5
+"""A GEMM's named barriers. Each of the first two is followed by the second warpgroup's."""
+
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
@@ -52,6 +55,8 @@ class Variable:
 
 
 def select(condition: Value, a: Value, b: Value) -> Value:
+    if isinstance(condition, bool):
+        return a if condition else b
     kind = next((type(x) for x in (a, b) if isinstance(x, cutlass.Numeric)), Int32)
     return kind(cutlass.select_(condition, kind(a), kind(b)))
 
@@ -65,8 +70,12 @@ def both(a: Value, b: Value) -> Value:
     return b if a is True else a if b is True else a & b
 
 
+def greatest(a: Value, b: Value) -> Value:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, b, a)
+
+
 def at_least_one(count: Value) -> Value:
-    return max(count, 1) if isinstance(count, int) else select(count < 1, 1, count)
+    return greatest(count, 1)
 
 
 def split(value: Value, by: Value) -> tuple[Value, Value]:

@@ -2,58 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import cutlass.cute as cute
+from cutlass import Int64
 
 from fusewright.backends.cute.device.bits import decode
-from fusewright.backends.cute.device.control import WARP, Value
-from fusewright.backends.cute.device.epilogue import Input, Output, Subtile, Values
-from fusewright.backends.cute.device.memory import Memory
-from fusewright.ir.program import PAIR
+from fusewright.backends.cute.device.control import WARP, Value, both, loop
+from fusewright.backends.cute.device.epilogue import (
+    Epilogue,
+    Function,
+    Input,
+    Output,
+    Subtile,
+    Values,
+)
+from fusewright.backends.cute.device.memory import Group, Memory, Point
+from fusewright.ir.program import AT, PAIR
 
 
-class Uniform(Input):
-    """A number that was passed by value."""
+class Scalar(Input):
+    """One value in memory for each matrix of the batch."""
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
+    def begin_tile(self) -> None:
+        self.value = self.memory.at(self.warp.gemm.batch.point(self.warp.tile.batch)).load()
 
     def get(self, subtile: Subtile) -> Values:
         return [[self.value] * len(subtile.columns)] * self.warp.fragment.rows_per_thread
 
 
-class Coordinate(Input):
-    """The position along one axis."""
-
-    def __init__(self, axis: str) -> None:
-        self.axis = axis
-
-    def get(self, subtile: Subtile) -> Values:
-        warp = self.warp
-        if self.axis in warp.gemm.cols.extents:
-            return [
-                [warp.col_point(col)[self.axis] for col in warp.cols(subtile)]
-            ] * warp.fragment.rows_per_thread
-        return [
-            [warp.row_point(row)[self.axis]] * len(subtile.columns)
-            for row in warp.rows(subtile.strip)
-        ]
-
-
-class Scalar(Uniform):
-    """One value in memory for each matrix of the batch."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-
-    def begin_tile(self) -> None:
-        self.value = self.memory.at(self.warp.gemm.batch.point(self.warp.tile.batch)).load()
-
-
 class ColumnVector(Input):
     """One value for each row."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
 
     def begin_tile(self) -> None:
         warp = self.warp
@@ -71,9 +52,6 @@ class ColumnVector(Input):
 
 class RowVector(Input):
     """One value for each column. Lanes hold every 32nd, and pass them round when they are due."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
 
     def begin_tile(self) -> None:
         warp = self.warp
@@ -93,9 +71,6 @@ class RowVector(Input):
 
 
 class TileLoad(Input):
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-
     def get(self, subtile: Subtile) -> Values:
         def load(element: Memory) -> Value:
             if PAIR.name in element.strides:
@@ -109,15 +84,70 @@ class TileLoad(Input):
 
 
 class TileStore(Output):
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(
+        self,
+        memory: Memory,
+        value: Function,
+        position: Function | None = None,
+        *,
+        every: int = 1,
+        once: Sequence[str] = (),
+    ) -> None:
+        """Along the axes `once`, only the first element stores. Those cover `every` columns."""
+        super().__init__(memory, lambda at: (at, value(at), position and position(at)))
+        self.every, self.once = every, once
+
+    def attach(self, warp: Epilogue) -> None:
+        super().attach(warp)
+        self.step = max(
+            min(self.every, warp.fragment.run), self.every // warp.fragment.lanes_per_row
+        )
 
     def put(self, subtile: Subtile, values: Values) -> None:
         warp = self.warp
-        cols = [(warp.gemm.cols.point(col), warp.has_col(col)) for col in warp.cols(subtile)]
+        cols = warp.cols(subtile)[:: self.step]
+        places = [(warp.gemm.cols.point(col), warp.has_col(col)) for col in cols]
         for row, row_values in zip(warp.rows(subtile.strip), values, strict=True):
             line, has_row = self.memory.at(warp.row_point(row)), warp.has_row(row)
-            for (point, has_col), value in zip(cols, row_values, strict=True):
-                element, inside = line.at(point), has_row & has_col
+            for (point, has_col), (at, value, position) in zip(places, row_values, strict=True):
+                element, inside = line.at(point), both(has_row, has_col)
+                for axis in self.once:
+                    inside = inside & (at[axis] == 0)
+                if position is not None:
+                    element, inside = element.at({AT.name: position}), inside & (position >= 0)
                 for part, item in enumerate(value if isinstance(value, tuple) else [value]):
                     element.at({PAIR.name: part}).store(item, only_if=inside)
+
+
+class _Spot:
+    """What a fill's functions compute with."""
+
+    offset = 0
+
+    def __init__(self, point: Point) -> None:
+        self.point = point
+        self.memo: dict[object, Any] = {}
+
+    def __getitem__(self, axis: str) -> Value:
+        return self.point[axis]
+
+    def load(self, source: Scalar) -> Value:
+        return source.memory.load()
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A small job that belongs to no tile, dealt to all threads of the launch."""
+
+    over: Group
+    memory: Memory
+    value: Callable[[Any], Value]
+    position: Callable[[Any], Value] = lambda at: Int64(0)
+
+    def run(self, thread: Value, threads: int) -> None:
+        first = Int64(threads) * cute.arch.block_idx()[0] + thread
+        for flat in loop(first, Int64(self.over.size), Int64(threads) * cute.arch.grid_dim()[0]):
+            at = _Spot(self.over.point(flat))
+            position = self.position(at)
+            place = self.memory.at({**at.point, AT.name: position})
+            place.store(self.value(at), only_if=position >= 0)

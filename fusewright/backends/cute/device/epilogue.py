@@ -1,7 +1,7 @@
 """The epilogue of any mainloop: runs the generated body over one warp's accumulators.
 
-A warp owns strips of the tile and walks each in subtiles. It shares nothing with other warps but
-reductions over rows, so it never waits for them. Each input and output keeps its own state.
+A warp owns strips of the tile and walks each in subtiles. It waits for other warps only in
+reductions over rows. Each input and output keeps its own state.
 """
 
 from __future__ import annotations
@@ -13,12 +13,22 @@ from typing import TypeAlias
 import cutlass.cute as cute
 from cutlass import Int32
 
-from fusewright.backends.cute.device.control import WARP, Value, Variable, least, split
-from fusewright.backends.cute.device.memory import Point, SharedMemory
+from fusewright.backends.cute.device.control import (
+    EPILOGUE_BARRIER,
+    WARP,
+    Value,
+    Variable,
+    least,
+    split,
+    when,
+)
+from fusewright.backends.cute.device.elements import Element, Elements
+from fusewright.backends.cute.device.memory import Memory, Point, SharedMemory
 from fusewright.backends.cute.device.problem import Gemm
 from fusewright.backends.cute.device.scheduler import Tile
 from fusewright.backends.cute.device.tma import Boxes
 
+Function: TypeAlias = Callable[[Element], Value]
 Values: TypeAlias = list[list[Value]]
 """A thread's share of a subtile, by its rows and then its columns."""
 
@@ -63,6 +73,9 @@ class Edge:
     warp: Epilogue
     boxes: Boxes | None = None
 
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
     def attach(self, warp: Epilogue) -> None:
         """On the host and on the device."""
         self.warp = warp
@@ -71,7 +84,10 @@ class Edge:
         """Once, in each warp of the epilogue."""
 
     def begin_tile(self) -> None:
-        """Before the mainloop, which hides the latency of whatever is requested here."""
+        """Before the mainloop, which hides the latency of whatever is loaded here."""
+
+    def request_tile(self) -> None:
+        """Likewise, but only in the warps that will run the epilogue, and keeping no values."""
 
     def end_subtile(self, subtile: Subtile) -> None:
         """The warp is done with the subtile's shared memory, and the copy engine may have it."""
@@ -83,6 +99,15 @@ class Input(Edge):
 
 
 class Output(Edge):
+    together = 1
+    """Warps that must all run this if one does."""
+    step = 1
+    """It takes a value for each so many of a thread's columns."""
+
+    def __init__(self, memory: Memory, value: Function) -> None:
+        super().__init__(memory)
+        self.value = value
+
     def put(self, subtile: Subtile, values: Values) -> None:
         raise NotImplementedError
 
@@ -90,6 +115,9 @@ class Output(Edge):
 class Epilogue:
     def __init__(self, gemm: Gemm, fragment: Fragment, warps: int, strips: int) -> None:
         self.gemm, self.fragment, self.warps, self.strips = gemm, fragment, warps, strips
+        self.active_warps = (
+            gemm.schedule.tile[0] // fragment.height if gemm.schedule.swapped else warps
+        )
         self.edges: list[Edge] = [*gemm.inputs, *gemm.outputs]
         self.width, self.buffers = gemm.schedule.subtile, gemm.schedule.buffers
         across, each = gemm.tile_cols // self.width, self.width // fragment.lanes_per_row
@@ -109,9 +137,14 @@ class Epilogue:
         """`number` counts the warps of the epilogue."""
         self.number, self.lane = number, cute.arch.lane_idx()
         self.tiles_done = Variable(Int32(0))
-        # Swizzled buffers go first, so that their alignment wastes nothing.
-        for edge in sorted(self.edges, key=lambda edge: edge.boxes is None):
+        self.scratch = shared.take_small(self.warps * self.fragment.lanes_per_row * 8)
+        for edge in self.edges:
             edge.allocate(shared)
+        for fill in self.gemm.fills:
+            fill.run(number * WARP + self.lane, self.warps * WARP)
+
+    def synchronise(self) -> None:
+        cute.arch.barrier(barrier_id=EPILOGUE_BARRIER, number_of_threads=self.warps * WARP)
 
     def row(self, strip: int, number: int) -> Value:
         return self.first_rows[strip] + self.fragment.row(self.lane, number)
@@ -123,7 +156,7 @@ class Epilogue:
         return [self.first_col + self.fragment.col(self.lane, number) for number in subtile.columns]
 
     def has_row(self, row: Value) -> Value:
-        return row < self.gemm.rows.size
+        return row < self.tile.row_end
 
     def has_col(self, col: Value) -> Value:
         """Plain True where the tiles are known to divide the columns."""
@@ -139,26 +172,29 @@ class Epilogue:
         cols = self.gemm.cols
         return cols.point(col if self.has_col(col) is True else least(col, cols.size - 1))
 
-    def begin_tile(self, tile: Tile, offsets: Sequence[Value]) -> None:
+    def begin_tile(self, tile: Tile, offsets: Sequence[Value], only_if: Value = True) -> None:
         """`offsets` are the first rows of this warp's strips within the tile."""
         self.tile = tile
-        self.first_rows = [tile.m * self.gemm.schedule.tile[0] + offset for offset in offsets]
+        self.first_rows = [tile.first_row + offset for offset in offsets]
         self.first_col = tile.n * self.gemm.tile_cols
         for edge in self.edges:
             edge.begin_tile()
+        with when(only_if):
+            for edge in self.edges:
+                edge.request_tile()
 
     def run(self, accumulators: Callable[[Subtile, int], Values]) -> None:
         """`accumulators` gives a subtile of one part."""
         gemm = self.gemm
         for subtile in self.subtiles:
-            given = [accumulators(subtile, part) for part in range(gemm.parts)]
-            given += [source.get(subtile) for source in gemm.inputs]
-            results = [list(map(gemm.body, *row)) for row in zip(*given, strict=True)]
+            # Everything is read before anything is written, so a store may replace a load.
+            elements = Elements(self, subtile, accumulators)
+            results = [elements.each(output.value, output.step) for output in gemm.outputs]
             if self.stages_stores:
                 cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
                 cute.arch.sync_warp()
-            for number, output in enumerate(gemm.outputs):
-                output.put(subtile, [[result[number] for result in row] for row in results])
+            for output, values in zip(gemm.outputs, results, strict=True):
+                output.put(subtile, values)
             if self.boxes:
                 # Orders this thread's accesses to shared memory before the copy engine's.
                 cute.arch.fence_proxy("async.shared", space="cta")

@@ -1,78 +1,126 @@
-"""The warp that keeps the ring of stages filled with A and B, by TMA."""
+"""The warps that keep the ring of stages filled with A, B and their scales."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import cutlass.cute as cute
 
 from fusewright.backends.cute.device.barriers import Cursor, Ring
-from fusewright.backends.cute.device.control import Value, at_least_one, ceil_div, loop, select
-from fusewright.backends.cute.device.memory import Group, SharedMemory
+from fusewright.backends.cute.device.control import (
+    WARP,
+    WARPGROUP,
+    Value,
+    loop,
+    select,
+    split,
+    when,
+)
+from fusewright.backends.cute.device.feeds import BoxFeed, ScaleFeed, ThreadFeed
+from fusewright.backends.cute.device.memory import Group, SharedMemory, load_run
 from fusewright.backends.cute.device.problem import Gemm, Operand
 from fusewright.backends.cute.device.scheduler import Scheduler
-from fusewright.backends.cute.device.tma import (
-    WIDEST_SWIZZLE,
-    Boxes,
-    shared_tensor,
-    swizzled_layout,
-)
+from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, shared_tensor, swizzled_layout
+from fusewright.ir.dtypes import F32
+from fusewright.ir.program import ALIGNMENT
 
 
-class TmaLoader:
-    """A stage holds the tile of A, and then each part of B straight from its own weights."""
+class Side:
+    """A or B, in all stages. The parts of B lie together, each straight from its own weights."""
 
-    def __init__(self, gemm: Gemm) -> None:
-        self.gemm = gemm
-        self.tile_k = WIDEST_SWIZZLE // gemm.a.memory.dtype.size
-        self.steps = at_least_one(ceil_div(gemm.depth.size, self.tile_k))
-        (tile_m, tile_n), (cluster_m, cluster_n) = gemm.schedule.tile, gemm.schedule.cluster
-
-        def boxes(operand: Operand, group: Group, extent: int, sharers: int) -> Boxes:
-            modes, shape, major = (
-                (group, gemm.depth),
-                (extent, self.tile_k),
-                int(operand.major == "k"),
-            )
-            return Boxes(
-                operand.memory, modes, gemm.batch, major=major, shape=shape, sharers=sharers
-            )
-
-        self.a = boxes(gemm.a, gemm.rows, tile_m, cluster_n)
-        self.b = [
-            boxes(b, gemm.cols_of(b.memory), tile_n // len(gemm.b), cluster_m) for b in gemm.b
+    def __init__(
+        self, gemm: Gemm, parts: Sequence[Operand], group: Group, mode: int, threads: int
+    ) -> None:
+        self.gemm, self.extent = gemm, gemm.schedule.tile[mode]
+        self.dtype, self.major = parts[0].memory.dtype, parts[0].major
+        self.each, sharers = self.extent // len(parts), gemm.schedule.cluster[1 - mode]
+        self.length = self.extent * WIDEST_SWIZZLE
+        self.feeds = [
+            BoxFeed(gemm, part, group, self.each, sharers)
+            if part.alignment == ALIGNMENT
+            else ThreadFeed(gemm, part, group, self.each)
+            for part in parts
         ]
-        self.boxes = [self.a, *self.b]
-        self.stage_bytes = sum(boxes.length for boxes in self.boxes)
+        self.scales = [ScaleFeed(gemm, p, group, self.each, threads) for p in parts if p.scales]
+        self.grain = self.scales[0].scales.grain if self.scales else None
 
     def allocate(self, shared: SharedMemory) -> None:
-        self.address = shared.take(self.gemm.schedule.stages * self.stage_bytes, shared.ALIGNMENT)
+        stages = self.gemm.schedule.stages
+        self.address = shared.take(stages * self.length, shared.ALIGNMENT)
+        self.scales_length = sum(feed.count for feed in self.scales) * F32.size
+        self.scales_address = shared.take_small(stages * self.scales_length)
 
-    def _staged(self, boxes: Boxes, offset: Value, extent: int) -> cute.Tensor:
-        dtype = boxes.memory.dtype
-        layout = swizzled_layout(dtype, (extent, self.tile_k), boxes.major, boxes.shape[0])
-        stages = cute.make_layout(self.gemm.schedule.stages, stride=self.stage_bytes // dtype.size)
-        return shared_tensor(
-            self.address + offset, dtype, layout, cute.append(layout.outer, stages)
-        )
+    def part_address(self, stage: Value, part: int) -> Value:
+        return self.address + stage * self.length + part * self.each * WIDEST_SWIZZLE
 
-    def staged(self, first_row: Value, rows: int) -> tuple[Any, Any]:
-        """Some rows of A, and B with all its parts, each as (M or N, K, stage)."""
-        a = self._staged(self.a, first_row * WIDEST_SWIZZLE, rows)
-        return a, self._staged(self.b[0], self.a.length, self.gemm.schedule.tile[1])
+    def scale_address(self, stage: Value, position: Value) -> Value:
+        slot = split(position, self.grain)[0]
+        return self.scales_address + stage * self.scales_length + slot * F32.size
 
-    def run(self, ring: Ring, scheduler: Scheduler) -> None:
-        depth, rank, cursor = self.gemm.depth.size, scheduler.rank(), Cursor(ring.stages)
-        # A descriptor cannot be empty. With K = 0 the one step reads past it, and so gets zeros.
-        first = 0 if isinstance(depth, int) else select(depth == 0, 1, 0)
+    def scale_run(self, stage: Value, position: Value, count: int) -> list[Value]:
+        """The scales of `count` neighbouring grains."""
+        return load_run("shared", self.scale_address(stage, position), F32, count)
+
+    def staged(self, first: Value, extent: int) -> cute.Tensor:
+        """Some of the tile's rows or columns, as (M or N, K, stage)."""
+        shape = extent, self.gemm.tile_depth
+        layout = swizzled_layout(self.dtype, shape, int(self.major == "k"), self.each)
+        stages = cute.make_layout(self.gemm.schedule.stages, stride=self.length // self.dtype.size)
+        address = self.address + first * WIDEST_SWIZZLE
+        return shared_tensor(address, self.dtype, layout, cute.append(layout.outer, stages))
+
+
+class Loader:
+    """One warp, or a warpgroup if threads must load an operand."""
+
+    def __init__(self, gemm: Gemm) -> None:
+        self.gemm, self.threaded = gemm, bool(gemm.schedule.threaded)
+        self.threads = WARPGROUP if self.threaded else WARP
+        self.a = Side(gemm, [gemm.a], gemm.rows, 0, self.threads)
+        self.b = Side(gemm, gemm.b, gemm.cols_of(gemm.b[0].memory), 1, self.threads)
+        self.parts = [(side, *part) for side in (self.a, self.b) for part in enumerate(side.feeds)]
+        self.boxes = [feed.boxes for *_, feed in self.parts if isinstance(feed, BoxFeed)]
+        self.copies = self.threaded or bool(self.a.scales or self.b.scales)
+
+    def allocate(self, shared: SharedMemory) -> None:
+        self.address = shared.take(0, shared.ALIGNMENT)
+        self.a.allocate(shared)
+        self.b.allocate(shared)
+
+    def _fill(self, ring: Ring, stage: Value, step: Value, rank: Value, *, short: bool) -> None:
+        k = step * self.gemm.tile_depth
+        for side in (self.a, self.b):
+            for part, scales in enumerate(side.scales):
+                scales.load(side.scale_address(stage, part * side.each), k)
+        for side, part, feed in self.parts:
+            if isinstance(feed, ThreadFeed):
+                feed.load(side.part_address(stage, part), k, short=short)
+        if self.threaded:
+            cute.arch.fence_proxy("async.shared", space="cta")
+        if self.copies:
+            ring.full.include_copies(stage)
+        leads = self.thread < WARP if self.threaded else True
+        ring.full.expect(stage, select(leads, sum(boxes.length for boxes in self.boxes), 0))
+        with when(leads):
+            for side, part, feed in self.parts:
+                if isinstance(feed, BoxFeed):
+                    feed.load(side.part_address(stage, part), k, ring.full[stage], rank)
+
+    def run(self, ring: Ring, scheduler: Scheduler, thread: Value) -> None:
+        self.thread, rank, cursor = thread, scheduler.rank(), Cursor(ring.stages)
         for tile in scheduler.tiles():
-            for k in loop(first, first + self.steps):
-                stage = ring.await_empty(cursor)
-                ring.full.expect(stage, self.stage_bytes)
-                address = self.address + stage * self.stage_bytes
-                for boxes in self.boxes:
-                    box = tile.m if boxes is self.a else tile.n, k
-                    boxes.load(address, box, tile.batch, ring.full[stage], rank)
-                    address = address + boxes.length
+            for side, first in ((self.a, tile.first_row), (self.b, tile.n * self.b.each)):
+                for feed in (*side.feeds, *side.scales):
+                    feed.begin_tile(tile.batch, first, thread)
+            end = tile.first_step + tile.steps
+            if self.threaded:
+                # The step that may be short goes first, so the loop has no bounds along K.
+                end = end - 1
+                self._fill(ring, ring.await_empty(cursor), end, rank, short=True)
+            for step in loop(tile.first_step, end):
+                self._fill(ring, ring.await_empty(cursor), step, rank, short=False)
+        if self.copies:
+            cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0)
         if ring.blocks > 1:
             ring.drain(cursor)

@@ -23,16 +23,27 @@ class Group:
 
     def __init__(self, **extents: Value) -> None:
         self.extents = extents
+        self._end: Value = None
+
+    def ending_at(self, end: Value) -> Group:
+        """For axes that count whole blocks, of which the last is short."""
+        self._end = end
+        return self
 
     @property
     def size(self) -> Value:
+        if self._end is not None:
+            return self._end
         size = 1
         for extent in self.extents.values():
             size = size * extent
         return size
 
     def narrowed(self) -> Group:
-        return Group(**{a: n if isinstance(n, int) else Int32(n) for a, n in self.extents.items()})
+        def narrow(n: Value) -> Value:
+            return n if isinstance(n, int | None) else Int32(n)
+
+        return Group(**{a: narrow(n) for a, n in self.extents.items()}).ending_at(narrow(self._end))
 
     def point(self, flat: Value) -> Point:
         names, point = list(self.extents), {}
@@ -53,10 +64,12 @@ def _registers(first: int, count: int) -> str:
     return names if count == 1 else f"{{ {names} }}"
 
 
-def load_words(space: str, address: Value, dtype: DType, count: int = 1) -> list[Value]:
+def load_words(
+    space: str, address: Value, dtype: DType, count: int = 1, only_if: Value = None
+) -> list[Value]:
     suffix, words = _access(space, dtype, count)
     code = f"ld.{suffix} {_registers(0, words)}, [%{words}];"
-    loaded = ptx(code, (word_type(dtype),) * words, address, pure=False)
+    loaded = ptx(code, (word_type(dtype),) * words, address, pure=False, only_if=only_if)
     return list(loaded) if words > 1 else [loaded]
 
 
@@ -69,12 +82,31 @@ def load_run(space: str, address: Value, dtype: DType, count: int = 1) -> list[V
     return unpack(load_words(space, address, dtype, count), dtype, count)
 
 
+def store_words(
+    space: str,
+    address: Value,
+    dtype: DType,
+    count: int,
+    words: Sequence[Value],
+    only_if: Value = None,
+) -> None:
+    code = f"st.{_access(space, dtype, count)[0]} [%0], {_registers(1, len(words))};"
+    ptx(code, (), address, *words, only_if=only_if)
+
+
 def store_run(
     space: str, address: Value, dtype: DType, values: Sequence[Value], only_if: Value = None
 ) -> None:
-    suffix, words = _access(space, dtype, len(values))
-    code = f"st.{suffix} [%0], {_registers(1, words)};"
-    ptx(code, (), address, *encode(values, dtype), only_if=only_if)
+    store_words(space, address, dtype, len(values), encode(values, dtype), only_if)
+
+
+def copy_async(target: Value, source: Value, length: int, present: Value = None) -> None:
+    """From global to shared memory. Only `present` bytes are read, and the rest are zeros."""
+    code = f"cp.async.{'cg' if length == 16 else 'ca'}.shared.global [%0], [%1], {length}"
+    if present is None:
+        ptx(f"{code};", (), target, source)
+    else:
+        ptx(f"{code}, %2;", (), target, source, Int32(present))
 
 
 @dataclass(frozen=True)
@@ -117,8 +149,8 @@ class SharedMemory:
     """The period of the widest swizzle."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
         self.used = 0
+        self.top = capacity
         base = Int32(cute.arch.get_dyn_smem(Int64, alignment=self.ALIGNMENT).toint())
         # Otherwise the compiler derives it again at each use, from a slow special register.
         self.base = cute.arch.make_warp_uniform(base)
@@ -126,5 +158,11 @@ class SharedMemory:
     def take(self, length: int, alignment: int = 16) -> Value:
         start = round_up(self.used, alignment)
         self.used = start + length
-        assert self.used <= self.capacity, "the schedule's shared memory was miscounted"
+        assert self.used <= self.top, "the schedule's shared memory was miscounted"
         return self.base + start
+
+    def take_small(self, length: int) -> Value:
+        """From the far end, where it pushes no swizzled buffer to its next boundary."""
+        self.top -= round_up(length, 16)
+        assert self.used <= self.top, "the schedule's shared memory was miscounted"
+        return self.base + self.top

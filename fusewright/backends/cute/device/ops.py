@@ -38,13 +38,17 @@ def div(a: Value, b: Value) -> Value:
     return ptx("div.rn.f32 %0, %1, %2;", Float32, a, b)
 
 
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return Float32(cute.math.fma(a, b, c))
+
+
 def log(x: Value) -> Value:
     return Float32(cute.math.log(x))
 
 
 def tanh(x: Value) -> Value:
     """`tanh.approx` is too coarse once a soft cap multiplies it. Near 0 the first form cancels."""
-    far = 1.0 - 2.0 * rcp(1.0 + exp2(x * (2 * math.log2(math.e))))
+    far = fma(rcp(1.0 + exp2(x * (2 * math.log2(math.e)))), Float32(-2), Float32(1))
     square = x * x
     near = x + x * square * (-1 / 3 + square * (2 / 15 - 17 / 315 * square))
     return select(square < 1 / 16, near, far)

@@ -7,20 +7,26 @@ from collections.abc import Sequence
 import cutlass.cute as cute
 
 from fusewright.backends.cute.device import ops
-from fusewright.backends.cute.device.control import WARP, WARPGROUP, Value, select, split, when
-from fusewright.backends.cute.device.epilogue import Output, Subtile, Values
+from fusewright.backends.cute.device.control import (
+    GROUP_BARRIER,
+    WARP,
+    WARPGROUP,
+    Value,
+    select,
+    split,
+    when,
+)
+from fusewright.backends.cute.device.epilogue import Function, Output, Subtile, Values
 from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_run, store_run
 from fusewright.ir.program import COL_TILE, ROW_TILE
-
-FIRST_BARRIER = 1
-"""Each warpgroup of the epilogue has the named barrier of its number, counted from here."""
 
 _WARPS = WARPGROUP // WARP
 
 
 class _Partial(Output):
-    def __init__(self, memory: Memory, kind: str) -> None:
-        self.memory, self.kind, self.dtype = memory, kind, memory.dtype
+    def __init__(self, memory: Memory, kind: str, term: Function) -> None:
+        super().__init__(memory, term)
+        self.kind, self.dtype = kind, memory.dtype
 
     def masked(self, value: Value, inside: Value) -> Value:
         return (
@@ -70,20 +76,22 @@ class RowPartials(_Partial):
 class _AcrossWarps(_Partial):
     """The four warps of a warpgroup hold neighbouring strips, and meet in shared memory."""
 
+    together = _WARPS
+
     def allocate(self, shared: SharedMemory) -> None:
         self.pitch = self.warp.width * self.dtype.size
         self.group, self.member = split(self.warp.number, _WARPS)
-        self.scratch = shared.take(self.warp.warps * self.pitch) + self.group * (
+        self.scratch = shared.take_small(self.warp.warps * self.pitch) + self.group * (
             _WARPS * self.pitch
         )
         self.thread = self.member * WARP + self.warp.lane
 
     def exchange(self, slots: Sequence[tuple[Value, Value]], only_if: Value = None) -> None:
-        cute.arch.barrier(barrier_id=FIRST_BARRIER + self.group, number_of_threads=WARPGROUP)
+        cute.arch.barrier(barrier_id=GROUP_BARRIER + self.group, number_of_threads=WARPGROUP)
         for slot, value in slots:
             address = self.scratch + self.member * self.pitch + slot * self.dtype.size
             store_run("shared", address, self.dtype, [value], only_if)
-        cute.arch.barrier(barrier_id=FIRST_BARRIER + self.group, number_of_threads=WARPGROUP)
+        cute.arch.barrier(barrier_id=GROUP_BARRIER + self.group, number_of_threads=WARPGROUP)
 
     def gathered(self) -> Value:
         """The warps' values in the slot that has this thread's number."""

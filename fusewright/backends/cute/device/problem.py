@@ -7,17 +7,33 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from fusewright.backends.cute.device.control import Value
-from fusewright.backends.cute.device.memory import Group, Memory
-from fusewright.ir.program import PAIR, GemmSchedule
+from fusewright.backends.cute.device.memory import Group, Memory, Point
+from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
+from fusewright.ir.program import ALIGNMENT, PAIR, GemmSchedule
 
 if TYPE_CHECKING:
+    from fusewright.backends.cute.device.direct import Fill
     from fusewright.backends.cute.device.epilogue import Input, Output
+
+
+@dataclass(frozen=True)
+class Scales:
+    memory: Memory
+    block: tuple[int, int]
+    """The rows or columns, and the depth, that one scale covers."""
+    grain: int
+    """Each run of this many of a tile's rows or columns has one scale."""
+    position: Callable[[Point], Value] = lambda at: 0
+    """Which of the operand's own rows or columns a point is."""
 
 
 @dataclass(frozen=True)
 class Operand:
     memory: Memory
     major: Literal["k", "mn"]
+    alignment: int = ALIGNMENT
+    """With less than the copy engine needs, threads load it."""
+    scales: Scales | None = None
 
 
 @dataclass
@@ -31,10 +47,12 @@ class Gemm:
     a: Operand
     b: Sequence[Operand]
     """One for each part of the tile, or a single one that holds two parts in paired columns."""
-    body: Callable[..., Sequence[Value]]
-    """From an accumulator of each part and a value of each input to a value for each output."""
-    inputs: Sequence[Input]
     outputs: Sequence[Output]
+    inputs: Sequence[Input] = ()
+    fills: Sequence[Fill] = ()
+    offsets: Memory | None = None
+    """With these, the batch is of groups that each have their own range of the rows."""
+    promotes: bool = False
 
     def __post_init__(self) -> None:
         groups = self.batch, self.rows, self.cols, self.depth
@@ -42,8 +60,13 @@ class Gemm:
         self.paired = PAIR.name in self.b[0].memory.strides
         self.parts = 2 if self.paired else len(self.b)
         self.tile_cols = self.schedule.tile[1] // self.parts
+        self.tile_depth = WIDEST_SWIZZLE // self.a.memory.dtype.size
 
     def cols_of(self, memory: Memory) -> Group:
-        """The columns as `memory` has them: twice as many if it holds pairs."""
-        pair = {PAIR.name: PAIR.extent} if PAIR.name in memory.strides else {}
-        return Group(**self.cols.extents, **pair)
+        """The columns as `memory` has them: twice as many in pairs, half as many if packed."""
+        extents, size = dict(self.cols.extents), self.cols.size
+        if PAIR.name in memory.strides:
+            return Group(**extents, **{PAIR.name: PAIR.extent}).ending_at(2 * size)
+        if extents and extents.popitem()[0] not in memory.strides:
+            return Group(**extents).ending_at(size // 2)
+        return self.cols

@@ -1,129 +1,93 @@
-"""Hopper's GEMM kernel: one warp loads, and two warpgroups multiply and run the epilogue.
+"""Hopper's GEMM kernel: a loader, and two warpgroups that multiply and run the epilogue.
 
 Cooperatively, the warpgroups share each tile by rows. In ping-pong they take whole tiles in turn,
-so that one's epilogue runs while the other has the tensor cores.
+so that one's epilogue runs while the other has the tensor cores. Swapped, they share it by columns.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass import Int32
 
 from fusewright.backends.cute.device.barriers import Cursor, Ring
 from fusewright.backends.cute.device.control import (
+    TURN_BARRIER,
     WARP,
     WARPGROUP,
     Value,
     Variable,
-    loop,
     select,
     split,
     when,
 )
-from fusewright.backends.cute.device.epilogue import Epilogue, Fragment, Subtile, Values
-from fusewright.backends.cute.device.loader import TmaLoader
+from fusewright.backends.cute.device.epilogue import Epilogue, Subtile, Values
+from fusewright.backends.cute.device.loader import Loader, Side
 from fusewright.backends.cute.device.memory import SharedMemory
-from fusewright.backends.cute.device.partials import FIRST_BARRIER
 from fusewright.backends.cute.device.problem import Gemm
-from fusewright.backends.cute.device.scheduler import Scheduler
-from fusewright.backends.cute.device.tma import element_type
+from fusewright.backends.cute.device.scheduler import GroupScheduler, Scheduler
+from fusewright.backends.cute.device.swapped import Exchange
+from fusewright.backends.cute.device.wgmma import FRAGMENT, STRIP, Accumulating, Mainloop, Promoting
 
-_MMA_M, _MMA_K = 64, 16
-_FRAGMENT = Fragment(lanes_per_row=4, rows_per_thread=2, run=2)
 _GROUPS = 2
 _WARPS_PER_GROUP = WARPGROUP // WARP
 _MMA_WARPS = _GROUPS * _WARPS_PER_GROUP
-_TURN_BARRIER = FIRST_BARRIER + _GROUPS
-
-# The 384 threads start with 168 registers each. The loader's warpgroup gives up most of its own.
-_LOADER_REGISTERS, _MMA_REGISTERS = 24, 240
+_REGISTERS = 504
+"""For a thread of each of the three warpgroups. The loader's gives up what it does not need."""
 
 
-class _Accumulators:
-    """One warpgroup's rows of a tile, as strips of 64."""
+def _unpaired(low: Value, high: Value) -> list[Value]:
+    """Two neighbouring columns of one part, from a tile whose columns alternate parts.
 
-    def __init__(self, gemm: Gemm, loader: TmaLoader, first_row: Value, strips: int) -> None:
-        self.gemm, width = gemm, gemm.schedule.tile[1]
-        modes = {"k": OperandMajorMode.K, "mn": OperandMajorMode.MN}
-        self.op = warpgroup.MmaF16BF16Op(
-            element_type(gemm.a.memory.dtype),
-            Float32,
-            (_MMA_M, width, _MMA_K),
-            warpgroup.OperandSource.SMEM,
-            modes[gemm.a.major],
-            modes[gemm.b[0].major],
-        )
-        mma = cute.make_tiled_mma(self.op)
-        a, b = loader.staged(first_row, strips * _MMA_M)
-        self.a = mma.make_fragment_A(mma.get_slice(0).partition_A(a))
-        self.b = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
-        self.registers = cute.make_rmem_tensor(
-            mma.partition_shape_C((strips * _MMA_M, width)), Float32
-        )
+    Lane q of a quad has the part's columns q and 4 + q, and needs 2q and 2q + 1.
+    """
+    lane = cute.arch.lane_idx()
+    odd, upper = (lane & 1) != 0, (lane & 2) != 0
+    source = (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1
+    first = cute.arch.shuffle_sync(select(odd, high, low), source)
+    second = cute.arch.shuffle_sync(select(odd, low, high), source ^ 1)
+    return [select(upper, second, first), select(upper, first, second)]
 
-    def multiply(self, stage: Value, *, first: bool) -> None:
-        """Start the MMAs of one stage. The very first overwrites, which saves zeroing."""
-        mma = cute.make_tiled_mma(self.op)
-        warpgroup.fence()
-        for k in range(cute.size(self.a, mode=[2])):
-            mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not first)
-            at = (None, None, k, stage)
-            cute.gemm(mma, self.registers, self.a[at], self.b[at], self.registers)
-        warpgroup.commit_group()
 
-    def _at(self, strip: int, row: int, column: int) -> Value:
-        run, within = divmod(column, 2)
-        return self.registers[4 * run + 2 * row + within, strip, 0]
-
-    def _unpaired(self, strip: int, row: int, column: int, part: int) -> list[Value]:
-        """Two neighbouring columns of one part, from a tile whose columns alternate parts.
-
-        Lane q of a quad has the part's columns q and 4 + q, and needs 2q and 2q + 1.
-        """
-        low, high = (self._at(strip, row, 2 * (column + i) + part) for i in range(2))
-        lane = cute.arch.lane_idx()
-        odd, upper = (lane & 1) != 0, (lane & 2) != 0
-        source = (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1
-        first = cute.arch.shuffle_sync(select(odd, high, low), source)
-        second = cute.arch.shuffle_sync(select(odd, low, high), source ^ 1)
-        return [select(upper, second, first), select(upper, first, second)]
-
-    def read(self, subtile: Subtile, part: int) -> Values:
-        strip, columns, rows = subtile.strip, subtile.columns, range(_FRAGMENT.rows_per_thread)
-        if self.gemm.paired:
-            return [
-                [v for c in columns[::2] for v in self._unpaired(strip, r, c, part)] for r in rows
-            ]
-        start = part * self.gemm.tile_cols // _FRAGMENT.lanes_per_row
-        return [[self._at(strip, row, start + column) for column in columns] for row in rows]
+def _read(gemm: Gemm, mainloop: Mainloop, subtile: Subtile, part: int) -> Values:
+    at, columns = functools.partial(mainloop.at, subtile.strip), subtile.columns
+    rows = range(FRAGMENT.rows_per_thread)
+    if gemm.paired:
+        starts = [2 * column + part for column in columns[::2]]
+        return [[v for c in starts for v in _unpaired(at(r, c), at(r, c + 2))] for r in rows]
+    start = part * gemm.tile_cols // FRAGMENT.lanes_per_row
+    return [[at(row, start + column) for column in columns] for row in rows]
 
 
 class _Kernel:
     def __init__(self, gemm: Gemm) -> None:
-        self.gemm, self.pingpong = gemm, gemm.schedule.pingpong
-        self.group_rows = gemm.schedule.tile[0] // (1 if self.pingpong else _GROUPS)
-        self.scheduler = Scheduler(gemm)
-        self.loader = TmaLoader(gemm)
-        self.epilogue = Epilogue(gemm, _FRAGMENT, _MMA_WARPS, self.group_rows // _MMA_M)
+        self.gemm, self.schedule = gemm, gemm.schedule
+        self.scheduler = (GroupScheduler if gemm.offsets else Scheduler)(gemm)
+        self.loader = Loader(gemm)
+        swapped, sharers = self.schedule.swapped, 1 if self.schedule.pingpong else _GROUPS
+        self.strips = self.schedule.tile[swapped] // (sharers * STRIP)
+        self.epilogue = Epilogue(gemm, FRAGMENT, _MMA_WARPS, 1 if swapped else self.strips)
         self.boxes = [*self.loader.boxes, *self.epilogue.boxes]
+        self.threads = _MMA_WARPS * WARP + (self.loader.threads if swapped else WARPGROUP)
 
     def run(self) -> None:
-        shared, blocks = SharedMemory(self.gemm.shared_bytes), self.scheduler.blocks
-        ring = Ring(shared, self.gemm.schedule.stages, blocks)
-        self.loader.allocate(shared)
+        gemm, loader, schedule = self.gemm, self.loader, self.schedule
+        shared = SharedMemory(gemm.shared_bytes)
+        ring = Ring(shared, schedule.stages, self.scheduler.blocks // schedule.split)
+        loader.allocate(shared)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
         with when(warp == _MMA_WARPS):
             for boxes in self.boxes:
                 boxes.warm()
         with when(warp == 0):
-            ring.initialise(_WARPS_PER_GROUP if self.pingpong else _MMA_WARPS)
-        if blocks > 1:
+            readers = _WARPS_PER_GROUP if schedule.pingpong else _MMA_WARPS
+            ring.initialise(loader.threads // WARP, readers)
+        if ring.blocks > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
         else:
@@ -132,54 +96,70 @@ class _Kernel:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
+        kept = 104 if loader.threaded else 40 if loader.copies or gemm.offsets else 24
         with when(warp >= _MMA_WARPS):
-            cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
-            with when(warp == _MMA_WARPS):
-                self.loader.run(ring, self.scheduler)
+            if not schedule.swapped:
+                cute.arch.setmaxregister_decrease(kept)
+            with when(warp < _MMA_WARPS + loader.threads // WARP):
+                loader.run(ring, self.scheduler, cute.arch.thread_idx()[0] - _MMA_WARPS * WARP)
         with when(warp < _MMA_WARPS):
-            cute.arch.setmaxregister_increase(_MMA_REGISTERS)
+            if not schedule.swapped:
+                cute.arch.setmaxregister_increase((_REGISTERS - kept) // _GROUPS)
             self.epilogue.start(shared, warp)
-            self.consume(ring, *split(warp, _WARPS_PER_GROUP))
+            group = split(warp, _WARPS_PER_GROUP)[0]
+            if schedule.swapped:
+                self.swap(ring, group)
+            elif schedule.pingpong:
+                self.take_turns(ring, group)
+            else:
+                self.cooperate(ring, group)
             self.epilogue.finish()
 
-    def consume(self, ring: Ring, group: Value, warp: Value) -> None:
-        pingpong, steps, strips = self.pingpong, self.loader.steps, self.epilogue.strips
-        first_row = 0 if pingpong else group * self.group_rows
-        offsets = [first_row + strip * _MMA_M + warp * _FRAGMENT.height for strip in range(strips)]
-        accumulators = _Accumulators(self.gemm, self.loader, first_row, strips)
-        cursor = Cursor(ring.stages)
+    def mainloop(self, left: Side, right: Side, group: Value) -> Mainloop:
+        kind = Promoting if self.gemm.promotes else Accumulating
+        return kind(left, right, group * (self.strips * STRIP), self.strips)
 
-        # Turns also keep a warpgroup from waiting on a stage that is still a lap behind.
+    def cooperate(self, ring: Ring, group: Value) -> None:
+        mainloop, cursor = self.mainloop(self.loader.a, self.loader.b, group), Cursor(ring.stages)
+        for tile in self.scheduler.tiles():
+            self.epilogue.begin_tile(tile, list(map(mainloop.strip_row, range(self.strips))))
+            mainloop.run(ring, cursor, tile.steps, lambda: None)
+            self.epilogue.run(functools.partial(_read, self.gemm, mainloop))
+
+    def take_turns(self, ring: Ring, group: Value) -> None:
+        """Turns also keep a warpgroup from waiting on a stage that is still a lap behind."""
+        mainloop, cursor = self.mainloop(self.loader.a, self.loader.b, 0), Cursor(ring.stages)
+        threads, turn = _GROUPS * WARPGROUP, Variable(Int32(0))
+
         def pass_turn() -> None:
             cute.arch.barrier_arrive(
-                barrier_id=_TURN_BARRIER + (group ^ 1), number_of_threads=_GROUPS * WARPGROUP
+                barrier_id=TURN_BARRIER + (group ^ 1), number_of_threads=threads
             )
 
-        if pingpong:
-            with when(group == 1):
-                cursor.skip(steps)
-                pass_turn()
+        with when(group == 1):
+            pass_turn()
+        for tile in self.scheduler.tiles():
+            with when(turn.get() != group):
+                cursor.skip(tile.steps)
+            with when(turn.get() == group):
+                self.epilogue.begin_tile(tile, list(map(mainloop.strip_row, range(self.strips))))
+                cute.arch.barrier(barrier_id=TURN_BARRIER + group, number_of_threads=threads)
+                mainloop.run(ring, cursor, tile.steps, pass_turn)
+                self.epilogue.run(functools.partial(_read, self.gemm, mainloop))
+            turn.set(turn.get() ^ 1)
 
-        for tile in self.scheduler.tiles(group, _GROUPS) if pingpong else self.scheduler.tiles():
-            self.epilogue.begin_tile(tile, offsets)
-            if pingpong:
-                cute.arch.barrier(
-                    barrier_id=_TURN_BARRIER + group, number_of_threads=_GROUPS * WARPGROUP
-                )
-            in_flight = Variable(ring.await_full(cursor))
-            accumulators.multiply(in_flight.get(), first=True)
-            for _ in loop(1, steps):
-                stage = ring.await_full(cursor)
-                accumulators.multiply(stage, first=False)
-                warpgroup.wait_group(1)
-                ring.release(in_flight.get())
-                in_flight.set(stage)
-            if pingpong:
-                pass_turn()
-                cursor.skip(steps)
-            warpgroup.wait_group(0)
-            ring.release(in_flight.get())
-            self.epilogue.run(accumulators.read)
+    def swap(self, ring: Ring, group: Value) -> None:
+        mainloop, cursor = self.mainloop(self.loader.b, self.loader.a, group), Cursor(ring.stages)
+        epilogue = self.epilogue
+        exchange = Exchange(epilogue, self.loader.address, self.scheduler.rank())
+        for tile in self.scheduler.tiles():
+            owned = exchange.owns(tile, epilogue.number)
+            epilogue.begin_tile(tile, [epilogue.number * FRAGMENT.height], only_if=owned)
+            mainloop.run(ring, cursor, tile.steps, lambda: None)
+            exchange.gather(mainloop, tile)
+            with when(owned):
+                epilogue.run(exchange.read)
+            exchange.finish()
 
 
 @cute.kernel(preprocess=False)
@@ -199,10 +179,11 @@ def launch(
     kernel = _Kernel(describe(*arguments))
     fused_gemm(describe, arguments, [boxes.encode() for boxes in kernel.boxes]).launch(
         grid=(kernel.scheduler.grid(Int32(sm_count)), 1, 1),
-        block=((_GROUPS + 1) * WARPGROUP, 1, 1),
+        block=(kernel.threads, 1, 1),
         cluster=(kernel.scheduler.blocks, 1, 1) if kernel.scheduler.blocks > 1 else None,
         smem=kernel.gemm.shared_bytes,
-        min_blocks_per_mp=1,
+        min_blocks_per_mp=kernel.schedule.blocks_per_sm,
+        preferred_smem_carveout=100,
         use_pdl=True,
         stream=stream,
     )

@@ -12,7 +12,7 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from fusewright.backends.cute.device.control import Value, at_least_one
 from fusewright.backends.cute.device.memory import Group, Memory
-from fusewright.ir.dtypes import BF16, F16, DType
+from fusewright.ir.dtypes import BF16, E4M3, E5M2, F16, I8, DType
 from fusewright.ir.program import ALIGNMENT
 
 WIDEST_SWIZZLE = 128
@@ -21,7 +21,20 @@ WIDEST_SWIZZLE = 128
 
 def element_type(dtype: DType) -> Any:
     raw = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Int32, 8: cutlass.Int64}
-    return {BF16: cutlass.BFloat16, F16: cutlass.Float16}.get(dtype, raw[dtype.size])
+    multiplied = {
+        BF16: cutlass.BFloat16,
+        F16: cutlass.Float16,
+        E4M3: cutlass.Float8E4M3FN,
+        E5M2: cutlass.Float8E5M2,
+        I8: cutlass.Int8,
+    }
+    return multiplied.get(dtype, raw[dtype.size])
+
+
+def swizzled(line: Value, within: Value, width: int) -> Value:
+    """Where a byte is among lines of `width`: 16-byte chunks are XORed with their 128's number."""
+    start = line * width
+    return start + (within ^ ((start >> 3) & (width - 16)))
 
 
 def swizzled_layout(dtype: DType, shape: tuple[int, int], major: int, grain: int) -> Any:
@@ -96,9 +109,10 @@ class Boxes:
         cpasync.prefetch_descriptor(self.descriptor.atom)
 
     def _ends(self, address: Value, box: tuple[Value, Value], batch: Value, share: Value) -> Any:
-        tile = cute.local_tile(
-            self.descriptor.tma_tensor, self.shape, (*box, batch) if self.batched else box
-        )
+        """`box` is the coordinates of its first element."""
+        start = (*box, batch) if self.batched else box
+        moved = cute.domain_offset(start, self.descriptor.tma_tensor)
+        tile = cute.local_tile(moved, self.shape, (0,) * len(start))
         staged = shared_tensor(address, self.memory.dtype, self.layout())
         ends = (cute.group_modes(tensor, 0, 2) for tensor in (staged, tile))
         return cpasync.tma_partition(

@@ -1,14 +1,12 @@
-"""How long a variant should take. Only the ranking of one kernel's variants matters."""
+"""The cycles of a row kernel's variant."""
 
 from __future__ import annotations
 
 import math
 
 from fusewright.ir.chunks import level, row_reductions
-from fusewright.ir.ops import POINTWISE
 from fusewright.ir.program import (
     Axes,
-    GemmSchedule,
     Kernel,
     RowSchedule,
     Variant,
@@ -18,16 +16,7 @@ from fusewright.ir.program import (
 from fusewright.ir.sizes import ceil_div, estimate, symbols
 from fusewright.ir.target import Target
 
-_MACS_PER_CYCLE = 2048
-"""Of one SM's tensor cores, on 16-bit operands."""
-_L2_BYTES_PER_CYCLE = 52
-"""What one SM can pull while all the others do too."""
-_CYCLES_PER_L2_BYTE = 0.001
-"""A large GEMM runs at the power limit, where every byte moved lowers the clock."""
-_TILE_OVERHEAD = 1500
-"""Cycles to drain the MMAs and start the next tile."""
-
-_DRAM_BYTES_PER_CYCLE = 13
+DRAM_BYTES_PER_CYCLE = 13
 """For each SM."""
 _ONE_SM_SHARE = 3
 """How many times that an SM can pull when the others are idle."""
@@ -42,27 +31,6 @@ _BEST_SHARED_TRAFFIC = 1 << 17
 _LONE_ROW_WIDTH = 1 << 22
 
 
-def _gemm_cycles(kernel: Kernel, schedule: GemmSchedule, rows: int, target: Target) -> float:
-    (tile_m, tile_n), (cluster_m, cluster_n) = schedule.tile, schedule.cluster
-    batch, cols, depth = (estimate(extent_of(g)) for g in (kernel.batch, kernel.cols, kernel.depth))
-    clusters = ceil_div(rows, tile_m * cluster_m) * ceil_div(
-        cols * kernel.parts, tile_n * cluster_n
-    )
-    waves = ceil_div(batch * clusters, target.sm_count // (cluster_m * cluster_n))
-
-    loaded = 2 * depth * (tile_m / cluster_n + tile_n / cluster_m)
-    mainloop = max(tile_m * tile_n * depth / _MACS_PER_CYCLE, loaded / _L2_BYTES_PER_CYCLE)
-    mainloop += loaded * _CYCLES_PER_L2_BYTE
-    mainloop *= 1 + 0.05 * max(0, 4 - schedule.stages)
-
-    instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.edges)
-    epilogue = _TILE_OVERHEAD + tile_m * tile_n / kernel.parts * instructions / 96
-    if schedule.pingpong:
-        # One warpgroup's epilogue hides behind the other's mainloop, but has half the threads.
-        return mainloop + (waves - 1) * max(mainloop, epilogue) + 2 * epilogue
-    return waves * (mainloop + epilogue)
-
-
 def _bytes_per_column(kernel: Kernel, variant: Variant, loop: Axes, along: Axes) -> float:
     """Of what varies with both the row and `loop`, marked up where threads take it piecemeal."""
     total = 0.0
@@ -75,7 +43,7 @@ def _bytes_per_column(kernel: Kernel, variant: Variant, loop: Axes, along: Axes)
     return total
 
 
-def _row_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> float:
+def row_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> float:
     """The time that the bytes take, plus that of one row from its first load to its last store."""
     schedule = variant.schedule
     assert isinstance(schedule, RowSchedule)
@@ -130,10 +98,4 @@ def _row_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> 
     traffic += teams * threads * (2 + 2 * len(reductions))
 
     busy = min(target.sm_count, _ONE_SM_SHARE * teams * ceil_div(rows, schedule.rows_per_block))
-    return rows * traffic / (busy * _DRAM_BYTES_PER_CYCLE) + latency
-
-
-def cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> float:
-    if isinstance(variant.schedule, GemmSchedule):
-        return _gemm_cycles(kernel, variant.schedule, rows, target)
-    return _row_cycles(kernel, variant, rows, target)
+    return rows * traffic / (busy * DRAM_BYTES_PER_CYCLE) + latency

@@ -1,0 +1,130 @@
+"""Tiles of an epilogue that the copy engine cannot move: rows unaligned, or cut short by a group.
+
+They pass through a warp's buffer too, so that neighbouring lanes touch neighbouring memory.
+"""
+
+from __future__ import annotations
+
+import cutlass.cute as cute
+
+from fusewright.backends.cute.device.control import WARP, Value, both, least, loop, ptx, split, when
+from fusewright.backends.cute.device.epilogue import (
+    Edge,
+    Epilogue,
+    Function,
+    Input,
+    Output,
+    Subtile,
+    Values,
+)
+from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_words, store_words
+from fusewright.backends.cute.device.staging import Staging
+
+_CACHE_LINE = 128
+_ACCESSES_IN_FLIGHT = 16
+
+
+class _Coalesced(Edge):
+    count: int
+    """Elements in an access, if the tensor is as aligned as expected. Otherwise they go singly."""
+
+    def attach(self, warp: Epilogue) -> None:
+        self.warp, self.staging = warp, Staging(warp, self.memory, 1)
+        self.step = self.staging.step
+
+    def allocate(self, shared: SharedMemory) -> None:
+        self.staging.allocate(shared)
+
+    def _as_expected(self) -> Value:
+        memory, cols = self.memory, self.staging.cols.extents
+        fits, dense = (memory.address & (self.count * memory.dtype.size - 1)) == 0, 1
+        for axis in reversed(cols):
+            fits, dense = fits & (memory.strides[axis] == dense), dense * cols[axis]
+        for axis in (axis for axis in memory.strides if axis not in cols):
+            fits = fits & ((memory.strides[axis] & (self.count - 1)) == 0)
+        return fits
+
+    def _walk(self, subtile: Subtile, count: int, most: int) -> None:
+        """Move the subtile in accesses of `count` elements, and about `most` at a time."""
+        warp, staging, cols = self.warp, self.staging, self.staging.cols
+        width, height = staging.elements(warp.width), warp.fragment.height
+        top, left = split(warp.lane * count, width)
+        first = staging.elements(warp.first_col + subtile.offset)
+        lefts = [left + skip for skip in range(0, width, WARP * count)]
+        columns = [self.memory.at(cols.point(least(first + at, cols.size - count))) for at in lefts]
+        present = [warp.has_col(warp.first_col) is True or first + at < cols.size for at in lefts]
+        at_once = max(1, WARP * count // width)
+        batch = min(height, at_once * max(1, most // len(lefts)))
+        for start in loop(0, height, batch):
+            moves = []
+            for skip in range(0, batch, at_once):
+                own = start + top + skip
+                row = warp.first_rows[subtile.strip] + own
+                point, has_row = warp.row_point(row), warp.has_row(row)
+                moves += [
+                    (
+                        staging.locate(subtile, own, at),
+                        column.at(point).address,
+                        both(has_row, inside),
+                    )
+                    for at, column, inside in zip(lefts, columns, present, strict=True)
+                ]
+            self._move(moves, count)
+
+    def _move(self, moves: list[tuple[Value, Value, Value]], count: int) -> None:
+        """Each is a shared address, a global one, and whether its elements exist."""
+        raise NotImplementedError
+
+    def transfer(self, subtile: Subtile) -> None:
+        cute.arch.sync_warp()
+        fits = self.count == 1 or self._as_expected()
+        with when(fits):
+            self._walk(subtile, self.count, _ACCESSES_IN_FLIGHT)
+        if self.count > 1:
+            with when(fits ^ True):
+                self._walk(subtile, 1, 1)
+        cute.arch.sync_warp()
+
+
+class TileLoad(_Coalesced, Input):
+    def __init__(self, memory: Memory, count: int) -> None:
+        super().__init__(memory)
+        self.count = count
+
+    def request_tile(self) -> None:
+        """Have the tile brought to L2, since its loads will be waited for."""
+        warp, staging, size = self.warp, self.staging, self.memory.dtype.size
+        across, row = split(warp.lane, warp.fragment.height)
+        first, width = staging.elements(warp.first_col), staging.elements(warp.gemm.tile_cols)
+        each = _CACHE_LINE // size
+        for top in warp.first_rows:
+            line = self.memory.at(warp.row_point(top + row))
+            for at in loop(across * each, width + each, WARP // warp.fragment.height * each):
+                place = line.at(staging.cols.point(least(first + at, staging.cols.size - 1)))
+                ptx("prefetch.global.L2 [%0];", (), place.address)
+
+    def _move(self, moves: list[tuple[Value, Value, Value]], count: int) -> None:
+        dtype = self.memory.dtype
+        loaded = [load_words("global", source, dtype, count) for _, source, _ in moves]
+        for (target, *_), words in zip(moves, loaded, strict=True):
+            store_words("shared", target, dtype, count, words)
+
+    def get(self, subtile: Subtile) -> Values:
+        self.transfer(subtile)
+        return self.staging.read(subtile)
+
+
+class TileStore(_Coalesced, Output):
+    def __init__(self, memory: Memory, value: Function, count: int) -> None:
+        super().__init__(memory, value)
+        self.count = count
+
+    def _move(self, moves: list[tuple[Value, Value, Value]], count: int) -> None:
+        dtype = self.memory.dtype
+        loaded = [load_words("shared", source, dtype, count) for source, *_ in moves]
+        for (_, target, exists), words in zip(moves, loaded, strict=True):
+            store_words("global", target, dtype, count, words, exists)
+
+    def put(self, subtile: Subtile, values: Values) -> None:
+        self.staging.write(subtile, values)
+        self.transfer(subtile)

@@ -1,0 +1,101 @@
+"""What an epilogue's generated body computes with: the elements that a thread has of a subtile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from cutlass import Int64
+
+from fusewright.backends.cute.device import ops
+from fusewright.backends.cute.device.control import WARP, Value, split
+from fusewright.backends.cute.device.memory import load_run, store_run
+from fusewright.ir.dtypes import DType
+
+if TYPE_CHECKING:
+    from fusewright.backends.cute.device.epilogue import Epilogue, Function, Input, Subtile, Values
+
+
+class Elements:
+    """It remembers what was loaded and computed for them."""
+
+    def __init__(
+        self, warp: Epilogue, subtile: Subtile, accumulators: Callable[[Subtile, int], Values]
+    ) -> None:
+        self.warp, self.subtile = warp, subtile
+        self.sums = [accumulators(subtile, part) for part in range(warp.gemm.parts)]
+        self.loaded: dict[Input, Values] = {}
+        self.blocks: dict[object, Value] = {}
+        memos: list[dict[object, Any]] = [{} for _ in range(warp.fragment.rows_per_thread)]
+        self.rows = [
+            [Element(self, row, column, memo) for column in range(len(subtile.columns))]
+            for row, memo in enumerate(memos)
+        ]
+
+    def each(self, function: Function, step: int) -> Values:
+        return [list(map(function, row[::step])) for row in self.rows]
+
+    def across_warps(self, count: int, kind: str, dtype: DType, value: Value) -> Value:
+        """Fold each lane's value over `count` warps, which hold neighbouring strips."""
+        warp, lanes = self.warp, self.warp.fragment.lanes_per_row
+        pitch, first = lanes * dtype.size, split(warp.number, count)[0] * count
+        slots = warp.scratch + split(warp.lane, lanes)[1] * dtype.size
+        warp.synchronise()
+        store_run("shared", slots + warp.number * pitch, dtype, [value], warp.lane < lanes)
+        warp.synchronise()
+        return ops.fold(
+            kind, (load_run("shared", slots + (first + n) * pitch, dtype)[0] for n in range(count))
+        )
+
+
+class Element:
+    def __init__(self, among: Elements, row: int, column: int, memo: dict[object, Any]) -> None:
+        self.among, self.row, self.column, self.memo = among, row, column, memo
+        self.offset: int = among.warp.fragment.col(0, column)
+        """Within the subtile, as the first lane has it."""
+
+    def __getitem__(self, axis: str) -> Value:
+        """The position along an axis, even past the matrix's edge."""
+        warp, subtile = self.among.warp, self.among.subtile
+        gemm = warp.gemm
+        if axis in gemm.cols.extents:
+            col = warp.first_col + warp.fragment.col(warp.lane, subtile.columns[self.column])
+            return Int64(gemm.cols.point(col)[axis])
+        if axis in gemm.rows.extents:
+            return Int64(gemm.rows.point(warp.row(subtile.strip, self.row))[axis])
+        return Int64(gemm.batch.point(warp.tile.batch)[axis])
+
+    def sum(self, part: int) -> Value:
+        return self.among.sums[part][self.row][self.column]
+
+    def load(self, source: Input) -> Value:
+        among = self.among
+        if source not in among.loaded:
+            among.loaded[source] = source.get(among.subtile)
+        return among.loaded[source][self.row][self.column]
+
+    def part(self, part: int) -> Element:
+        """This element's fellow in a pair of neighbouring columns."""
+        return self.among.rows[self.row][self.column // 2 * 2 + part]
+
+    def reduce_block(
+        self, shape: tuple[int, int], kind: str, dtype: DType, term: Function
+    ) -> Value:
+        """Over this element's block: within the thread, then across lanes, then across warps."""
+        among, fragment, (height, width) = self.among, self.among.warp.fragment, shape
+        lanes, rows_apart = fragment.lanes_per_row, WARP // fragment.lanes_per_row
+        block = self.row * rows_apart // height, self.offset // width
+        if (key := (term, kind, shape, block)) not in among.blocks:
+            own = (
+                at
+                for row in among.rows
+                for at in row
+                if (at.row * rows_apart // height, at.offset // width) == block
+            )
+            value = ops.fold(kind, map(term, own))
+            value = ops.fold_lanes(kind, value, 1, min(width // fragment.run, lanes))
+            value = ops.fold_lanes(kind, value, lanes, min(lanes * height, WARP))
+            if height > fragment.height:
+                value = among.across_warps(height // fragment.height, kind, dtype, value)
+            among.blocks[key] = value
+        return among.blocks[key]

@@ -1,0 +1,139 @@
+"""The ways in which one step of an operand, or of its scales, gets to shared memory."""
+
+from __future__ import annotations
+
+import math
+
+import cutlass.cute as cute
+from cutlass import Int64
+
+from fusewright.backends.cute.device.control import (
+    WARPGROUP,
+    Value,
+    both,
+    greatest,
+    least,
+    loop,
+    select,
+    split,
+    when,
+)
+from fusewright.backends.cute.device.memory import Group, copy_async, load_words, store_words
+from fusewright.backends.cute.device.problem import Gemm, Operand
+from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, Boxes, swizzled
+from fusewright.ir.dtypes import F32
+from fusewright.ir.program import AT, DEPTH_AT
+
+_SMALLEST_ASYNC_COPY = 4
+_ACCESSES_IN_FLIGHT = 32
+
+
+class Feed:
+    """`extent` of the rows or columns in `group`."""
+
+    def __init__(self, gemm: Gemm, operand: Operand, group: Group, extent: int) -> None:
+        self.gemm, self.operand, self.group, self.extent = gemm, operand, group, extent
+
+    def begin_tile(self, batch: Value, first: Value, thread: Value) -> None:
+        self.batch, self.first, self.thread = batch, first, thread
+
+
+class BoxFeed(Feed):
+    """By the copy engine. `sharers` blocks each fetch a share, and all receive the whole."""
+
+    def __init__(
+        self, gemm: Gemm, operand: Operand, group: Group, extent: int, sharers: int
+    ) -> None:
+        super().__init__(gemm, operand, group, extent)
+        self.boxes = Boxes(
+            operand.memory,
+            (group, gemm.depth),
+            gemm.batch,
+            major=int(operand.major == "k"),
+            shape=(extent, gemm.tile_depth),
+            sharers=sharers,
+        )
+
+    def load(self, address: Value, k: Value, barrier: cute.Pointer, rank: Value) -> None:
+        self.boxes.load(address, (self.first, k), self.batch, barrier, rank)
+
+
+class ThreadFeed(Feed):
+    """By a warpgroup, into the layout that the copy engine would make. Any alignment will do.
+
+    That layout is panels of swizzled lines, which run along the operand's dense axis.
+    """
+
+    def load(self, address: Value, k: Value, *, short: bool) -> None:
+        """Unless the step may be `short`, nothing is checked against the depth."""
+        gemm, memory, unit = self.gemm, self.operand.memory, self.operand.alignment
+        size, along_k = memory.dtype.size, self.operand.major == "k"
+        width = WIDEST_SWIZZLE if along_k else math.gcd(WIDEST_SWIZZLE, self.extent * size)
+        own = self.first, self.group.size - self.first, self.extent
+        deep = k, gemm.depth.size - k if short else None, gemm.tile_depth
+        (top, lines_left, lines), (left, elements_left, elements) = (
+            (own, deep) if along_k else (deep, own)
+        )
+        across = self.group if along_k else gemm.depth
+        pitch = memory.pitch(across) * size if across.extents else 0
+        line, byte = split(self.thread * unit, width)
+        origin = memory.at(gemm.batch.point(self.batch)).address + (top + line) * pitch
+        at_once = WARPGROUP * unit // width
+        batch = math.gcd(lines, _ACCESSES_IN_FLIGHT * at_once)
+
+        for panel in range(elements * size // width):
+            skipped, present = panel * width + byte, unit
+            if elements_left is not None:
+                present = least(greatest(least(elements_left, elements) * size - skipped, 0), unit)
+            for start in loop(0, lines, batch):
+                source = origin + start * pitch + (Int64(left) * size + skipped)
+                target = address + (panel * lines + start) * width
+                moves = []
+                for skip in range(0, batch, at_once):
+                    exists = True if lines_left is None else start + line < lines_left - skip
+                    moves.append((target + swizzled(line + skip, byte, width), source, exists))
+                    source = source + at_once * pitch
+                self._move(moves, present)
+
+    def _move(self, moves: list[tuple[Value, Value, Value]], present: Value) -> None:
+        unit, dtype = self.operand.alignment, self.operand.memory.dtype
+        if unit >= _SMALLEST_ASYNC_COPY:
+            for target, source, exists in moves:
+                copy_async(target, source, unit, select(exists, present, 0))
+            return
+        wanted = [both(exists, present > 0) for *_, exists in moves]
+        words = [
+            load_words("global", source, dtype, only_if=inside)[0]
+            for (_, source, _), inside in zip(moves, wanted, strict=True)
+        ]
+        for (target, *_), word, inside in zip(moves, words, wanted, strict=True):
+            store_words("shared", target, dtype, 1, [select(inside, word, 0)])
+
+
+class ScaleFeed(Feed):
+    """One fp32 for each grain of the tile, whatever the scales' strides."""
+
+    def __init__(
+        self, gemm: Gemm, operand: Operand, group: Group, extent: int, threads: int
+    ) -> None:
+        super().__init__(gemm, operand, group, extent)
+        assert operand.scales is not None
+        self.scales, self.threads = operand.scales, threads
+        self.count = extent // self.scales.grain
+
+    def begin_tile(self, batch: Value, first: Value, thread: Value) -> None:
+        scales, self.thread, self.sources = self.scales, thread, []
+        for skip in range(0, self.count, self.threads):
+            own = least(first + (thread + skip) * scales.grain, self.group.size - 1)
+            point = {**self.gemm.batch.point(batch), **self.group.point(own)}
+            block = split(scales.position(point), scales.block[0])[0]
+            self.sources.append(scales.memory.at({**point, AT.name: block}))
+
+    def load(self, address: Value, k: Value) -> None:
+        """Past the depth the scales are zeros, since NaN times a sum of nothing is still NaN."""
+        present = select(k < self.gemm.depth.size, F32.size, 0)
+        block = {DEPTH_AT.name: split(k, self.scales.block[1])[0]}
+        for skip, source in zip(range(0, self.count, self.threads), self.sources, strict=True):
+            with when(skip + self.threads <= self.count or self.thread < self.count - skip):
+                target = address + (self.thread + skip) * F32.size
+                copy_async(target, source.at(block).address, F32.size, present)

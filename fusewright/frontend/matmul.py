@@ -1,0 +1,132 @@
+"""Matmuls of plain and quantised operands. Whatever types meet, no element is rounded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from fusewright.frontend import build
+from fusewright.frontend.dims import Solver, Wish
+from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import SCALE_DEPTH, Node, multipliable
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An operand as it is stored: elements, and if it is quantised a scale for each block."""
+
+    elements: Node
+    scales: Node | None = None
+    block: tuple[int, int] = (1, 1)
+    transposed: bool = False
+    exact_in: tuple[DType, ...] = ()
+    """The 16-bit types that hold each element times its scale."""
+
+    def as_matrix(self) -> Factor:
+        """A vector as one row."""
+
+        def row(x: Node) -> Node:
+            return build.node("reshape", [x], x.dtype, (1, *x.shape))
+
+        return replace(self, elements=row(self.elements), scales=self.scales and row(self.scales))
+
+    def is_fine(self, depth: int) -> bool:
+        """Whether its scales change too often along the axis `depth` to be applied to sums."""
+        axis = -3 - depth if self.transposed else depth
+        varies = self.scales is not None and self.scales.shape[axis] != 1
+        return varies and self.block[axis] % SCALE_DEPTH != 0
+
+    def oriented(self, x: Node) -> Node:
+        rank = len(x.shape)
+        return build.permute(x, [*range(rank - 2), rank - 1, rank - 2]) if self.transposed else x
+
+    def operand(self, depth: int, dtype: DType | None) -> Node:
+        """With its elements in `dtype`, or else as they are."""
+        x, scales, block = self.elements, self.scales, self.block
+        if scales is None:
+            return self.oriented(build.cast(x, dtype or x.dtype))
+        if not self.is_fine(depth):
+            x, scales = self.oriented(build.cast(x, dtype or x.dtype)), self.oriented(scales)
+            block = block[::-1] if self.transposed else block
+            return build.node("scaled", [x, scales], F32, x.shape, block=block)
+        if dtype is None or dtype not in self.exact_in:
+            fix = "Make the other operand bfloat16, or round" if self.exact_in else "Round"
+            raise FusewrightError(
+                f"The scales of an operand of `@` do not each cover a multiple of {SCALE_DEPTH} "
+                f"of K, and applying them first would round. {fix} it yourself, with "
+                f"`.dequantize().to(torch.{(dtype or BF16).torch_name})`."
+            )
+        return self.oriented(build.node("scaled", [x, scales], dtype, x.shape, block=block))
+
+
+def _common_type(a: Factor, b: Factor) -> DType | None:
+    """None if the tensor cores take both as they are. A 16-bit type holds any narrower element."""
+    left, right = a.elements.dtype, b.elements.dtype
+    wide = next((dtype for dtype in (left, right) if dtype in (F16, BF16)), BF16)
+    for side, factor in (("left", a), ("right", b)):
+        if factor.scales is None and factor.elements.dtype not in (F16, BF16, I8, *FP8):
+            raise FusewrightError(
+                f"The {side} operand of `@` is {factor.elements.dtype.torch_name}, and a matmul "
+                "takes 16-bit floats, FP8, int8 or a `fw.Quantized`. Round it first, with "
+                f"`.to(torch.{wide.torch_name})`."
+            )
+    if multipliable(left, right) and not (a.is_fine(-1) or b.is_fine(-2)):
+        return None
+    if a.scales is None and b.scales is None:
+        raise FusewrightError(
+            f"The operands of `@` are {left.torch_name} and {right.torch_name}. Give them one "
+            f"type, with `.to(torch.{wide.torch_name})`."
+        )
+    return wide
+
+
+def _operands(solver: Solver, left: Factor, right: Factor) -> tuple[Node, Node, DType]:
+    common = _common_type(left, right)
+    a, b = left.operand(-1, common), right.operand(-2, common)
+    if not solver.unify(a.shape[-1], b.shape[-2]):
+        transposed = solver.hint(a.shape[-1]) == solver.hint(b.shape[-1])
+        raise FusewrightError(
+            f"Shapes {build.describe(solver, a.shape)} and {build.describe(solver, b.shape)} "
+            f"cannot be multiplied: {solver.hint(a.shape[-1])} columns meet "
+            f"{solver.hint(b.shape[-2])} rows. "
+            + ("Transpose the right operand, with `.mT`." if transposed else "Make those equal.")
+        )
+    for size in b.shape[-2:]:
+        solver.specialise(size, up_to=Wish.DEFAULT)
+    return a, b, I32 if a.dtype == b.dtype == I8 else F32
+
+
+def matmul(solver: Solver, left: Factor, right: Factor) -> Node:
+    ranks = len(left.elements.shape), len(right.elements.shape)
+    if not all(ranks):
+        raise FusewrightError("`@` takes vectors or matrices. To scale by a number, use `*`.")
+    left = left.as_matrix() if ranks[0] == 1 else left
+    right = replace(right.as_matrix(), transposed=True) if ranks[1] == 1 else right
+    a, b, dtype = _operands(solver, left, right)
+    batch = build.broadcast_shape(solver, [a.shape[:-2], b.shape[:-2]])
+    sides = a.shape[-2], b.shape[-1]
+    product = build.node("matmul", [a, b], dtype, (*batch, *sides))
+    kept = [size for size, rank in zip(sides, ranks, strict=True) if rank > 1]
+    return build.node("reshape", [product], dtype, (*batch, *kept)) if 1 in ranks else product
+
+
+def check_offsets(solver: Solver, offsets: Node) -> None:
+    if offsets.dtype != I32 or len(offsets.shape) != 1 or not solver.at_most(2, offsets.shape[0]):
+        raise FusewrightError(
+            f"`offsets` is {offsets.dtype.torch_name} of shape "
+            f"{build.describe(solver, offsets.shape)}. Give an int32 vector with the first row of "
+            "each group, and then the end of the last."
+        )
+
+
+def grouped_matmul(solver: Solver, left: Factor, right: Factor, offsets: Node) -> Node:
+    check_offsets(solver, offsets)
+    rows, weights = left.elements.shape, right.elements.shape
+    if (len(rows), len(weights)) != (2, 3) or not solver.unify(offsets.shape[0], weights[0] + 1):
+        shapes = (build.describe(solver, shape) for shape in (rows, weights, offsets.shape))
+        raise FusewrightError(
+            f"`grouped_matmul` got the shapes {', '.join(shapes)}. Give (M, K) rows, (G, K, N) "
+            "weights, and G + 1 offsets that start with the first row of the first group."
+        )
+    a, b, dtype = _operands(solver, left, right)
+    return build.node("matmul", [a, b, offsets], dtype, (a.shape[0], b.shape[-1]))

@@ -1,0 +1,106 @@
+"""The cycles of a GEMM's variant."""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.ir.ops import POINTWISE
+from fusewright.ir.program import ALIGNMENT, GemmSchedule, Kernel, Variant, access_of, extent_of
+from fusewright.ir.sizes import ceil_div, estimate, symbols
+from fusewright.ir.target import Target
+from fusewright.passes.cost.rows import DRAM_BYTES_PER_CYCLE
+
+_BYTE_MACS_PER_CYCLE = 4096
+"""Of one SM's tensor cores, on 8-bit operands. On 16-bit ones it is half."""
+_L2_BYTES_PER_CYCLE = 52
+"""What one SM can pull while all the others do too."""
+_CYCLES_PER_L2_BYTE = 0.001
+"""A large GEMM runs at the power limit, where every byte moved lowers the clock."""
+_THREAD_ACCESSES_PER_CYCLE = {1: 4, 2: 4, 4: 6, 8: 5}
+"""Of a loader's threads, by the bytes in an access."""
+_TILE_OVERHEAD = 1500
+"""Cycles to drain the MMAs and start the next tile."""
+_PROMOTION_OVERHEAD = 80
+"""Cycles a stage in which neither warpgroup has work for the tensor cores."""
+_LAUNCH = 3000
+_STAGE_ROW_BYTES = 128
+_SM_GROUPS = 8
+"""A cluster lies within one, so each can leave some SMs unused."""
+
+
+def _mainloop(kernel: Kernel, variant: Variant, rows: int, depth: float) -> float:
+    """Of one block's tile. `depth` is in bytes."""
+    schedule = variant.schedule
+    assert isinstance(schedule, GemmSchedule)
+    (tile_m, tile_n), (cluster_m, cluster_n) = schedule.tile, schedule.cluster
+    packings = dict(zip(kernel.edges, variant.packings, strict=True))
+    a, b = (packings[edge] for edge in list(kernel.operands)[:2])
+    assert a is not None and b is not None
+
+    # Below 64 columns an MMA waits for its rows to come from shared memory.
+    down, across = (tile_n, tile_m) if schedule.swapped else (tile_m, tile_n)
+    multiplying = down * max(across, 32 + across / 2) * depth / _BYTE_MACS_PER_CYCLE
+    multiplying += kernel.promotes * _PROMOTION_OVERHEAD * depth / _STAGE_ROW_BYTES
+    loaded = depth * (min(tile_m, max(rows, tile_m / 4)) / cluster_n + tile_n / cluster_m)
+    by_threads = sum(
+        depth * extent / (packing.alignment * _THREAD_ACCESSES_PER_CYCLE[packing.alignment])
+        for extent, packing in ((tile_m, a), (tile_n, b))
+        if packing.alignment < ALIGNMENT
+    )
+    busy = max(multiplying, loaded / _L2_BYTES_PER_CYCLE, by_threads) + loaded * _CYCLES_PER_L2_BYTE
+    return busy * (1 + 0.05 * max(0, 4 - schedule.stages))
+
+
+def _operand_bytes(kernel: Kernel, variant: Variant, rows: int) -> tuple[float, float]:
+    """What is read, and how much of that is first copied to pad it."""
+    read = copied = 0.0
+    batch, depth = (estimate(extent_of(group)) for group in (kernel.batch, kernel.depth))
+    for edge, packing in zip(kernel.edges, variant.packings, strict=True):
+        if packing and edge in kernel.operands:
+            access, own = access_of(edge), kernel.operands[edge]
+            count = rows if edge is next(iter(kernel.operands)) else estimate(extent_of(own))
+            repeats = batch if kernel.offsets or access.among(kernel.batch) else 1
+            length = repeats * count * depth * edge.dtype.size
+            hoped = symbols(access.stride(packing.groups[1]) or 0)
+            read, copied = (
+                read + length,
+                copied + length * (not (hoped or packing.expected(access))),
+            )
+    return read, copied
+
+
+def gemm_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> float:
+    schedule = variant.schedule
+    assert isinstance(schedule, GemmSchedule)
+    (tile_m, tile_n), (cluster_m, cluster_n) = schedule.tile, schedule.cluster
+    batch, width, depth = map(
+        estimate, (extent_of(kernel.batch), kernel.width, extent_of(kernel.depth))
+    )
+    down: float = ceil_div(rows, tile_m * cluster_m)
+    if kernel.offsets:
+        # Groups vary in size, so on average the last tile of each is half empty.
+        down = max(1, rows / (tile_m * cluster_m) + 0.5)
+    clusters = math.ceil(batch * down * ceil_div(width * kernel.parts, tile_n * cluster_n))
+    blocks = cluster_m * cluster_n * schedule.split
+    unused = _SM_GROUPS * (blocks - 1) if blocks > 2 and schedule.blocks_per_sm == 1 else 0
+    waves = ceil_div(clusters, (target.sm_count - unused) // blocks)
+
+    size = next(iter(kernel.operands)).dtype.size
+    mainloop = _mainloop(kernel, variant, rows, size * depth / schedule.split)
+    instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.edges)
+    instructions += 20 * (not schedule.buffers)
+    epilogue = _TILE_OVERHEAD + tile_m * tile_n / kernel.parts * instructions / 96
+    if schedule.swapped:
+        epilogue += min(rows, tile_m) * tile_n * (1 + (schedule.split > 1)) / 16
+        epilogue += 600 * (schedule.split > 1) - 1000 * (schedule.blocks_per_sm > 1)
+    if schedule.pingpong:
+        # One warpgroup's epilogue hides behind the other's mainloop, but has half the threads.
+        busy, tail = mainloop + (waves - 1) * max(mainloop, epilogue), 2 * epilogue
+    else:
+        busy, tail = waves * (mainloop + epilogue) - epilogue, epilogue
+
+    read, copied = _operand_bytes(kernel, variant, rows)
+    bandwidth = DRAM_BYTES_PER_CYCLE * target.sm_count
+    # Near the point where they are equal, memory and the SMs each hold the other up a little.
+    streaming: float = (busy**3 + (read / bandwidth) ** 3) ** (1 / 3)
+    return _LAUNCH + streaming + tail + (_LAUNCH + 2.5 * copied / bandwidth if copied else 0)
