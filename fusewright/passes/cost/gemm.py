@@ -16,7 +16,7 @@ _L2_BYTES_PER_CYCLE = 52
 """What one SM can pull while all the others do too."""
 _CYCLES_PER_L2_BYTE = 0.001
 """A large GEMM runs at the power limit, where every byte moved lowers the clock."""
-_THREAD_ACCESSES_PER_CYCLE = {1: 4, 2: 4, 4: 6, 8: 5}
+_THREAD_ACCESSES_PER_CYCLE = {1: 3, 2: 3, 4: 4, 8: 4}
 """Of a loader's threads, by the bytes in an access."""
 _TILE_OVERHEAD = 1500
 """Cycles to drain the MMAs and start the next tile."""

@@ -84,14 +84,15 @@ def row_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> f
     # Measured on long runs of rows: what each departure from the best shape of a block costs.
     traffic *= _HOLD_COST[schedule.hold] if passes else 1
     best_in_hand = 32 if work > _BUSY_WORK_PER_BYTE * each else 16
-    traffic *= 1 + 0.03 * abs(math.log2(in_hand / best_in_hand)) * (schedule.hold != "shared")
-    most_threads = 512 if schedule.hold == "shared" else 256
+    staged = schedule.hold == "shared"
+    traffic *= 1 + 0.03 * abs(math.log2(in_hand * steps / 64 if staged else in_hand / best_in_hand))
+    most_threads = 512 if staged else 256
     traffic *= (
         1
         + 0.08 * max(0, math.log2(threads / most_threads))
         + _CLUSTER_COST[schedule.hold] * math.log2(cluster)
     )
-    if schedule.hold == "shared":
+    if staged:
         traffic *= 1 + 0.1 * max(0, math.log2(width * each / cluster / _BEST_SHARED_TRAFFIC))
     if not schedule.transposed and threads * schedule.chunk * each < min(128, width * each):
         traffic *= 2

@@ -183,6 +183,24 @@ class Epilogue:
             for edge in self.edges:
                 edge.request_tile()
 
+    def _put(self, subtile: Subtile, results: dict[Output, Values]) -> None:
+        """Threads' own stores go last, or the fence would wait for them."""
+        if self.stages_stores:
+            cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
+            cute.arch.sync_warp()
+        for output in (output for output in results if output.boxes):
+            output.put(subtile, results[output])
+        if self.boxes:
+            # Orders this thread's accesses to shared memory before the copy engine's.
+            cute.arch.fence_proxy("async.shared", space="cta")
+            cute.arch.sync_warp()
+        for edge in self.edges:
+            edge.end_subtile(subtile)
+        if self.stages_stores:
+            cute.arch.cp_async_bulk_commit_group()
+        for output in (output for output in results if not output.boxes):
+            output.put(subtile, results[output])
+
     def run(self, accumulators: Callable[[Subtile, int], Values]) -> None:
         """`accumulators` gives a subtile of one part."""
         gemm = self.gemm
@@ -190,19 +208,7 @@ class Epilogue:
             # Everything is read before anything is written, so a store may replace a load.
             elements = Elements(self, subtile, accumulators)
             results = [elements.each(output.value, output.step) for output in gemm.outputs]
-            if self.stages_stores:
-                cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
-                cute.arch.sync_warp()
-            for output, values in zip(gemm.outputs, results, strict=True):
-                output.put(subtile, values)
-            if self.boxes:
-                # Orders this thread's accesses to shared memory before the copy engine's.
-                cute.arch.fence_proxy("async.shared", space="cta")
-                cute.arch.sync_warp()
-            for edge in self.edges:
-                edge.end_subtile(subtile)
-            if self.stages_stores:
-                cute.arch.cp_async_bulk_commit_group()
+            self._put(subtile, dict(zip(gemm.outputs, results, strict=True)))
         self.tiles_done.set(self.tiles_done.get() + 1)
 
     def finish(self) -> None:

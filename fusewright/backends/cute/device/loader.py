@@ -11,6 +11,7 @@ from fusewright.backends.cute.device.control import (
     WARP,
     WARPGROUP,
     Value,
+    least,
     loop,
     select,
     split,
@@ -95,8 +96,6 @@ class Loader:
         for side, part, feed in self.parts:
             if isinstance(feed, ThreadFeed):
                 feed.load(side.part_address(stage, part), k, short=short)
-        if self.threaded:
-            cute.arch.fence_proxy("async.shared", space="cta")
         if self.copies:
             ring.full.include_copies(stage)
         leads = self.thread < WARP if self.threaded else True
@@ -105,6 +104,15 @@ class Loader:
             for side, part, feed in self.parts:
                 if isinstance(feed, BoxFeed):
                     feed.load(side.part_address(stage, part), k, ring.full[stage], rank)
+
+    def prefetch(self, scheduler: Scheduler) -> None:
+        """Have the first stages of B brought to L2. That reads nothing, so it needs no wait."""
+        for tile in scheduler.tiles():
+            for step in loop(0, least(tile.steps, self.gemm.schedule.stages)):
+                box = tile.n * self.b.each, (tile.first_step + step) * self.gemm.tile_depth
+                for feed in self.b.feeds:
+                    if isinstance(feed, BoxFeed):
+                        feed.boxes.prefetch(self.address, box, tile.batch)
 
     def run(self, ring: Ring, scheduler: Scheduler, thread: Value) -> None:
         self.thread, rank, cursor = thread, scheduler.rank(), Cursor(ring.stages)

@@ -84,6 +84,8 @@ class _Kernel:
         with when(warp == _MMA_WARPS):
             for boxes in self.boxes:
                 boxes.warm()
+            if schedule.swapped and not gemm.offsets and schedule.band % 4:
+                loader.prefetch(self.scheduler)
         with when(warp == 0):
             readers = _WARPS_PER_GROUP if schedule.pingpong else _MMA_WARPS
             ring.initialise(loader.threads // WARP, readers)
@@ -94,7 +96,8 @@ class _Kernel:
             cute.arch.sync_threads()
         # All of the above overlaps the previous kernel. No global memory is touched before this.
         cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        if schedule.band % 4 != 2 or not schedule.swapped:
+            cute.arch.griddepcontrol_launch_dependents()
 
         kept = 104 if loader.threaded else 40 if loader.copies or gemm.offsets else 24
         with when(warp >= _MMA_WARPS):
@@ -102,6 +105,8 @@ class _Kernel:
                 cute.arch.setmaxregister_decrease(kept)
             with when(warp < _MMA_WARPS + loader.threads // WARP):
                 loader.run(ring, self.scheduler, cute.arch.thread_idx()[0] - _MMA_WARPS * WARP)
+            if schedule.band % 4 == 2 and schedule.swapped:
+                cute.arch.griddepcontrol_launch_dependents()
         with when(warp < _MMA_WARPS):
             if not schedule.swapped:
                 cute.arch.setmaxregister_increase((_REGISTERS - kept) // _GROUPS)

@@ -77,10 +77,12 @@ class Exchange:
         self.epilogue.synchronise()
         self._write(mainloop, tile)
         if self.shares > 1:
-            cute.arch.cluster_arrive()
+            # A full release would also wait for global memory.
+            ptx("fence.release.sync_restrict::shared::cta.cluster;", ())
+            cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
             self._add_up(tile)
-            cute.arch.cluster_arrive()
+            cute.arch.cluster_arrive_relaxed()
         self.epilogue.synchronise()
 
     def read(self, subtile: Subtile, part: int) -> Values:

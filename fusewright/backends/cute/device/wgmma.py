@@ -65,7 +65,7 @@ class _Product:
         """Start the MMAs of one stage. The very first overwrites, which saves zeroing."""
         mma, (a, b) = cute.make_tiled_mma(self.op), operands
         if self.left.gemm.schedule.threaded:
-            # What `cp.async` wrote has only now landed, and the tensor cores read by another path.
+            # What threads wrote has only now landed, and the tensor cores read by another path.
             cute.arch.fence_proxy("async.shared", space="cta")
         warpgroup.fence()
         for k in range(cute.size(a, mode=[2])):
