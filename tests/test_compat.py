@@ -6,15 +6,22 @@ from support import bf16
 
 import fusewright as fw
 from fusewright.compat import flashinfer
-from fusewright.compat.flashinfer import add_rmsnorm_fp4quant, rmsnorm_fp4quant
+from fusewright.compat.flashinfer import (
+    add_rmsnorm_fp4quant,
+    gemm_fp8_nt_groupwise,
+    rmsnorm_fp4quant,
+)
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.quantization import FP4, Quantization
 
 
 @pytest.fixture(autouse=True)
 def one_kernel(run, monkeypatch):
-    fn = flashinfer._norm_into.__wrapped__
+    for name in ("_norm_into", "_multiply_into"):
+        monkeypatch.setattr(flashinfer, name, through(run, getattr(flashinfer, name).__wrapped__))
 
+
+def through(run, fn):
     def through_run(*args, **scales):
         def positional(*values):
             fn(*values[: len(args)], **dict(zip(scales, values[len(args) :], strict=True)))
@@ -22,7 +29,7 @@ def one_kernel(run, monkeypatch):
         assert len(fw.fuse(positional).lower(*args, *scales.values()).kernels) == 1
         run(positional, *args, *scales.values())
 
-    monkeypatch.setattr(flashinfer, "_norm_into", through_run)
+    return through_run
 
 
 def normed(x, weight):
@@ -73,3 +80,30 @@ def test_bad_options():
         rmsnorm_fp4quant(bf16(2, 40), bf16(40))
     with pytest.raises(fw.FusewrightError, match=r"`scale` has shape \(2, 2\)"):
         rmsnorm_fp4quant(bf16(2, 64), bf16(64), block_scale=torch.zeros(2, 2).byte())
+
+
+def groupwise(rows, height):
+    data = torch.randn(rows, 384).round().to(torch.float8_e4m3fn)
+    scale = torch.rand(-(-rows // height), 3) + 0.5
+    spread = scale.double().repeat_interleave(height, 0)[:rows].repeat_interleave(128, 1)
+    return data, scale, data.double() * spread
+
+
+@pytest.mark.parametrize(("mode", "height"), [("K", 1), ("MN", 1), (None, 128)])
+def test_groupwise_gemm(mode, height):
+    (a, a_scale, left), (b, b_scale, right) = groupwise(130, height), groupwise(520, 128)
+    scales = [s if mode == "K" else s.T.contiguous() for s in (a_scale, b_scale)]
+    y = gemm_fp8_nt_groupwise(a, b, *scales, mode, scale_granularity_mnk=(height, 128, 128))
+    assert y.dtype == torch.bfloat16
+    assert_close(y, left @ right.T)
+
+
+def test_groupwise_gemm_into_the_callers_tensor():
+    (a, a_scale, left), (b, b_scale, right) = groupwise(3, 1), groupwise(384, 128)
+    out = torch.empty(3, 385, dtype=torch.float16)[:, 1:]
+    assert gemm_fp8_nt_groupwise(a, b, a_scale, b_scale, "K", out=out) is out
+    assert_close(out, left @ right.T)
+    with pytest.raises(fw.FusewrightError, match="could lie either way"):
+        gemm_fp8_nt_groupwise(a, b, a_scale, b_scale)
+    with pytest.raises(fw.FusewrightError, match=r"`scale` has shape \(2, 3\)"):
+        gemm_fp8_nt_groupwise(a, b, a_scale[:2], b_scale, "K")

@@ -30,7 +30,29 @@ def norm(x):
     return fw.rms_norm(x).to(x.dtype)
 
 
+def experts(x, w, offsets):
+    return fw.grouped_matmul(x, w.mT, offsets)
+
+
+def running_total(counts):
+    return (counts * (fw.arange(4) < fw.arange(5)[:, None])).sum(-1).to(torch.int32)
+
+
+def routed(x, w, votes):
+    """The offsets come from a kernel that is slow, and that lets the GEMM launch early."""
+    return experts(x, w, running_total((votes > 0).sum(-1)))
+
+
+def grouped_exactly(x, w, counts):
+    parts = [rows.double() @ own.double().T for rows, own in zip(x.split(counts), w, strict=False)]
+    return torch.cat([*parts, x.new_zeros(counts[-1], w.shape[1])])
+
+
 def test_kernels_build():
+    x, w = bf16(300, 256), bf16(4, 128, 256)
+    assert fw.fuse(routed).lower(x, w, torch.empty(4, 2**20)).compile()._libraries
+    assert fw.fuse(experts).lower(x, w, torch.empty(5).int()).compile()._libraries
+    assert fw.fuse(linear).lower(bf16(8, 1025), bf16(1025, 1025)).compile()._libraries
     assert fw.fuse(norm).lower(bf16(8, 512)).compile()._libraries
     x, w = bf16(8, 256), weights("cpu")
     for op in (fw.fuse(swiglu), fw.fuse(linear), fw.fuse(row_sums, batch_invariant=True)):
@@ -87,6 +109,35 @@ def test_each_kernel_waits_for_the_one_before():
         chain.append(op(chain[-1], w))
     for x, y in itertools.pairwise(chain):
         assert_close(y, swiglu_exactly(x, w))
+
+
+@gpu
+def test_a_grouped_gemm_waits_for_its_offsets():
+    op, x, w = fw.fuse(routed), bf16(300, 256, device="cuda"), bf16(4, 128, 256, device="cuda")
+    for counts in ([10, 0, 200, 90, 0], [150, 1, 0, 3, 146], [0, 0, 0, 300, 0]):
+        votes = (torch.arange(2**20).flip(0) < torch.tensor(counts[:4])[:, None]).float().cuda()
+        assert_close(op(x, w, votes), grouped_exactly(x, w, counts))
+
+
+@gpu
+def test_a_captured_grouped_gemm_follows_its_offsets():
+    op, x, w = fw.fuse(experts), bf16(300, 256, device="cuda"), bf16(4, 128, 256, device="cuda")
+    offsets, graph = torch.zeros(5, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    op(x, w, offsets)
+    with torch.cuda.graph(graph):
+        y = op(x, w, offsets)
+    offsets.copy_(torch.tensor([0, 7, 7, 250, 290]))
+    graph.replay()
+    assert_close(y, grouped_exactly(x, w, [7, 0, 243, 40, 10]))
+
+
+@gpu
+def test_an_unaligned_decode_needs_no_copy_of_the_weights():
+    op, x, w = fw.fuse(linear), bf16(8, 1025, device="cuda"), bf16(1025, 1025, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before, y = torch.cuda.memory_allocated(), op(x, w)
+    assert torch.cuda.max_memory_allocated() - before < w.nbytes / 10
+    assert_close(y, x.double() @ w.double().T)
 
 
 @gpu

@@ -137,3 +137,64 @@ def test_diamond(run):
         return (e + 2) + e
 
     assert run(fn, ones(8, 16), ones(8)).unique().tolist() == [34]
+
+
+def fp8_ones(*shape):
+    return ones(*shape).to(torch.float8_e4m3fn)
+
+
+def product(a, w):
+    return a @ w.T
+
+
+def test_a_short_last_block(run):
+    a = fw.Quantized(fp8_ones(4, 144), torch.tensor([[1.0, 2.0]] * 4), fw.FP8_1x128)
+    w = fw.Quantized(fp8_ones(144, 144), torch.tensor([[1.0, 1.0], [3.0, 3.0]]), fw.FP8_128x128)
+    assert run(product, a, w).tolist() == [[160] * 128 + [480] * 16] * 4
+
+
+@pytest.mark.parametrize("fmt", [fw.FP8_1x128, fw.FP8_ROW])
+def test_a_gemms_scales_with_an_axis_of_one(run, fmt):
+    scale = torch.arange(32.0)[:, None].clone()
+    assert scale.stride() == (1, 1)
+    a = fw.Quantized(fp8_ones(32, 128), scale, fmt)
+    w = fw.Quantized(fp8_ones(16, 128), torch.tensor([[2.0]]), fw.FP8_128x128)
+    assert torch.equal(run(product, a, w), (256 * scale).expand(32, 16))
+
+
+def test_an_empty_group(run):
+    def fn(x, w, offsets, out):
+        out.copy_(fw.grouped_matmul(x, w, offsets))
+
+    w, out = ones(3, 16, 8) * torch.tensor([1, 2, 3])[:, None, None], math.nan * ones(10, 8)
+    run(fn, ones(10, 16), w, torch.tensor([0, 3, 3, 8], dtype=torch.int32), out)
+    assert out.tolist() == [[value] * 8 for value in [16] * 3 + [48] * 5 + [0] * 2]
+
+
+def test_rows_outside_all_groups_may_hold_anything(run):
+    data, scale = fp8_ones(6, 256), torch.ones(6, 2)
+    data[4:], scale[4:] = math.nan, math.nan
+    w = fw.Quantized(fp8_ones(2, 16, 256), torch.ones(2, 1, 2), fw.FP8_128x128)
+    offsets = torch.tensor([0, 1, 4], dtype=torch.int32)
+    y = run(
+        lambda a, w, o: fw.grouped_matmul(a, w.mT, o),
+        fw.Quantized(data, scale, fw.FP8_1x128),
+        w,
+        offsets,
+    )
+    assert y.tolist() == [[256] * 16] * 4 + [[0] * 16] * 2
+
+
+def test_one_gemms_quantised_result_feeds_the_next(run):
+    def fn(x, up, down):
+        return fw.quantize(x @ up.T, fw.FP8_1x128, layout="column") @ down.T
+
+    down = fw.Quantized(fp8_ones(16, 256), torch.tensor([[1.0, 2.0]]), fw.FP8_128x128)
+    x, up = ones(5, 56) * torch.arange(5)[:, None], ones(256, 56)
+    assert len(fw.fuse(fn).lower(x, up, down).kernels) == 2
+    assert run(fn, x, up, down).tolist() == [[56 * 384 * row] * 16 for row in range(5)]
+
+
+def test_a_misaligned_gemm(run):
+    x, w = bf16(513)[1:].view(4, 128), bf16(1025)[1:].view(8, 128)
+    assert_close(run(product, x, w), x.double() @ w.double().T)

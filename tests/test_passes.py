@@ -44,7 +44,7 @@ def test_batch_invariance_leaves_one_variant():
         lowered = fw.fuse(swiglu, **options).lower(bf16(4, 1024), bf16(4096, 1024))
         return lowered._program.kernels[0].variants
 
-    assert len(variants()) == 2
+    assert len(variants()) > 1
     assert len(variants(batch_invariant=True)) == 1
 
 

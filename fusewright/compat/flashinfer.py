@@ -1,4 +1,4 @@
-"""Stand-ins for FlashInfer's functions. `enable_pdl` is ignored: every kernel launches that way."""
+"""Stand-ins for FlashInfer's functions. Options that only choose among its kernels are ignored."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from fusewright.frontend.formats import FP4, MXFP4, NVFP4, Format
 from fusewright.frontend.layouts import swizzled_length
 from fusewright.frontend.library import rms_norm
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.sizes import estimate
+from fusewright.ir.sizes import ceil_div, estimate
 
-__all__ = ["add_rmsnorm_fp4quant", "rmsnorm_fp4quant"]
+__all__ = ["add_rmsnorm_fp4quant", "gemm_fp8_nt_groupwise", "rmsnorm_fp4quant"]
 
 _FORMATS = {
     (16, None): NVFP4,
@@ -115,3 +115,57 @@ def rmsnorm_fp4quant(
     """Normalise each row, and return its FP4 elements and their scales."""
     options = eps, block_size, scale_format, is_sf_swizzled_layout
     return add_rmsnorm_fp4quant(input, None, weight, y_fp4, block_scale, global_scale, *options)
+
+
+@library_op
+def _multiply_into(a: Quantized, b: Quantized, out: Any) -> None:
+    out.copy_(a @ b.mT)
+
+
+def _groupwise(
+    name: str, data: torch.Tensor, scale: torch.Tensor, block: tuple[int, int], mode: str | None
+) -> Quantized:
+    if data.ndim < 2 or scale.ndim != data.ndim:
+        raise FusewrightError(
+            f"`{name}` has {data.ndim} axes and `{name}_scale` has {scale.ndim}. Give two matrices, "
+            "or two batches of them."
+        )
+    counts = tuple(map(ceil_div, data.shape[-2:], block))
+    if mode is None and counts[0] == counts[1] > 1:
+        raise FusewrightError(
+            f'`{name}_scale` is square, and could lie either way. Give `scale_major_mode="K"` or "MN".'
+        )
+    transposed = mode == "MN" or (mode is None and scale.shape[-2:] != counts)
+    return Quantized(data, scale.mT if transposed else scale, Format(data.dtype, block))
+
+
+def gemm_fp8_nt_groupwise(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    scale_major_mode: str | None = None,
+    mma_sm: int = 1,
+    scale_granularity_mnk: tuple[int, int, int] = (1, 128, 128),
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "cutlass",
+) -> torch.Tensor:
+    """`a` (m, k) times the transpose of `b` (n, k), in `out` or else in bfloat16.
+
+    In mode "K" the scales have K last, and in "MN" first. Without a mode their shapes decide.
+    """
+    if scale_major_mode not in ("K", "MN", None) or len(scale_granularity_mnk) != 3:
+        raise FusewrightError(
+            f"There are no scales with scale_major_mode={scale_major_mode!r} and a granularity of "
+            f'{scale_granularity_mnk!r}. Give "K" or "MN", and three sizes such as (1, 128, 128).'
+        )
+    rows, cols, depth = scale_granularity_mnk
+    trtllm = backend == "trtllm" and scale_major_mode is None
+    modes = ("K", "MN") if trtllm else (scale_major_mode,) * 2
+    left = _groupwise("a", a, a_scale, (rows, depth), modes[0])
+    right = _groupwise("b", b, b_scale, (cols, depth), modes[1])
+    if out is None:
+        out = a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype or torch.bfloat16)
+    _multiply_into(left, right, out)
+    return out

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node
 from fusewright.ir.printer import format_domain, format_guard, format_schedule
-from fusewright.ir.program import Buffer, Kernel, Program, Variant, access_of, extent_of
+from fusewright.ir.program import AT, Buffer, Kernel, Program, Variant, access_of, extent_of
+from fusewright.ir.sizes import Size
 from fusewright.passes.context import Context
 
 
@@ -19,22 +20,30 @@ def _amount(count: float, unit: str) -> str:
     return f"{count:.3g} {prefix}{unit}"
 
 
+def _touched(kernel: Kernel, edge: Node) -> Size:
+    """Elements. Scales are all read, and a gather or a scatter has one for each position."""
+    access = access_of(edge)
+    if edge in kernel.mainloop_loads and edge not in kernel.operands:
+        return sizes.product(access.buffer.shape)
+    moving = (axis for axis in kernel.axes if axis.name in kernel.varies[edge])
+    return extent_of(moving if access.among([AT]) else access.among(kernel.axes))
+
+
 def _traffic(kernel: Kernel, edges: list[Node], symbols: Mapping[str, int]) -> dict[Buffer, int]:
     """Bytes for each buffer, counting each element once."""
     moved: dict[Buffer, int] = {}
-    for access in map(access_of, edges):
-        buffer = access.buffer
+    for edge in edges:
+        buffer = access_of(edge).buffer
         if buffer.role != "scalar":
-            count = moved.get(buffer, 0) + sizes.evaluate(
-                extent_of(access.among(kernel.axes)), symbols
-            )
+            count = moved.get(buffer, 0) + sizes.evaluate(_touched(kernel, edge), symbols)
             moved[buffer] = min(count, sizes.evaluate(sizes.product(buffer.shape), symbols))
     return {buffer: count * buffer.dtype.size for buffer, count in moved.items()}
 
 
 def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -> Iterator[str]:
     if kernel.skeleton == "gemm":
-        points = extent_of((*kernel.batch, *kernel.rows, *kernel.cols, *kernel.depth))
+        points = extent_of((*(() if kernel.offsets else kernel.batch), *kernel.depth))
+        points = points * kernel.height * kernel.width
         work = _amount(2 * kernel.parts * sizes.evaluate(points, symbols), "FLOP")
         yield f"does    {work}" + (f", {kernel.parts} parts to a tile" if kernel.parts > 1 else "")
     for verb, edges in (("reads ", kernel.find("load")), ("writes", list(kernel.stores))):
@@ -45,7 +54,8 @@ def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -
             )
             yield f"{verb}  {_amount(sum(moved.values()), 'B')}: {each}"
     for variant in kernel.variants:
-        yield f"for {format_guard(variant)}: {format_schedule(variant.schedule)}"
+        each = " a group" * bool(kernel.offsets and variant.max_rows)
+        yield f"for {format_guard(variant)}{each}: {format_schedule(variant.schedule)}"
     for edge, packing in zip(kernel.edges, chosen.packings, strict=True):
         if packing and packing.copy and not packing.expected(access_of(edge)):
             yield (
@@ -64,7 +74,8 @@ def explain(program: Program, context: Context, example: Mapping[str, int]) -> s
     if example:
         lines.append(f"sizes: {', '.join(f'{name} = {value}' for name, value in example.items())}")
     for number, kernel in enumerate(program.kernels):
-        rows = sizes.evaluate(extent_of(kernel.rows), symbols)
+        groups = sizes.evaluate(kernel.group_count, symbols)
+        rows = sizes.ceil_div(sizes.evaluate(kernel.height, symbols), groups)
         chosen = next(v for v in kernel.variants if v.max_rows is None or rows <= v.max_rows)
         for axis, extent, grain in kernel.tile_counts(chosen.schedule):
             symbols[str(axis.extent)] = sizes.ceil_div(sizes.evaluate(extent, symbols), grain)

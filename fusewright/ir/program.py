@@ -154,7 +154,6 @@ class GemmSchedule:
     """B takes the MMA's rows, of which there are at least 64, so that a tile can have few of A."""
     split: int = 1
     """Blocks that share the depth of one tile."""
-    blocks_per_sm: int = 1
     threaded: str = ""
     """Which of "a" and "b" threads load, because the copy engine would need a padded copy."""
 

@@ -29,10 +29,10 @@ _Range = tuple[int | None, tuple[int, ...]]
 
 _MANY_ROWS: _Range = None, (4096, 8192, 16384)
 _FEW_ROWS: dict[str, list[_Range]] = {
-    "gemm": [(32, (8, 32)), (64, (64,)), (128, (128,)), (256, (192, 256)), (512, (384, 512))],
+    "gemm": [(32, (8, 32)), (128, (64, 128)), (256, (192, 256)), (512, (384, 512))],
     "row": [(256, (8, 32, 128))],
 }
-_WORTH_A_VARIANT = {"gemm": (0.15, 4000), "row": (0, 0)}
+_WORTH_A_VARIANT = {"gemm": (0.05, 2000), "row": (0, 0)}
 """The share and the cycles that it must save, since it adds a compilation to the first call."""
 
 

@@ -19,6 +19,8 @@ from fusewright.torch_types import TO_TORCH
 Function: TypeAlias = Callable[..., object]
 
 _WORKSPACE_ALIGNMENT = 256
+_CACHE_LINE = 128
+"""The rows of a copy start on these, or each load of a GEMM would straddle two."""
 _MOST_GEMM_EXTENT = 2**31 - 1024
 
 
@@ -104,7 +106,9 @@ class _Binder:
 
     def packed(self, edge: Edge, actual: Mapping[Axis, int] | None) -> tuple[dict[Axis, int], int]:
         """The strides of a packed edge and its length: with the pitches of `actual`, or dense."""
-        unit = edge.alignment // edge.access.buffer.dtype.size
+        unit = (
+            edge.alignment if actual is not None else _CACHE_LINE
+        ) // edge.access.buffer.dtype.size
         strides, step = {}, 1
         for number, group in enumerate(edge.groups):
             moving = [axis for axis in group if self.value(axis.extent) > 1]

@@ -46,11 +46,6 @@ _SPARE_REGISTERS = 208
 _THREADED_REGISTERS = 40
 """What each of those threads gives up to a loader that moves operands itself."""
 
-_SHARING_REGISTERS = 72
-"""With no more, two blocks can share an SM."""
-_RESERVED_BYTES = 1024
-"""The driver's own shared memory, for each block."""
-
 
 def _staged_rows(kernel: Kernel, subtile: int) -> dict[int, int]:
     """For the number of each edge that is a tile, the bytes in one row of a subtile."""
@@ -168,7 +163,6 @@ def _filled(kernel: Kernel, variant: Variant, target: Target) -> Variant | None:
     schedule = variant.schedule
     assert isinstance(schedule, GemmSchedule)
     (height, width), subtile = schedule.tile, schedule.subtile
-    room = (target.shared_memory + _RESERVED_BYTES) // schedule.blocks_per_sm - _RESERVED_BYTES
     rows, scales = _staged_rows(kernel, subtile), _scale_counts(kernel, schedule.tile)
     if min(rows.values(), default=_NARROWEST_SWIZZLE) < _NARROWEST_SWIZZLE:
         return None
@@ -179,14 +173,14 @@ def _filled(kernel: Kernel, variant: Variant, target: Target) -> Variant | None:
     stage_counts = range(_MOST_STAGES, 1, -1)
     for stages, buffers in (
         *itertools.product(stage_counts, (4, 3, 2, 1)),
-        *itertools.product(stage_counts, [0] * (schedule.blocks_per_sm == 1)),
+        *itertools.product(stage_counts, [0]),
     ):
         filled = replace(schedule, stages=stages, buffers=buffers)
         # A swapped tile's sums, in rows with 16 bytes of padding, take the place of the stages.
         holds_sums = not schedule.swapped or _ring_bytes(filled) >= height * (4 * width + 16)
         if holds_sums and subtiles % max(buffers, 1) == 0:
             found = Variant(filled, variant.packings if buffers else unstaged)
-            if _shared_bytes(kernel, found, rows, scales) <= room:
+            if _shared_bytes(kernel, found, rows, scales) <= target.shared_memory:
                 return found
     return None
 
@@ -201,10 +195,6 @@ def gemm_variants(kernel: Kernel, target: Target) -> Iterator[Variant]:
             sums + others > _SPARE_REGISTERS and sums > 64
         ):
             continue
-        shares = shape.swapped and not threaded and sums + others <= _SHARING_REGISTERS
-        for subtile, blocks in itertools.product(subtiles, (1, 2) if shares else (1,)):
-            bare = Variant(replace(shape, subtile=subtile, blocks_per_sm=blocks), packings)
-            if shape.tile[1] % (kernel.parts * subtile) == 0 and (
-                found := _filled(kernel, bare, target)
-            ):
+        for subtile in (n for n in subtiles if shape.tile[1] % (kernel.parts * n) == 0):
+            if found := _filled(kernel, Variant(replace(shape, subtile=subtile), packings), target):
                 yield found

@@ -16,8 +16,8 @@ X, W = Data((M, K)), Data((N, K), scale=K**-0.5)
 SIZES = (37, 1, 16, 130)
 
 
-def swapped(rows: int, cols: int, split: int, blocks: int = 1) -> Pinned:
-    return {"tile": (rows, cols), "swapped": True, "split": split, "blocks_per_sm": blocks}
+def swapped(rows: int, cols: int, split: int) -> Pinned:
+    return {"tile": (rows, cols), "swapped": True, "split": split}
 
 
 def in_place(x: Value, w: Value, bias: Value, scale: Value, residual: Value) -> Any:
@@ -40,12 +40,12 @@ CASES = [
             [X, W, Data((N,)), Data((M,), F32), Data((M, N))],
             dtypes=[],
             sizes=SIZES,
-            pinned=swapped(rows, cols, split, blocks),
+            pinned=swapped(rows, cols, split),
         )
-        for rows, cols, split, blocks in ((16, 128, 8, 2), (32, 256, 1, 1), (128, 128, 3, 1))
+        for rows, cols, split in ((16, 128, 8), (32, 256, 1), (128, 128, 3))
     ),
     gated("concatenated", W, swapped(64, 256, 4)),
-    gated("interleaved", Data((K, N), view=lambda t: t.T), swapped(32, 128, 2, 2)),
+    gated("interleaved", Data((K, N), view=lambda t: t.T), swapped(32, 128, 2)),
     same(
         "decode-batch-with-sums",
         sums,
@@ -63,7 +63,7 @@ CASES = [
         [BF16],
         sizes=(1, 32, 33, 256),
     ),
-    product("decode-groupwise", ROWS, WEIGHTS, sizes=SIZES, pinned=swapped(64, 128, 4, 1)),
+    product("decode-groupwise", ROWS, WEIGHTS, sizes=SIZES, pinned=swapped(64, 128, 4)),
     product(
         "decode-groupwise-with-everything",
         ROWS,

@@ -12,17 +12,23 @@ from fusewright.passes.cost.rows import DRAM_BYTES_PER_CYCLE
 
 _BYTE_MACS_PER_CYCLE = 4096
 """Of one SM's tensor cores, on 8-bit operands. On 16-bit ones it is half."""
-_L2_BYTES_PER_CYCLE = 52
-"""What one SM can pull while all the others do too."""
+_INTAKE_BYTES_PER_CYCLE = 62
+"""What one SM can take in, whether or not it is multicast."""
 _CYCLES_PER_L2_BYTE = 0.001
 """A large GEMM runs at the power limit, where every byte moved lowers the clock."""
-_THREAD_ACCESSES_PER_CYCLE = {1: 3, 2: 3, 4: 4, 8: 4}
+_THREAD_ACCESSES_PER_CYCLE = {1: 3, 2: 3, 4: 3.5, 8: 3.5}
 """Of a loader's threads, by the bytes in an access."""
+_MISSING_ROW = 4
+"""Cycles that the copy engine takes to fill one row past the matrix's end with zeros."""
 _TILE_OVERHEAD = 1500
 """Cycles to drain the MMAs and start the next tile."""
-_PROMOTION_OVERHEAD = 80
+_PROMOTION_OVERHEAD = 250
 """Cycles a stage in which neither warpgroup has work for the tensor cores."""
 _LAUNCH = 3000
+_PREFETCH_GAIN = 2000
+"""A swapped tile's first weights arrive while the kernel before it ends."""
+_CLUSTER_OVERHEAD = 600
+"""For each block after the first."""
 _STAGE_ROW_BYTES = 128
 _SM_GROUPS = 8
 """A cluster lies within one, so each can leave some SMs unused."""
@@ -40,14 +46,22 @@ def _mainloop(kernel: Kernel, variant: Variant, rows: int, depth: float) -> floa
     # Below 64 columns an MMA waits for its rows to come from shared memory.
     down, across = (tile_n, tile_m) if schedule.swapped else (tile_m, tile_n)
     multiplying = down * max(across, 32 + across / 2) * depth / _BYTE_MACS_PER_CYCLE
-    multiplying += kernel.promotes * _PROMOTION_OVERHEAD * depth / _STAGE_ROW_BYTES
-    loaded = depth * (min(tile_m, max(rows, tile_m / 4)) / cluster_n + tile_n / cluster_m)
+    steps = depth / _STAGE_ROW_BYTES
+    if kernel.promotes:
+        # A warpgroup multiplies a piece, waits for it and adds it, all in sequence.
+        piece = across if across <= 192 else across / 2
+        each = 210 + piece * (3.2 + 1.5 * schedule.swapped) + 40 * (piece < across)
+        in_sequence = steps * each * down / 128 * across / piece
+        multiplying = max(multiplying + steps * _PROMOTION_OVERHEAD, in_sequence)
+    intake = depth * (tile_m + tile_n) / _INTAKE_BYTES_PER_CYCLE
+    intake += steps * _MISSING_ROW * max(0, tile_m - rows) / cluster_n * (not kernel.offsets)
+    loaded = depth * (tile_m / cluster_n + tile_n / cluster_m)
     by_threads = sum(
         depth * extent / (packing.alignment * _THREAD_ACCESSES_PER_CYCLE[packing.alignment])
         for extent, packing in ((tile_m, a), (tile_n, b))
         if packing.alignment < ALIGNMENT
     )
-    busy = max(multiplying, loaded / _L2_BYTES_PER_CYCLE, by_threads) + loaded * _CYCLES_PER_L2_BYTE
+    busy = max(multiplying, intake, by_threads) + loaded * _CYCLES_PER_L2_BYTE
     return busy * (1 + 0.05 * max(0, 4 - schedule.stages))
 
 
@@ -82,7 +96,7 @@ def gemm_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> 
         down = max(1, rows / (tile_m * cluster_m) + 0.5)
     clusters = math.ceil(batch * down * ceil_div(width * kernel.parts, tile_n * cluster_n))
     blocks = cluster_m * cluster_n * schedule.split
-    unused = _SM_GROUPS * (blocks - 1) if blocks > 2 and schedule.blocks_per_sm == 1 else 0
+    unused = _SM_GROUPS * (blocks - 1) if blocks > 2 else 0
     waves = ceil_div(clusters, (target.sm_count - unused) // blocks)
 
     size = next(iter(kernel.operands)).dtype.size
@@ -91,8 +105,9 @@ def gemm_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> 
     instructions += 20 * (not schedule.buffers)
     epilogue = _TILE_OVERHEAD + tile_m * tile_n / kernel.parts * instructions / 96
     if schedule.swapped:
-        epilogue += min(rows, tile_m) * tile_n * (1 + (schedule.split > 1)) / 16
-        epilogue += 600 * (schedule.split > 1) - 1000 * (schedule.blocks_per_sm > 1)
+        # However few the rows, one warp takes all their columns.
+        epilogue = _TILE_OVERHEAD / 2 + 2 * instructions * tile_n / kernel.parts
+        epilogue += min(rows, tile_m) * tile_n * (1 + 2 * (schedule.split > 1)) / 12
     if schedule.pingpong:
         # One warpgroup's epilogue hides behind the other's mainloop, but has half the threads.
         busy, tail = mainloop + (waves - 1) * max(mainloop, epilogue), 2 * epilogue
@@ -101,6 +116,9 @@ def gemm_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> 
 
     read, copied = _operand_bytes(kernel, variant, rows)
     bandwidth = DRAM_BYTES_PER_CYCLE * target.sm_count
+    # Rows in several tiles each fetch the weights, and the L2 does not always merge the requests.
+    read *= 1.1 if schedule.swapped and down > 1 else 1
     # Near the point where they are equal, memory and the SMs each hold the other up a little.
-    streaming: float = (busy**3 + (read / bandwidth) ** 3) ** (1 / 3)
-    return _LAUNCH + streaming + tail + (_LAUNCH + 2.5 * copied / bandwidth if copied else 0)
+    streaming: float = (busy**4 + (read / bandwidth) ** 4) ** (1 / 4)
+    start = _LAUNCH + _CLUSTER_OVERHEAD * (blocks - 1) - _PREFETCH_GAIN * schedule.swapped
+    return start + streaming + tail + (_LAUNCH + 2.2 * copied / bandwidth if copied else 0)

@@ -6,7 +6,18 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from fusewright.backends.cute.device.control import Value, Variable, loop, ptx, select, split, when
+from fusewright.backends.cute.device.control import (
+    TURN_BARRIER,
+    WARP,
+    WARPGROUP,
+    Value,
+    Variable,
+    loop,
+    ptx,
+    select,
+    split,
+    when,
+)
 from fusewright.backends.cute.device.memory import SharedMemory
 
 
@@ -95,3 +106,19 @@ class Ring:
         """A block must outlive the arrivals that its peers still send to its barriers."""
         for _ in loop(0, self.stages):
             self.await_empty(cursor)
+
+
+class Turns:
+    """The first two warpgroups have the tensor cores in turn."""
+
+    def __init__(self) -> None:
+        self.group = split(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[0]
+        with when(self.group == 1):
+            self.give()
+
+    def take(self) -> None:
+        cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=2 * WARPGROUP)
+
+    def give(self) -> None:
+        other = TURN_BARRIER + (self.group ^ 1)
+        cute.arch.barrier_arrive(barrier_id=other, number_of_threads=2 * WARPGROUP)

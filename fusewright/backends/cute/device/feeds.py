@@ -18,14 +18,14 @@ from fusewright.backends.cute.device.control import (
     split,
     when,
 )
-from fusewright.backends.cute.device.memory import Group, copy_async, load_words, store_words
+from fusewright.backends.cute.device.memory import Group, copy_async, load_or_zero, store_words
 from fusewright.backends.cute.device.problem import Gemm, Operand
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, Boxes, swizzled
 from fusewright.ir.dtypes import F32
 from fusewright.ir.program import AT, DEPTH_AT
 
 _SMALLEST_ASYNC_COPY = 4
-_ACCESSES_IN_FLIGHT = 32
+_ACCESSES_IN_FLIGHT = 64
 
 
 class Feed:
@@ -101,13 +101,9 @@ class ThreadFeed(Feed):
             for target, source, exists in moves:
                 copy_async(target, source, unit, select(exists, present, 0))
             return
-        wanted = [both(exists, present > 0) for *_, exists in moves]
-        words = [
-            load_words("global", source, dtype, only_if=inside)[0]
-            for (_, source, _), inside in zip(moves, wanted, strict=True)
-        ]
-        for (target, *_), word, inside in zip(moves, words, wanted, strict=True):
-            store_words("shared", target, dtype, 1, [select(inside, word, 0)])
+        words = [load_or_zero(at, dtype, both(exists, present > 0)) for _, at, exists in moves]
+        for (target, *_), word in zip(moves, words, strict=True):
+            store_words("shared", target, dtype, 1, [word])
 
 
 class ScaleFeed(Feed):

@@ -72,33 +72,40 @@ class Side:
 
 
 class Loader:
-    """One warp, or a warpgroup if threads must load an operand."""
+    """Its last warp drives the copy engine. Scales add a warp, and threads that load an operand
+    make it a warpgroup.
+    """
 
     def __init__(self, gemm: Gemm) -> None:
         self.gemm, self.threaded = gemm, bool(gemm.schedule.threaded)
-        self.threads = WARPGROUP if self.threaded else WARP
-        self.a = Side(gemm, [gemm.a], gemm.rows, 0, self.threads)
-        self.b = Side(gemm, gemm.b, gemm.cols_of(gemm.b[0].memory), 1, self.threads)
+        scaled = bool(gemm.a.scales or gemm.b[0].scales)
+        self.copiers = WARPGROUP if self.threaded else WARP * scaled
+        self.threads = WARPGROUP if self.threaded else self.copiers + WARP
+        self.a = Side(gemm, [gemm.a], gemm.rows, 0, self.copiers)
+        self.b = Side(gemm, gemm.b, gemm.cols_of(gemm.b[0].memory), 1, self.copiers)
         self.parts = [(side, *part) for side in (self.a, self.b) for part in enumerate(side.feeds)]
         self.boxes = [feed.boxes for *_, feed in self.parts if isinstance(feed, BoxFeed)]
-        self.copies = self.threaded or bool(self.a.scales or self.b.scales)
 
     def allocate(self, shared: SharedMemory) -> None:
         self.address = shared.take(0, shared.ALIGNMENT)
         self.a.allocate(shared)
         self.b.allocate(shared)
 
-    def _fill(self, ring: Ring, stage: Value, step: Value, rank: Value, *, short: bool) -> None:
-        k = step * self.gemm.tile_depth
+    def _copy(self, stage: Value, k: Value, *, short: bool) -> None:
         for side in (self.a, self.b):
             for part, scales in enumerate(side.scales):
                 scales.load(side.scale_address(stage, part * side.each), k)
         for side, part, feed in self.parts:
             if isinstance(feed, ThreadFeed):
                 feed.load(side.part_address(stage, part), k, short=short)
-        if self.copies:
-            ring.full.include_copies(stage)
-        leads = self.thread < WARP if self.threaded else True
+
+    def _fill(self, ring: Ring, stage: Value, step: Value, rank: Value, *, short: bool) -> None:
+        k, leads = step * self.gemm.tile_depth, True
+        if self.copiers:
+            with when(self.thread < self.copiers):
+                self._copy(stage, k, short=short)
+                ring.full.include_copies(stage)
+            leads = cute.arch.make_warp_uniform(self.thread) >= self.threads - WARP
         ring.full.expect(stage, select(leads, sum(boxes.length for boxes in self.boxes), 0))
         with when(leads):
             for side, part, feed in self.parts:
@@ -127,7 +134,7 @@ class Loader:
                 self._fill(ring, ring.await_empty(cursor), end, rank, short=True)
             for step in loop(tile.first_step, end):
                 self._fill(ring, ring.await_empty(cursor), step, rank, short=False)
-        if self.copies:
+        if self.copiers:
             cute.arch.cp_async_commit_group()
             cute.arch.cp_async_wait_group(0)
         if ring.blocks > 1:

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from fusewright.backends.cute.device.bits import decode, encode, per_word, word_type
-from fusewright.backends.cute.device.control import Value, ptx, split
+from fusewright.backends.cute.device.control import Value, ptx, select, split
 from fusewright.ir.dtypes import DType
 from fusewright.ir.sizes import round_up
 
@@ -64,13 +64,18 @@ def _registers(first: int, count: int) -> str:
     return names if count == 1 else f"{{ {names} }}"
 
 
-def load_words(
-    space: str, address: Value, dtype: DType, count: int = 1, only_if: Value = None
-) -> list[Value]:
+def load_words(space: str, address: Value, dtype: DType, count: int = 1) -> list[Value]:
     suffix, words = _access(space, dtype, count)
     code = f"ld.{suffix} {_registers(0, words)}, [%{words}];"
-    loaded = ptx(code, (word_type(dtype),) * words, address, pure=False, only_if=only_if)
+    loaded = ptx(code, (word_type(dtype),) * words, address, pure=False)
     return list(loaded) if words > 1 else [loaded]
+
+
+def load_or_zero(address: Value, dtype: DType, exists: Value) -> Value:
+    """One element of global memory. A later select would tie up a predicate until it arrived."""
+    load = f"ld.{_access('global', dtype, 1)[0]} %0, [%1];"
+    code = f"{{ .reg .pred go; setp.ne.s32 go, %2, 0; mov.b32 %0, 0; @go {load} }}"
+    return ptx(code, Int32, address, Int32(select(exists, 1, 0)), pure=False)
 
 
 def unpack(words: Sequence[Value], dtype: DType, count: int) -> list[Value]:

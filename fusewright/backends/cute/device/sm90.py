@@ -14,9 +14,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from fusewright.backends.cute.device.barriers import Cursor, Ring
+from fusewright.backends.cute.device.barriers import Cursor, Ring, Turns
 from fusewright.backends.cute.device.control import (
-    TURN_BARRIER,
     WARP,
     WARPGROUP,
     Value,
@@ -84,7 +83,7 @@ class _Kernel:
         with when(warp == _MMA_WARPS):
             for boxes in self.boxes:
                 boxes.warm()
-            if schedule.swapped and not gemm.offsets and schedule.band % 4:
+            if schedule.swapped and not gemm.offsets:
                 loader.prefetch(self.scheduler)
         with when(warp == 0):
             readers = _WARPS_PER_GROUP if schedule.pingpong else _MMA_WARPS
@@ -96,16 +95,17 @@ class _Kernel:
             cute.arch.sync_threads()
         # All of the above overlaps the previous kernel. No global memory is touched before this.
         cute.arch.griddepcontrol_wait()
-        if schedule.band % 4 != 2 or not schedule.swapped:
+        if not schedule.swapped:
             cute.arch.griddepcontrol_launch_dependents()
 
-        kept = 104 if loader.threaded else 40 if loader.copies or gemm.offsets else 24
+        kept = 104 if loader.threaded else 40 if loader.copiers or gemm.offsets else 24
         with when(warp >= _MMA_WARPS):
             if not schedule.swapped:
                 cute.arch.setmaxregister_decrease(kept)
             with when(warp < _MMA_WARPS + loader.threads // WARP):
                 loader.run(ring, self.scheduler, cute.arch.thread_idx()[0] - _MMA_WARPS * WARP)
-            if schedule.band % 4 == 2 and schedule.swapped:
+            if schedule.swapped:
+                # Only now, so that the next kernel's prefetch fills the gap between the two.
                 cute.arch.griddepcontrol_launch_dependents()
         with when(warp < _MMA_WARPS):
             if not schedule.swapped:
@@ -134,24 +134,16 @@ class _Kernel:
     def take_turns(self, ring: Ring, group: Value) -> None:
         """Turns also keep a warpgroup from waiting on a stage that is still a lap behind."""
         mainloop, cursor = self.mainloop(self.loader.a, self.loader.b, 0), Cursor(ring.stages)
-        threads, turn = _GROUPS * WARPGROUP, Variable(Int32(0))
-
-        def pass_turn() -> None:
-            cute.arch.barrier_arrive(
-                barrier_id=TURN_BARRIER + (group ^ 1), number_of_threads=threads
-            )
-
-        with when(group == 1):
-            pass_turn()
+        turns, whose = Turns(), Variable(Int32(0))
         for tile in self.scheduler.tiles():
-            with when(turn.get() != group):
+            with when(whose.get() != group):
                 cursor.skip(tile.steps)
-            with when(turn.get() == group):
+            with when(whose.get() == group):
                 self.epilogue.begin_tile(tile, list(map(mainloop.strip_row, range(self.strips))))
-                cute.arch.barrier(barrier_id=TURN_BARRIER + group, number_of_threads=threads)
-                mainloop.run(ring, cursor, tile.steps, pass_turn)
+                turns.take()
+                mainloop.run(ring, cursor, tile.steps, turns.give)
                 self.epilogue.run(functools.partial(_read, self.gemm, mainloop))
-            turn.set(turn.get() ^ 1)
+            whose.set(whose.get() ^ 1)
 
     def swap(self, ring: Ring, group: Value) -> None:
         mainloop, cursor = self.mainloop(self.loader.b, self.loader.a, group), Cursor(ring.stages)
@@ -187,8 +179,7 @@ def launch(
         block=(kernel.threads, 1, 1),
         cluster=(kernel.scheduler.blocks, 1, 1) if kernel.scheduler.blocks > 1 else None,
         smem=kernel.gemm.shared_bytes,
-        min_blocks_per_mp=kernel.schedule.blocks_per_sm,
-        preferred_smem_carveout=100,
+        min_blocks_per_mp=1,
         use_pdl=True,
         stream=stream,
     )

@@ -13,7 +13,15 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.barriers import Cursor, Ring
-from fusewright.backends.cute.device.control import WARP, WARPGROUP, Value, Variable, loop, split
+from fusewright.backends.cute.device.control import (
+    WARP,
+    WARPGROUP,
+    Value,
+    Variable,
+    loop,
+    split,
+    when,
+)
 from fusewright.backends.cute.device.epilogue import Fragment
 from fusewright.backends.cute.device.loader import Side
 from fusewright.backends.cute.device.tma import element_type
@@ -137,8 +145,8 @@ class Promoting(Mainloop):
         }
         self.totals = cute.make_rmem_tensor((right.extent // 2, strips, 1), Float32)
 
-    def _scales(self, stage: Value) -> Callable[[int, int, int], tuple[Value, ...]]:
-        """From an accumulator's place to its scales. Those that are known to be equal are one."""
+    def _scales(self, stage: Value) -> Callable[[int, int, int], Value]:
+        """From an accumulator's place to its scale. Those that are known to be equal load once."""
         left, right = self.left, self.right
         period = FRAGMENT.lanes_per_row * FRAGMENT.run
 
@@ -152,14 +160,14 @@ class Promoting(Mainloop):
                 return right.scale_run(stage, start, 1) * FRAGMENT.run
             return right.scale_run(stage, start + FRAGMENT.col(self.lane, 0), FRAGMENT.run)
 
-        def scales(strip: int, row: int, column: int) -> tuple[Value, ...]:
+        def scales(strip: int, row: int, column: int) -> Value:
             found = []
             if left.grain:
                 found.append(of_row(strip, row * (left.grain < FRAGMENT.height)))
             if right.grain:
                 each = max(right.grain, period)
                 found.append(of_run(FRAGMENT.col(0, column) // each * each)[column % FRAGMENT.run])
-            return tuple(found)
+            return found[0] * found[1] if found[1:] else found[0] if found else Float32(1)
 
         return scales
 
@@ -167,21 +175,25 @@ class Promoting(Mainloop):
         self.totals.fill(0.0)
         count = self.piece.width // FRAGMENT.lanes_per_row
         places = list(itertools.product(range(count), range(FRAGMENT.rows_per_thread)))
-        for _ in loop(0, steps):
-            stage = ring.await_full(cursor)
+        upcoming = Variable(ring.await_full(cursor))
+        for step in loop(0, steps):
+            stage = upcoming.get()
             scales = self._scales(stage)
             for number, ((strip, first), operands) in enumerate(self.pieces.items(), start=1):
                 self.piece.multiply(operands, stage, first=True)
                 start = first // FRAGMENT.lanes_per_row
                 wanted = [scales(strip, row, start + column) for column, row in places]
+                if number == len(self.pieces):
+                    # Between here and the next MMA, only the additions are not hidden.
+                    with when(step + 1 < steps):
+                        upcoming.set(ring.await_full(cursor))
                 warpgroup.wait_group(0)
                 if number == len(self.pieces):
                     cute.arch.sync_warp()
                     ring.release(stage)
-                for (column, row), own in zip(places, wanted, strict=True):
+                for (column, row), factor in zip(places, wanted, strict=True):
                     term = Float32(self.piece.registers[_index(0, row, column)])
                     at = _index(strip, row, start + column)
-                    factor = own[0] * own[1] if own[1:] else own[0] if own else Float32(1)
                     self.totals[at] = ops.fma(term, factor, self.totals[at])
         issued()
 
