@@ -15,7 +15,7 @@ def test_explain(capsys):
     output = capsys.readouterr().out
     assert "swiglu: 1 kernel for sm90" in output
     assert "reads   12.6 MB: x 8.39 MB, w 4.19 MB" in output
-    assert "def body(acc0, acc1):" in output
+    assert "at.sum(1)" in output
 
 
 def test_explain_gives_the_reason_and_the_line_of_an_unfused_edge():

@@ -9,6 +9,7 @@ from support import WITHOUT_COMPILER, bf16, output_of, python
 import fusewright as fw
 
 CAPTURED = torch.ones(8)
+ODD_BLOCKS = fw.Format(torch.int8, 4)
 
 MISTAKES = [
     (lambda x, w: x @ w, r"\(4, 8\) and \(6, 8\) cannot be multiplied.*Transpose"),
@@ -47,6 +48,11 @@ MISTAKES = [
     (lambda x, w: fw.quantize(x, fw.NVFP4).data + 1, r"\.dequantize\(\)"),
     (lambda x, w: fw.scatter_rows(x * 2, fw.arange(4), x), r"rows of an argument"),
     (lambda x, w: fw.alibi_slopes(0), r"number of heads"),
+    (lambda x, w: fw.quantize(x, ODD_BLOCKS) @ w.T, r"multiple of 128.*\.dequantize\(\)\.to"),
+    (lambda x, w: x @ fw.quantize(w, fw.FP8_ROW), r"cannot be multiplied.*Transpose"),
+    (lambda x, w: fw.grouped_matmul(x, w.T[None], x[0, :2]), r"`offsets` is bfloat16.*int32"),
+    (lambda x, w: fw.grouped_matmul(x, w.T, fw.arange(2).to(torch.int32)), r"\(G, K, N\)"),
+    (lambda x, w: fw.group_of_row(fw.arange(1).to(torch.int32), 4), r"the end of the last"),
 ]
 
 

@@ -29,7 +29,7 @@ def test_awkward_names_and_constants():
     assert parse_graph(text.replace("-0.0", "0.0")) != graph
 
 
-@pytest.mark.parametrize("name", ["graph-v1", "graph-v1-quantized"])
+@pytest.mark.parametrize("name", ["graph-v1", "graph-v1-quantized", "graph-v1-grouped"])
 def test_version_1_still_reads(name):
     text = (ROOT / f"tests/fixtures/{name}.txt").read_text("utf-8")
     assert format_graph(parse_graph(text)) == text

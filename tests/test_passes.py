@@ -58,3 +58,18 @@ def test_every_candidate_fits_shared_memory():
     offered = CONTEXT.backend.candidates(kernel, CONTEXT.target)
     assert len(offered) > 10
     assert max(shared_bytes(kernel, variant) for variant in offered) <= 227 * 1024
+
+
+def test_explain_says_that_fine_scales_are_dequantised():
+    assert "a dequantising kernel" in CASES["nvfp4-operands"].lower("sm90").explain()
+
+
+@pytest.mark.parametrize(("fmt", "kernels"), [(fw.FP8_1x128, 2), (fw.FP8_ROW, 3)])
+def test_a_norm_writes_both_elements_and_scales_for_a_gemm(fmt, kernels):
+    def mlp_in(x, residual, gain, w):
+        h = (x + residual).to(x.dtype)
+        gate, up = (fw.quantize(fw.rms_norm(h, gain), fmt) @ w.T).chunk(2, dim=-1)
+        return h, fw.quantize(fw.silu(gate) * up, fmt)
+
+    w = fw.quantize(bf16(1024, 256), fw.FP8_128x128)
+    assert len(fw.fuse(mlp_in).lower(bf16(5, 256), bf16(5, 256), bf16(256), w).kernels) == kernels

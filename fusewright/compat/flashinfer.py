@@ -127,13 +127,14 @@ def _groupwise(
 ) -> Quantized:
     if data.ndim < 2 or scale.ndim != data.ndim:
         raise FusewrightError(
-            f"`{name}` has {data.ndim} axes and `{name}_scale` has {scale.ndim}. Give two matrices, "
-            "or two batches of them."
+            f"`{name}` has {data.ndim} axes and `{name}_scale` has {scale.ndim}. Give two "
+            "matrices, or two batches of them."
         )
     counts = tuple(map(ceil_div, data.shape[-2:], block))
     if mode is None and counts[0] == counts[1] > 1:
         raise FusewrightError(
-            f'`{name}_scale` is square, and could lie either way. Give `scale_major_mode="K"` or "MN".'
+            f"`{name}_scale` is square, and could lie either way. "
+            'Give `scale_major_mode="K"` or "MN".'
         )
     transposed = mode == "MN" or (mode is None and scale.shape[-2:] != counts)
     return Quantized(data, scale.mT if transposed else scale, Format(data.dtype, block))

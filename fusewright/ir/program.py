@@ -270,6 +270,12 @@ class Kernel:
             found[b] = (*self.cols, *access_of(b).among([PAIR]))
         return found
 
+    @property
+    def sides(self) -> dict[str, list[Node]]:
+        """The loads of "a" and of "b". A vector times itself has one load as both."""
+        dots = self.find("dot")
+        return {"a": [dots[0].operands[0]], "b": [dot.operands[1] for dot in dots]}
+
     @cached_property
     def mainloop_loads(self) -> set[Node]:
         """The operands, their scales and the offsets of groups."""

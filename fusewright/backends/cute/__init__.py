@@ -34,7 +34,7 @@ class CuteBackend:
                 f"There is no GEMM kernel for {target.name}. Use sm90, or keep `@` outside the "
                 "fused function."
             )
-        return list(gemm_variants(kernel, target))
+        return gemm_variants(kernel, target)
 
     def emit(self, kernel: Kernel, variant: Variant, target: Target) -> str:
         return (GemmModule if kernel.skeleton == "gemm" else RowModule)(

@@ -70,7 +70,7 @@ def _batch(kernel: Kernel, edge: Node) -> tuple[Axes, ...]:
 
 def operand_packing(kernel: Kernel, edge: Node) -> Packing:
     """As the copy engine needs it. Parts share one MMA, and so one major order."""
-    own, (a, *weights) = kernel.operands[edge], kernel.operands
+    own, ((a,), weights) = kernel.operands[edge], kernel.sides.values()
     across = all(access_of(x).stride(own) == 1 for x in ([a] if edge is a else weights))
     # The tensor cores transpose only 16-bit elements, and a group's rows may start unaligned.
     across = across and edge.dtype.size == 2 and not (edge is a and kernel.offsets)

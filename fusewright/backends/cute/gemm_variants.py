@@ -136,15 +136,14 @@ def _loaders(kernel: Kernel) -> dict[str, tuple[Packing | None, ...]]:
         else tile_packing(kernel, edge)
         for edge in kernel.edges
     }
-    a, *weights = kernel.operands
     loose: dict[str, dict[object, Packing]] = {}
-    for role, edges in (("a", [a]), ("b", weights)):
+    for role, edges in kernel.sides.items():
         packings = [operand_packing(kernel, edge) for edge in edges]
         least = min(expected_alignment(*pair) or 0 for pair in zip(packings, edges, strict=True))
         # Where a pitch is only known at launch, it is hoped to be aligned.
         known = all(isinstance(access_of(edges[0]).stride(g), int) for g in packings[0].groups[:2])
         if 0 < least < ALIGNMENT and known:
-            unit = least if least >= 4 else a.dtype.size
+            unit = least if least >= 4 else edges[0].dtype.size
             loose[role] = {
                 e: replace(p, alignment=unit) for e, p in zip(edges, packings, strict=True)
             }
@@ -185,16 +184,20 @@ def _filled(kernel: Kernel, variant: Variant, target: Target) -> Variant | None:
     return None
 
 
-def gemm_variants(kernel: Kernel, target: Target) -> Iterator[Variant]:
+def _variants(kernel: Kernel, target: Target, *, may_spill: bool) -> Iterator[Variant]:
     widest = largest_block(kernel)[1]
     subtiles = [subtile for subtile in (64, 32) if subtile >= widest] or [widest]
     for shape, (threaded, packings) in itertools.product(_shapes(kernel), _loaders(kernel).items()):
         shape = replace(shape, threaded=threaded)
         sums, others = _registers(kernel, shape)
-        if (threaded and shape.cluster != (1, 1)) or (
-            sums + others > _SPARE_REGISTERS and sums > 64
-        ):
+        crowded = sums + others > _SPARE_REGISTERS and sums > (128 if may_spill else 64)
+        if crowded or (threaded and shape.cluster != (1, 1)):
             continue
         for subtile in (n for n in subtiles if shape.tile[1] % (kernel.parts * n) == 0):
             if found := _filled(kernel, Variant(replace(shape, subtile=subtile), packings), target):
                 yield found
+
+
+def gemm_variants(kernel: Kernel, target: Target) -> list[Variant]:
+    roomy = list(_variants(kernel, target, may_spill=False))
+    return roomy or list(_variants(kernel, target, may_spill=True))

@@ -40,7 +40,7 @@ def _mainloop(kernel: Kernel, variant: Variant, rows: int, depth: float) -> floa
     assert isinstance(schedule, GemmSchedule)
     (tile_m, tile_n), (cluster_m, cluster_n) = schedule.tile, schedule.cluster
     packings = dict(zip(kernel.edges, variant.packings, strict=True))
-    a, b = (packings[edge] for edge in list(kernel.operands)[:2])
+    a, b = (packings[edges[0]] for edges in kernel.sides.values())
     assert a is not None and b is not None
 
     # Below 64 columns an MMA waits for its rows to come from shared memory.

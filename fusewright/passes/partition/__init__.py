@@ -51,6 +51,7 @@ class _Partitioner:
         ]
         self.writes = list(graph.writes)
         self.cuts: dict[Node, str] = {}
+        self.for_gemms: set[Node] = set()
         self.deferred: set[Node] = set()
 
     def storage(self, homes: Homes) -> dict[Node, Buffer]:
@@ -74,7 +75,8 @@ class _Partitioner:
         memory = {
             node: buffer
             for node, buffer in stored.items()
-            if not (makes_it and node is value) and (gemm is None or homes.visible(node) != gemm)
+            if not (makes_it if node is value else homes.made_alongside(node, value))
+            and (gemm is None or homes.visible(node) != gemm)
         }
         return Root(value, place, gemm, {**self.arguments, **memory})
 
@@ -102,7 +104,7 @@ class _Partitioner:
             *zip(self.graph.results, self.results, strict=True),
             *((v, p) for p, v in self.writes),
         ]
-        homes = find_homes((value for value, _ in outputs), self.cuts)
+        homes = find_homes((value for value, _ in outputs), self.cuts, self.for_gemms)
         stored = self.storage(homes)
         jobs = dict.fromkeys([*outputs, *stored.items()])
         roots = [self.root(value, place, homes, stored) for value, place in jobs]
@@ -134,7 +136,10 @@ class _Partitioner:
             try:
                 return self.attempt()
             except Cut as cut:
-                assert not self.cuts.keys() >= set(cut.nodes), f"no progress: {cut.reason}"
+                settled = self.cuts.keys() - (set() if cut.for_gemm else self.for_gemms)
+                assert not settled >= set(cut.nodes), f"no progress: {cut.reason}"
+                self.for_gemms -= set(cut.nodes)
+                self.for_gemms.update(cut.nodes if cut.for_gemm else ())
                 self.cuts.update(dict.fromkeys(cut.nodes, cut.reason))
             except Clobbered as clobbered:
                 self.defer_writes(clobbered.buffer)

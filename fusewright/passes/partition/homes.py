@@ -32,8 +32,9 @@ def _reduces_blocks(node: Node) -> bool:
 class Cut(Exception):
     """Fusing cannot go through `nodes`: partition again with them in memory."""
 
-    def __init__(self, reason: str, *nodes: Node) -> None:
+    def __init__(self, reason: str, *nodes: Node, for_gemm: bool = False) -> None:
         super().__init__(reason)
+        self.for_gemm = for_gemm
         self.reason = reason
         self.nodes = nodes
 
@@ -48,6 +49,15 @@ class Homes:
     """Values of an epilogue that only users outside it read from memory, and why."""
     gemm: dict[Node, int] = field(default_factory=dict)
     """The epilogue that computes a value. Values in none are computed wherever they are used."""
+    for_gemms: set[Node] = field(default_factory=set)
+    """Those of `cuts` that only a GEMM needs in memory."""
+    waits: dict[Node, int] = field(default_factory=dict)
+    """The latest GEMM that must have ended before a value can be computed."""
+
+    def made_alongside(self, node: Node, user: Node) -> bool:
+        """Whether row work had better compute `node` itself than wait for a kernel to store it."""
+        row_work = node not in self.gemm and user not in self.gemm
+        return row_work and node in self.for_gemms and self.waits[node] == self.waits[user]
 
     def visible(self, node: Node) -> int | None:
         """The epilogue in which users of `node` can have it without going through memory."""
@@ -75,22 +85,24 @@ def _read_by(matmul: Node) -> list[Node]:
     return [part for operand in matmul.operands for part in _stored_parts(operand)]
 
 
-def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str]) -> Homes:
+def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str], for_gemms: Iterable[Node]) -> Homes:
     """Put each value in the latest epilogue that feeds it, unless it waits for that GEMM's end."""
-    homes = Homes(dict(cuts))
+    homes = Homes(dict(cuts), for_gemms=set(for_gemms))
     nodes = reachable(roots)
     for node in nodes:
         for base in map(homes.base, _read_by(node) if node.op == "matmul" else ()):
-            if base.op != "input":
-                homes.cuts.setdefault(base, _DEQUANTISED if base.op == "scaled" else _OPERAND)
+            if base.op != "input" and base not in homes.cuts:
+                homes.cuts[base] = _DEQUANTISED if base.op == "scaled" else _OPERAND
+                homes.for_gemms.update([base] if base.op != "scatter" else [])
         if node.op == "gather" and (base := homes.base(node.operands[0])).op != "input":
             homes.cuts.setdefault(base, "a gather reads its table from memory")
+            homes.for_gemms.discard(base)
         for operand in node.operands:
             if operand.op == "scatter":
                 homes.cuts.setdefault(operand, "scattered rows are in order only in memory")
 
     siblings: dict[Hashable, int] = {}
-    waits: dict[Node, int] = {}
+    waits = homes.waits
     for node in nodes:
         if node.op == "matmul":
             # Products of one A with equal-sized weights can be the parts of one tile.

@@ -282,7 +282,7 @@ class _Reader:
             spec = zip(index, node.attrs["starts"], node.attrs["steps"], strict=True)
             return [(x, tuple(start + step * i for i, start, step in spec))]
         if self.root.gemm is not None and node is not self.root.value:
-            raise Cut("an epilogue cannot run a reduction over another tensor", node)
+            raise Cut("an epilogue cannot run a reduction over another tensor", node, for_gemm=True)
         number = self.numbers.setdefault(node, len(self.numbers))
         folded = tuple(Axis(f"r{number}_{a}", x.shape[a]) for a in node.attrs["axes"])
         inner, self.loops[node, index] = self.open_all(folded)
