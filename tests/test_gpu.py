@@ -52,7 +52,7 @@ def test_kernels_build():
     x, w = bf16(300, 256), bf16(4, 128, 256)
     assert fw.fuse(routed).lower(x, w, torch.empty(4, 2**20)).compile()._libraries
     assert fw.fuse(experts).lower(x, w, torch.empty(5).int()).compile()._libraries
-    assert fw.fuse(linear).lower(bf16(8, 1025), bf16(1025, 1025)).compile()._libraries
+    assert fw.fuse(linear).lower(bf16(8, 2050), bf16(2050, 2050)).compile()._libraries
     assert fw.fuse(norm).lower(bf16(8, 512)).compile()._libraries
     x, w = bf16(8, 256), weights("cpu")
     for op in (fw.fuse(swiglu), fw.fuse(linear), fw.fuse(row_sums, batch_invariant=True)):
@@ -133,7 +133,7 @@ def test_a_captured_grouped_gemm_follows_its_offsets():
 
 @gpu
 def test_an_unaligned_decode_needs_no_copy_of_the_weights():
-    op, x, w = fw.fuse(linear), bf16(8, 1025, device="cuda"), bf16(1025, 1025, device="cuda")
+    op, x, w = fw.fuse(linear), bf16(8, 2050, device="cuda"), bf16(2050, 2050, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before, y = torch.cuda.memory_allocated(), op(x, w)
     assert torch.cuda.max_memory_allocated() - before < w.nbytes / 10

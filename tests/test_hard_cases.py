@@ -198,3 +198,13 @@ def test_one_gemms_quantised_result_feeds_the_next(run):
 def test_a_misaligned_gemm(run):
     x, w = bf16(513)[1:].view(4, 128), bf16(1025)[1:].view(8, 128)
     assert_close(run(product, x, w), x.double() @ w.double().T)
+
+
+def test_the_same_write_twice(run):
+    def fn(x, w, out):
+        out.copy_(x @ w.T)
+        out.copy_(x @ w.T)
+
+    out = ones(4, 8)
+    run(fn, ones(4, 16), ones(8, 16), out)
+    assert out.unique().tolist() == [16]

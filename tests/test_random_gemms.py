@@ -97,7 +97,11 @@ def values(op, args, device):
     leaves = []
     with poisoned():
         map_leaves((op(*given), given[-1]), leaves.append)
-    return [values_of(t, t.dtype).cpu() for t in leaves if torch.is_tensor(t)]
+    return [
+        values_of(t.view(torch.uint8).cpu() if t.itemsize == 1 else t.cpu(), t.dtype)
+        for t in leaves
+        if torch.is_tensor(t)
+    ]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

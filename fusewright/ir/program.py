@@ -237,6 +237,9 @@ class Kernel:
     ends: tuple[Size, Size] | None = None
     """A GEMM's rows and columns, where its axes count whole blocks and so overshoot them."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stores", tuple(dict.fromkeys(self.stores)))
+
     @property
     def height(self) -> Size:
         return self.ends[0] if self.ends else extent_of(self.rows)
