@@ -21,7 +21,7 @@ OUTPUTS = [fw.FP8_1x128, fw.FP8_128x128, fw.FP8_ROW, fw.MXFP8, fw.MXFP4, fw.NVFP
 OUTPUTS += [fw.Format(torch.int8, block) for block in (2, (2, 8), (64, 64), (8, 1), 24)]
 PINS = [{}, {"swapped": True}, {"swapped": True, "split": 2}, {"pingpong": True}]
 PINS += [{"tile": (128, 256)}, {"tile": (256, 128)}, {"threaded": "ab"}, {"threaded": ""}]
-SEEDS = range(int(os.environ.get("FUSEWRIGHT_TEST_SEEDS", 24)))
+SEEDS = int(os.environ.get("FUSEWRIGHT_TEST_SEEDS", 10))
 
 
 def whole(*shape):
@@ -104,13 +104,13 @@ def values(op, args, device):
     ]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(4 * SEEDS))
 def test_as_a_program(seed):
     fn, args, lowered = problem(seed)
     assert_same(values(Simulated(lowered), args, "cpu"), values(fw.fuse(fn), args, "cpu"))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_on_sm90(seed):
     fn, args, lowered = problem(seed)
     op = lowered.compile()

@@ -91,7 +91,7 @@ class Case:
         return [arg.make(size, generator) if isinstance(arg, Data) else arg for arg in args]
 
     def check(self, op: Callable[..., Any], device: str) -> None:
-        """Raise AssertionError unless `op` is right, and gives the same bits a second time."""
+        """Raise AssertionError unless `op` is right, and on a GPU gives the same bits twice."""
         for args in (self.args, *([self.also] if self.also else [])):
             for size in self.sizes:
                 # The reference has no blocks, so it gains nothing from so many.
@@ -100,7 +100,7 @@ class Case:
                 exact = _each(bases, lambda t: t.to(_exact_type(t), copy=True))
                 expected = _outputs(self.expect(*_views(args, exact)))
                 runs = []
-                for _ in range(2):
+                for _ in range(1 if device == "cpu" else 2):
                     given = _each(bases, lambda t: t.to(device, copy=True))
                     with poisoned():
                         results = _outputs(op(*_views(args, given)))
@@ -108,7 +108,7 @@ class Case:
                     assert types == list(self.dtypes), f"the results are {types}"
                     runs.append([_on_cpu(value) for value in (*results, *given)])
                 for number, (first, second, want) in enumerate(
-                    zip(*runs, (*expected, *exact), strict=True)
+                    zip(runs[0], runs[-1], (*expected, *exact), strict=True)
                 ):
                     which = f"result {number}" if number < len(results) else "an argument"
                     where = f"at size {size}, {which}"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from fusewright.driver.explain import explain
@@ -76,7 +76,7 @@ class Lowered:
     def _source(self, kernel: Kernel, variant: Variant) -> str:
         return self._context.backend.emit(kernel, variant, self._context.target)
 
-    @cached_property
+    @functools.cached_property
     def kernels(self) -> list[EmittedKernel]:
         """In launch order."""
         usual = (
@@ -93,6 +93,7 @@ class Lowered:
         backend, target = self._context.backend, self._context.target
         libraries: dict[str, Path] = {}
 
+        @functools.cache
         def build(kernel: Kernel, variant: Variant) -> str:
             recipe = cache.Recipe(
                 self._source(kernel, variant),

@@ -252,8 +252,15 @@ class Kernel:
     def body(self) -> list[Node]:
         return reachable(self.stores)
 
+    @cached_property
+    def _by_op(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.body:
+            found.setdefault(node.op, []).append(node)
+        return found
+
     def find(self, op: str) -> list[Node]:
-        return [node for node in self.body if node.op == op]
+        return self._by_op.get(op, [])
 
     @cached_property
     def edges(self) -> list[Node]:

@@ -130,7 +130,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 def estimate(size: Size, each: int = 4096) -> int:
     """The value with every symbol at `each`, for ordering sizes and for cost models."""
-    return evaluate(size, dict.fromkeys(symbols(size), each))
+    return size if isinstance(size, int) else evaluate(size, dict.fromkeys(symbols(size), each))
 
 
 def coefficient(size: Size, name: str) -> Size:
@@ -146,6 +146,8 @@ def divide(size: Size, by: Size) -> Size | None:
     """The quotient if the division is exact for all values of the symbols."""
     if by == 0:
         return None
+    if isinstance(size, int) and isinstance(by, int):
+        return None if size % by else size // by
     lead, lead_factor = terms(by)[0]
     quotient: Size = 0
     while size != 0:

@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
-from statistics import geometric_mean
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.program import (
-    Access,
-    Axis,
-    Buffer,
-    Kernel,
-    Program,
-    Variant,
-    load,
-    store,
-)
+from fusewright.ir.graph import Node
+from fusewright.ir.program import Access, Axis, Buffer, Kernel, Program, Variant, load, store
 from fusewright.passes.context import Context
-from fusewright.passes.cost import cycles
+from fusewright.passes.cost import Cycles, cost_model
 
 _Range = tuple[int | None, tuple[int, ...]]
 """The most rows of a range, and the counts that stand for it."""
 
 _MANY_ROWS: _Range = None, (4096, 8192, 16384)
 _FEW_ROWS: dict[str, list[_Range]] = {
-    "gemm": [(32, (8, 32)), (128, (64, 128)), (256, (192, 256)), (512, (384, 512))],
+    "gemm": [(32, (24,)), (64, (64,)), (128, (128,)), (256, (256,)), (512, (512,))],
     "row": [(256, (8, 32, 128))],
 }
-_WORTH_A_VARIANT = {"gemm": (0.05, 2000), "row": (0, 0)}
+_WORTH_A_VARIANT = {"gemm": (0.03, 2000), "row": (0, 0)}
 """The share and the cycles that it must save, since it adds a compilation to the first call."""
 
 
-def _copy_kernel(element_size: int, rank: int, context: Context) -> Kernel:
+def _mean(cycles: Cycles, counts: tuple[int, ...]) -> float:
+    return float(math.prod(map(cycles, counts)) ** (1 / len(counts)))
+
+
+def _copy_kernel(context: Context, element_size: int, rank: int) -> Kernel:
     """A strided copy. It knows no shape, so few of these are ever compiled."""
     axes = tuple(Axis(f"m{i}", sizes.symbol(f"S{i}")) for i in range(rank))
     shape, index = tuple(a.extent for a in axes), tuple(a.symbol for a in axes)
@@ -46,14 +41,14 @@ def _copy_kernel(element_size: int, rank: int, context: Context) -> Kernel:
     code = store(Access(copy, index), load(Access(source, index)))
     kernel = Kernel("row", (code,), axes[:-1], axes[-1:])
     general = (v for v in context.backend.candidates(kernel, context.target) if v.general)
-    best = min(general, key=lambda v: cycles(kernel, v, _MANY_ROWS[1][0], context.target))
-    return replace(kernel, variants=(best,))
+    model = cost_model(kernel, context.target)
+    return replace(kernel, variants=(min(general, key=lambda v: model(v)(_MANY_ROWS[1][0])),))
 
 
-def _with_copies(kernel: Kernel, variant: Variant, context: Context) -> Variant:
+def _with_copies(kernel: Kernel, variant: Variant, copier: Callable[[int, int], Kernel]) -> Variant:
     """A GEMM is costly to compile, so it has no general variant: its loads are repacked instead."""
     packings = (
-        replace(packing, copy=_copy_kernel(edge.dtype.size, len(kernel.strided(edge)), context))
+        replace(packing, copy=copier(edge.dtype.size, len(kernel.strided(edge))))
         if packing and not packing.certain
         else packing
         for edge, packing in zip(kernel.edges, variant.packings, strict=True)
@@ -62,15 +57,20 @@ def _with_copies(kernel: Kernel, variant: Variant, context: Context) -> Variant:
 
 
 def _pinned(offered: Sequence[Variant], context: Context) -> list[Variant]:
-    def allowed(variant: Variant) -> bool:
-        return all(
-            getattr(variant.schedule, key, pin) == pin for key, pin in context.pinned.items()
-        )
-
-    return list(filter(allowed, offered))
+    pins = context.pinned.items()
+    return [v for v in offered if all(getattr(v.schedule, key, pin) == pin for key, pin in pins)]
 
 
-def _scheduled(kernel: Kernel, context: Context) -> Kernel:
+def _ranges(kernel: Kernel, context: Context) -> list[_Range]:
+    rows, groups = kernel.height, kernel.group_count
+    if context.batch_invariant:
+        return [_MANY_ROWS]
+    if isinstance(rows, int) and isinstance(groups, int):
+        return [(None, (sizes.ceil_div(rows, groups),))]
+    return [*_FEW_ROWS[kernel.skeleton], _MANY_ROWS]
+
+
+def _chosen(kernel: Kernel, context: Context) -> list[Variant]:
     offered = context.backend.candidates(kernel, context.target)
     if not (candidates := _pinned(offered, context)):
         pins = f" with {dict(context.pinned)}" if offered else ""
@@ -78,31 +78,48 @@ def _scheduled(kernel: Kernel, context: Context) -> Kernel:
             f"No schedule{pins} fits this {kernel.skeleton} kernel on {context.target.name}. "
             "Split the function in two."
         )
-    rows, groups = kernel.height, kernel.group_count
-    if context.batch_invariant:
-        ranges = [_MANY_ROWS]
-    elif isinstance(rows, int) and isinstance(groups, int):
-        ranges = [(None, (sizes.ceil_div(rows, groups),))]
-    else:
-        ranges = [*_FEW_ROWS[kernel.skeleton], _MANY_ROWS]
-
-    def cost(counts: tuple[int, ...], variant: Variant) -> float:
-        return geometric_mean(cycles(kernel, variant, count, context.target) for count in counts)
+    model, ranges = cost_model(kernel, context.target), _ranges(kernel, context)
+    priced = [(variant, model(variant)) for variant in candidates]
 
     variants: list[Variant] = []
-    share, least = _WORTH_A_VARIANT[kernel.skeleton]
+    (share, least), following = _WORTH_A_VARIANT[kernel.skeleton], None
     for max_rows, counts in reversed(ranges):
-        best = min(candidates, key=partial(cost, counts))
-        otherwise = cost(counts, variants[0]) if variants else math.inf
-        if not variants or otherwise - cost(counts, best) > max(share * otherwise, least):
-            variants.insert(0, replace(best, max_rows=max_rows))
-    if kernel.skeleton == "gemm":
-        variants = [_with_copies(kernel, variant, context) for variant in variants]
-    elif not variants[-1].general:
+        best, cycles = min(priced, key=lambda pair: _mean(pair[1], counts))
+        otherwise = _mean(following, counts) if following else 0
+        if not following or otherwise - _mean(cycles, counts) > max(share * otherwise, least):
+            variants, following = [replace(best, max_rows=max_rows), *variants], cycles
+    if kernel.skeleton == "row" and not variants[-1].general:
         general = [variant for variant in offered if variant.general]
-        variants.append(min(_pinned(general, context) or general, key=partial(cost, ranges[-1][1])))
-    return replace(kernel, variants=tuple(variants))
+        general = _pinned(general, context) or general
+        variants.append(min(general, key=lambda v: _mean(model(v), ranges[-1][1])))
+    return variants
+
+
+def _form(kernel: Kernel) -> Hashable:
+    """Equal for kernels that differ only in their buffers' names, as a model's layers do."""
+    number = {node: position for position, node in enumerate(kernel.body)}
+
+    def anonymous(node: Node) -> Hashable:
+        attrs = dict(node.attrs)
+        if access := attrs.get("access"):
+            buffer = access.buffer
+            attrs["access"] = access.index, access.limits, buffer.role, buffer.shape, buffer.strides
+        return node.op, node.dtype, *map(number.get, node.operands), *attrs.items()
+
+    groups = kernel.batch, kernel.rows, kernel.cols, kernel.depth, kernel.ends
+    return kernel.skeleton, groups, *map(anonymous, kernel.body)
 
 
 def schedule(program: Program, context: Context) -> Program:
-    return replace(program, kernels=tuple(_scheduled(k, context) for k in program.kernels))
+    copier = functools.cache(functools.partial(_copy_kernel, context))
+    known: dict[Hashable, tuple[Variant, ...]] = {}
+
+    def scheduled(kernel: Kernel) -> Kernel:
+        if (form := _form(kernel)) not in known:
+            variants = _chosen(kernel, context)
+            if kernel.skeleton == "gemm":
+                variants = [_with_copies(kernel, variant, copier) for variant in variants]
+            known[form] = tuple(variants)
+        return replace(kernel, variants=known[form])
+
+    return replace(program, kernels=tuple(map(scheduled, program.kernels)))

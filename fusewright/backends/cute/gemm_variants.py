@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusewright.backends.cute.gemm_edges import (
@@ -15,7 +16,6 @@ from fusewright.backends.cute.gemm_edges import (
     tile_columns,
     tile_packing,
 )
-from fusewright.ir import sizes
 from fusewright.ir.program import (
     ALIGNMENT,
     PAIR,
@@ -27,6 +27,7 @@ from fusewright.ir.program import (
     extent_of,
     in_role,
 )
+from fusewright.ir.sizes import ceil_div, round_up
 from fusewright.ir.target import Target
 
 _COOPERATIVE_TILES = ((128, 256), (256, 128), (256, 192), (128, 192), (128, 128), (128, 64))
@@ -43,87 +44,110 @@ _EPILOGUE_WARPS, _STRIP_ROWS, _STAGE_ROW_BYTES, _NARROWEST_SWIZZLE = 8, 16, 128,
 _BLOCK_SCRATCH = 256
 _SPARE_REGISTERS = 208
 """Of 240, for accumulators and for what else lives through the mainloop."""
+_GROUP_REGISTERS = 16
+"""For counting the tiles of groups."""
 _THREADED_REGISTERS = 40
 """What each of those threads gives up to a loader that moves operands itself."""
 
 
-def _staged_rows(kernel: Kernel, subtile: int) -> dict[int, int]:
-    """For the number of each edge that is a tile, the bytes in one row of a subtile."""
-    found = {}
-    for number, edge in enumerate(kernel.edges):
-        if cols := tile_columns(kernel, edge):
-            halves = 4 if PAIR in cols[0] else 2 if cols[0] == kernel.cols else 1
-            found[number] = subtile * halves // 2 * edge.dtype.size
-    return found
+def _ring_bytes(schedule: GemmSchedule, stages: int) -> int:
+    return stages * sum(schedule.tile) * _STAGE_ROW_BYTES
 
 
-def _scale_counts(kernel: Kernel, tile: tuple[int, int]) -> list[int]:
-    """In a stage, for A and for B."""
-    dot = kernel.find("dot")[0]
-    return [
-        extent // scale_grain(kernel, role, tile) if in_role(dot, role) else 0
-        for role, extent in zip("ab", tile, strict=True)
-    ]
+class _Needs:
+    """What a kernel's edges take of a block's shared memory and registers."""
 
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.parts, self.promotes = kernel, kernel.parts, kernel.promotes
+        self.column_partials = len(reduces_over_rows(kernel))
+        self.tiles: dict[int, float] = {}
+        """For the number of each edge that is a tile, its bytes for each column."""
+        for number, edge in enumerate(kernel.edges):
+            if cols := tile_columns(kernel, edge):
+                each = 2 if PAIR in cols[0] else 1 if cols[0] == kernel.cols else 0.5
+                self.tiles[number] = each * edge.dtype.size
+        loads = [access_of(n) for n in kernel.find("load") if n not in kernel.mainloop_loads]
+        self.by_col = sum(bool(a.among(kernel.cols)) and not a.among(kernel.rows) for a in loads)
+        self.by_row = sum(not a.among(kernel.cols) for a in loads)
+        self.full = len(loads) - self.by_col - self.by_row + len(kernel.stores)
+        self.scales = functools.cache(self._scales)
 
-def _ring_bytes(schedule: GemmSchedule) -> int:
-    return schedule.stages * sum(schedule.tile) * _STAGE_ROW_BYTES
+    def _scales(self, tile: tuple[int, int]) -> list[int]:
+        """In a stage, for A and for B."""
+        dot = self.kernel.find("dot")[0]
+        return [
+            extent // scale_grain(self.kernel, role, tile) if in_role(dot, role) else 0
+            for role, extent in zip("ab", tile, strict=True)
+        ]
 
+    def stage_bytes(self, schedule: GemmSchedule, stages: int) -> int:
+        small = (8, 8, *(4 * count for count in self.scales(schedule.tile)))
+        return _ring_bytes(schedule, stages) + sum(round_up(stages * n, ALIGNMENT) for n in small)
 
-def _shared_bytes(kernel: Kernel, variant: Variant, rows: dict[int, int], scales: list[int]) -> int:
-    schedule = variant.schedule
-    assert isinstance(schedule, GemmSchedule)
-    small = [_BLOCK_SCRATCH, *(schedule.stages * each for each in (8, 8, *(4 * n for n in scales)))]
-    small += [_EPILOGUE_WARPS * schedule.subtile * 8 for _ in reduces_over_rows(kernel)]
-    used, warps = _ring_bytes(schedule), _EPILOGUE_WARPS
-    if schedule.swapped:
-        warps = schedule.tile[0] // _STRIP_ROWS
-    for number, row in rows.items() if schedule.buffers else ():
-        bulk = variant.packings[number] is not None
-        used += sizes.round_up(warps * _STRIP_ROWS * row * (schedule.buffers if bulk else 1), 1024)
-        small.append(8 * _EPILOGUE_WARPS * schedule.buffers * (kernel.edges[number].op == "load"))
-    return used + sum(sizes.round_up(length, ALIGNMENT) for length in small)
+    def epilogue_bytes(
+        self, schedule: GemmSchedule, packings: Sequence[Packing | None], subtile: int, buffers: int
+    ) -> int:
+        used = _BLOCK_SCRATCH + self.column_partials * _EPILOGUE_WARPS * subtile * 8
+        rows = schedule.tile[0] if schedule.swapped else _EPILOGUE_WARPS * _STRIP_ROWS
+        for number, each in self.tiles.items() if buffers else ():
+            used += round_up(
+                int(rows * subtile * each) * (buffers if packings[number] else 1), 1024
+            )
+            used += 8 * _EPILOGUE_WARPS * buffers * (self.kernel.edges[number].op == "load")
+        return used
+
+    def registers(self, schedule: GemmSchedule) -> tuple[int, int]:
+        """A thread's accumulators, and what else lives through the mainloop."""
+        height, width = schedule.tile[::-1] if schedule.swapped else schedule.tile
+        strips = height // (64 if schedule.pingpong else 128)
+        others = strips * 2 * self.by_row + self.by_col * schedule.tile[1] // self.parts // 32
+        if self.promotes:
+            piece = width if (strips + 1) * width <= 384 else width // 2
+            others += piece // 2 + min(self.scales(schedule.tile)[not schedule.swapped], piece // 4)
+        else:
+            # A body with many tiles or outputs needs room for a subtile of each.
+            others += 4 * min(self.full, 8) + _GROUP_REGISTERS * bool(self.kernel.offsets)
+        return strips * width // 2, others
+
+    def depths(
+        self, shape: GemmSchedule, packings: Sequence[Packing | None], subtile: int, room: int
+    ) -> tuple[int, int] | None:
+        """Stages of the mainloop come first, and the epilogue's buffers get what is left."""
+        height, width = shape.tile
+        strips = 1 if shape.swapped else height // (64 if shape.pingpong else 128)
+        subtiles = strips * width // (self.parts * subtile)
+        # A swapped tile's sums, in rows with 16 bytes of padding, take the place of the stages.
+        fewest = max(2, ceil_div(shape.swapped * height * (4 * width + 16), _ring_bytes(shape, 1)))
+        for choices in ([n for n in (4, 3, 2, 1) if subtiles % n == 0], [0]):
+            for stages in range(min(_MOST_STAGES, room // _ring_bytes(shape, 1)), fewest - 1, -1):
+                left = room - self.stage_bytes(shape, stages)
+                for buffers in choices:
+                    if self.epilogue_bytes(shape, packings, subtile, buffers) <= left:
+                        return stages, buffers
+        return None
 
 
 def shared_bytes(kernel: Kernel, variant: Variant) -> int:
-    schedule = variant.schedule
+    schedule, needs = variant.schedule, _Needs(kernel)
     assert isinstance(schedule, GemmSchedule)
-    rows, scales = _staged_rows(kernel, schedule.subtile), _scale_counts(kernel, schedule.tile)
-    return _shared_bytes(kernel, variant, rows, scales)
-
-
-def _registers(kernel: Kernel, schedule: GemmSchedule) -> tuple[int, int]:
-    """A thread's accumulators, and what else lives through the mainloop."""
-    height, width = schedule.tile[::-1] if schedule.swapped else schedule.tile
-    strips = height // (64 if schedule.pingpong else 128)
-    loads = [access_of(n) for n in kernel.find("load") if n not in kernel.mainloop_loads]
-    by_col = sum(bool(a.among(kernel.cols)) and not a.among(kernel.rows) for a in loads)
-    by_row = sum(not a.among(kernel.cols) for a in loads)
-    others = strips * 2 * by_row + by_col * schedule.tile[1] // kernel.parts // 32
-    others += _THREADED_REGISTERS * (bool(schedule.threaded) and not schedule.swapped)
-    if kernel.promotes:
-        piece = width if (strips + 1) * width <= 384 else width // 2
-        scales = _scale_counts(kernel, schedule.tile)[not schedule.swapped]
-        return strips * width // 2, others + piece // 2 + min(scales, piece // 4)
-    # A body with many tiles or outputs needs room for a subtile of each.
-    return strips * width // 2, others + 4 * min(
-        len(loads) - by_col - by_row + len(kernel.stores), 8
-    )
+    epilogue = needs.epilogue_bytes(schedule, variant.packings, schedule.subtile, schedule.buffers)
+    return needs.stage_bytes(schedule, schedule.stages) + epilogue
 
 
 def _shapes(kernel: Kernel) -> Iterator[GemmSchedule]:
     """Schedules whose stages and buffers are still open."""
-    tall = largest_block(kernel)[0] > 1
+    tall, promotes = largest_block(kernel)[0] > 1, kernel.promotes
     for pingpong, tiles in ((False, _COOPERATIVE_TILES), (True, _PINGPONG_TILES)):
         for tile, cluster in itertools.product(tiles, _CLUSTERS):
             # A lone warpgroup would leave the tensor cores idle while it promotes.
-            if not (pingpong and (kernel.promotes or tall)) and (tile[0] == 128 or not tall):
-                band = sizes.ceil_div(_BAND_ROWS, tile[0] * cluster[0])
+            if not (pingpong and (promotes or tall)) and (tile[0] == 128 or not tall):
+                band = ceil_div(_BAND_ROWS, tile[0] * cluster[0])
                 yield GemmSchedule(tile, cluster, pingpong, 0, band, 0, 0)
     depth = extent_of(kernel.depth) * next(iter(kernel.operands)).dtype.size
-    steps = sizes.ceil_div(depth, _STAGE_ROW_BYTES) if isinstance(depth, int) else 1
+    steps = ceil_div(depth, _STAGE_ROW_BYTES) if isinstance(depth, int) else 1
+    lowest = 64 if reduces_over_rows(kernel) else 0
     for tile, split in itertools.product(_SWAPPED_TILES, _SPLITS):
-        if not tall and split <= steps and (tile[0] >= 64 or not reduces_over_rows(kernel)):
+        if not tall and split <= steps and tile[0] >= lowest:
             band = _BAND_ROWS // tile[0]
             yield GemmSchedule(tile, (1, 1), False, 0, band, 0, 0, swapped=True, split=split)
 
@@ -157,45 +181,32 @@ def _loaders(kernel: Kernel) -> dict[str, tuple[Packing | None, ...]]:
     }
 
 
-def _filled(kernel: Kernel, variant: Variant, target: Target) -> Variant | None:
-    """Stages of the mainloop come first, and the epilogue's buffers get what is left."""
-    schedule = variant.schedule
-    assert isinstance(schedule, GemmSchedule)
-    (height, width), subtile = schedule.tile, schedule.subtile
-    rows, scales = _staged_rows(kernel, subtile), _scale_counts(kernel, schedule.tile)
-    if min(rows.values(), default=_NARROWEST_SWIZZLE) < _NARROWEST_SWIZZLE:
-        return None
-    strips = 1 if schedule.swapped else height // (64 if schedule.pingpong else 128)
-    subtiles = strips * width // (kernel.parts * subtile)
-    operands = zip(kernel.edges, variant.packings, strict=True)
-    unstaged = tuple(packing if edge in kernel.operands else None for edge, packing in operands)
-    stage_counts = range(_MOST_STAGES, 1, -1)
-    for stages, buffers in (
-        *itertools.product(stage_counts, (4, 3, 2, 1)),
-        *itertools.product(stage_counts, [0]),
-    ):
-        filled = replace(schedule, stages=stages, buffers=buffers)
-        # A swapped tile's sums, in rows with 16 bytes of padding, take the place of the stages.
-        holds_sums = not schedule.swapped or _ring_bytes(filled) >= height * (4 * width + 16)
-        if holds_sums and subtiles % max(buffers, 1) == 0:
-            found = Variant(filled, variant.packings if buffers else unstaged)
-            if _shared_bytes(kernel, found, rows, scales) <= target.shared_memory:
-                return found
-    return None
-
-
 def _variants(kernel: Kernel, target: Target, *, may_spill: bool) -> Iterator[Variant]:
-    widest = largest_block(kernel)[1]
-    subtiles = [subtile for subtile in (64, 32) if subtile >= widest] or [widest]
+    needs, widest = _Needs(kernel), largest_block(kernel)[1]
+    narrowest = _NARROWEST_SWIZZLE / min(needs.tiles.values(), default=1)
+    subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
     for shape, (threaded, packings) in itertools.product(_shapes(kernel), _loaders(kernel).items()):
-        shape = replace(shape, threaded=threaded)
-        sums, others = _registers(kernel, shape)
+        sums, others = needs.registers(shape)
+        others += _THREADED_REGISTERS * (bool(threaded) and not shape.swapped)
         crowded = sums + others > _SPARE_REGISTERS and sums > (128 if may_spill else 64)
         if crowded or (threaded and shape.cluster != (1, 1)):
             continue
-        for subtile in (n for n in subtiles if shape.tile[1] % (kernel.parts * n) == 0):
-            if found := _filled(kernel, Variant(replace(shape, subtile=subtile), packings), target):
-                yield found
+        fitting = (
+            (depths, subtile)
+            for subtile in subtiles
+            if shape.tile[1] % (needs.parts * subtile) == 0
+            and (depths := needs.depths(shape, packings, subtile, target.shared_memory))
+        )
+        # The widest subtile, unless a narrower one leaves more stages.
+        if best := max(fitting, key=lambda fit: (fit[0][1] > 0, fit[0][0], fit[1]), default=None):
+            (stages, buffers), subtile = best
+            kept = tuple(
+                p if buffers or n not in needs.tiles else None for n, p in enumerate(packings)
+            )
+            yield Variant(
+                replace(shape, stages=stages, subtile=subtile, buffers=buffers, threaded=threaded),
+                kept,
+            )
 
 
 def gemm_variants(kernel: Kernel, target: Target) -> list[Variant]:

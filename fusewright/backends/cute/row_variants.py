@@ -129,7 +129,9 @@ def _schedules(kernel: Kernel, chunk: int) -> Iterator[RowSchedule]:
             continue
         rows = max(1, _BLOCK_THREADS // threads) if threads & (threads - 1) == 0 else 1
         if not reduces:
-            unroll = min(streamed, sizes.ceil_div(count, threads))
+            # A bare copy of single elements has too few bytes in flight otherwise.
+            most = 2 * streamed if chunk == 1 and len(kernel.body) == 2 else streamed
+            unroll = min(most, sizes.ceil_div(count, threads))
             yield RowSchedule(threads, rows, chunk, unroll, "registers" if static else "global")
             continue
         clusters = _CLUSTERS if threads >= _BLOCK_THREADS and not is_persistent(kernel) else (1,)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from fusewright.ir.program import Kernel, Variant
 from fusewright.ir.target import Target
-from fusewright.passes.cost.gemm import gemm_cycles
-from fusewright.passes.cost.rows import row_cycles
+from fusewright.passes.cost.gemm import GemmModel
+from fusewright.passes.cost.rows import RowModel
+
+Cycles: TypeAlias = Callable[[int], float]
+"""Of one variant, for a number of rows. With groups, that is the number in each."""
 
 
-def cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> float:
-    """With groups, `rows` is for each."""
-    return (gemm_cycles if kernel.skeleton == "gemm" else row_cycles)(kernel, variant, rows, target)
+def cost_model(kernel: Kernel, target: Target) -> Callable[[Variant], Cycles]:
+    return (GemmModel if kernel.skeleton == "gemm" else RowModel)(kernel, target)

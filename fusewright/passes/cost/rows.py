@@ -1,8 +1,9 @@
-"""The cycles of a row kernel's variant."""
+"""The cycles of a row kernel's variants."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Hashable, Sequence
 
 from fusewright.ir.chunks import level, row_reductions
 from fusewright.ir.program import (
@@ -31,72 +32,92 @@ _BEST_SHARED_TRAFFIC = 1 << 17
 _LONE_ROW_WIDTH = 1 << 22
 
 
-def _bytes_per_column(kernel: Kernel, variant: Variant, loop: Axes, along: Axes) -> float:
-    """Of what varies with both the row and `loop`, marked up where threads take it piecemeal."""
-    total = 0.0
-    for edge, packing in zip(kernel.edges, variant.packings, strict=True):
-        access = access_of(edge)
-        if access.among(loop) and (access.among(kernel.rows) or not kernel.rows):
-            moved = edge.dtype.size / (level(kernel, edge) if loop == kernel.cols else 1)
-            dense = access.stride(access.among(along)[-1:]) in (0, 1)
-            total += moved * (1 if packing else 1.5 if dense else 8)
-    return total
-
-
-def row_cycles(kernel: Kernel, variant: Variant, rows: int, target: Target) -> float:
+class RowModel:
     """The time that the bytes take, plus that of one row from its first load to its last store."""
-    schedule = variant.schedule
-    assert isinstance(schedule, RowSchedule)
-    threads, cluster, reductions = (
-        schedule.threads_per_row,
-        schedule.blocks_per_row,
-        kernel.find("reduce"),
-    )
-    width, passes = estimate(extent_of(kernel.cols)), len(row_reductions(kernel))
-    if not kernel.rows and symbols(extent_of(kernel.cols)):
-        width = _LONE_ROW_WIDTH
-    in_hand = schedule.chunk * schedule.unroll
-    batches = ceil_div(width, in_hand * threads * cluster)
-    teams, steps = (cluster, batches) if passes else (batches, 1)
 
-    each = _bytes_per_column(
-        kernel, variant, kernel.cols, kernel.rows if schedule.transposed else kernel.cols
-    )
-    piecemeal = zip(kernel.edges, variant.packings, strict=True)
-    work = sum(1 / level(kernel, node) for node in kernel.body)
-    work += sum(8 / level(kernel, edge) for edge, packing in piecemeal if not packing)
-    idle = teams * steps * in_hand * threads / max(width, 1)
-    traffic = width * each * (1 + _IDLE_COST * (idle - 1))
-    latency = steps * (
-        _LATENCY * (passes + 1 if schedule.hold == "global" else 1)
-        + in_hand * work * max(1, threads / 256)
-    )
-    for loop in dict.fromkeys(
-        n.attrs["over"] for n in reductions if n.attrs["over"][0] not in kernel.cols
-    ):
-        length = estimate(extent_of(loop), 64)
-        traffic += length * _bytes_per_column(
-            kernel, variant, loop, kernel.rows if schedule.transposed else loop
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.sm_count = kernel, target.sm_count
+        self.width, self.passes = estimate(extent_of(kernel.cols)), len(row_reductions(kernel))
+        if not kernel.rows and symbols(extent_of(kernel.cols)):
+            self.width = _LONE_ROW_WIDTH
+        reductions = kernel.find("reduce")
+        self.reductions = len(reductions)
+        self.loops = {
+            n.attrs["over"]: None for n in reductions if n.attrs["over"][0] not in kernel.cols
+        }
+        self.work = sum(1 / level(kernel, node) for node in kernel.body)
+        self._known: dict[Hashable, tuple[float, list[float]]] = {}
+
+    def _bytes_per_column(self, packed: Sequence[bool], loop: Axes, transposed: bool) -> float:
+        """Of what varies with both the row and `loop`, marked up where it is taken piecemeal."""
+        kernel, total = self.kernel, 0.0
+        for edge, in_bulk in zip(kernel.edges, packed, strict=True):
+            access = access_of(edge)
+            if access.among(loop) and (access.among(kernel.rows) or not kernel.rows):
+                moved = edge.dtype.size / (level(kernel, edge) if loop == kernel.cols else 1)
+                along = access.among(kernel.rows if transposed else loop)
+                total += moved * (
+                    1 if in_bulk else 1.5 if access.stride(along[-1:]) in (0, 1) else 8
+                )
+        return total
+
+    def _per_column(self, variant: Variant, transposed: bool) -> tuple[float, list[float]]:
+        """Instructions, and the bytes along the columns and then along each other loop."""
+        kernel, packed = self.kernel, tuple(map(bool, variant.packings))
+        if (packed, transposed) not in self._known:
+            edges = zip(kernel.edges, packed, strict=True)
+            work = self.work + sum(
+                8 / level(kernel, edge) for edge, in_bulk in edges if not in_bulk
+            )
+            moved = [
+                self._bytes_per_column(packed, x, transposed) for x in (kernel.cols, *self.loops)
+            ]
+            self._known[packed, transposed] = work, moved
+        return self._known[packed, transposed]
+
+    def _markup(self, schedule: RowSchedule, steps: int, work: float, each: float) -> float:
+        """Measured on long runs of rows: what each departure from a block's best shape costs."""
+        threads, cluster = schedule.threads_per_row, schedule.blocks_per_row
+        in_hand, staged = schedule.chunk * schedule.unroll, schedule.hold == "shared"
+        best_in_hand = 32 if work > _BUSY_WORK_PER_BYTE * each else 16
+        markup = _HOLD_COST[schedule.hold] if self.passes else 1
+        markup *= 1 + 0.03 * abs(
+            math.log2(in_hand * steps / 64 if staged else in_hand / best_in_hand)
         )
-        latency += _LATENCY * ceil_div(length, 4 * threads)
-    latency += len(reductions) * (30 * threads.bit_length() + _LATENCY * (cluster > 1))
+        crowd = max(0, math.log2(threads / (512 if staged else 256)))
+        markup *= 1 + 0.08 * crowd + _CLUSTER_COST[schedule.hold] * math.log2(cluster)
+        if staged:
+            markup *= 1 + 0.1 * max(
+                0, math.log2(self.width * each / cluster / _BEST_SHARED_TRAFFIC)
+            )
+        narrow = threads * schedule.chunk * each < min(128, self.width * each)
+        return markup * (2 if narrow and not schedule.transposed else 1)
 
-    # Measured on long runs of rows: what each departure from the best shape of a block costs.
-    traffic *= _HOLD_COST[schedule.hold] if passes else 1
-    best_in_hand = 32 if work > _BUSY_WORK_PER_BYTE * each else 16
-    staged = schedule.hold == "shared"
-    traffic *= 1 + 0.03 * abs(math.log2(in_hand * steps / 64 if staged else in_hand / best_in_hand))
-    most_threads = 512 if staged else 256
-    traffic *= (
-        1
-        + 0.08 * max(0, math.log2(threads / most_threads))
-        + _CLUSTER_COST[schedule.hold] * math.log2(cluster)
-    )
-    if staged:
-        traffic *= 1 + 0.1 * max(0, math.log2(width * each / cluster / _BEST_SHARED_TRAFFIC))
-    if not schedule.transposed and threads * schedule.chunk * each < min(128, width * each):
-        traffic *= 2
-    traffic += teams * threads * (2 + 2 * len(reductions))
+    def __call__(self, variant: Variant) -> Callable[[int], float]:
+        schedule, width = variant.schedule, self.width
+        assert isinstance(schedule, RowSchedule)
+        threads, cluster = schedule.threads_per_row, schedule.blocks_per_row
+        in_hand = schedule.chunk * schedule.unroll
+        batches = ceil_div(width, in_hand * threads * cluster)
+        teams, steps = (cluster, batches) if self.passes else (batches, 1)
 
-    busy = min(target.sm_count, _ONE_SM_SHARE * teams * ceil_div(rows, schedule.rows_per_block))
-    return rows * traffic / (busy * DRAM_BYTES_PER_CYCLE) + latency
+        work, (each, *others) = self._per_column(variant, schedule.transposed)
+        idle = teams * steps * in_hand * threads / max(width, 1)
+        traffic = width * each * (1 + _IDLE_COST * (idle - 1))
+        waits = self.passes + 1 if schedule.hold == "global" else 1
+        latency = steps * (_LATENCY * waits + in_hand * work * max(1, threads / 256))
+        for loop, moved in zip(self.loops, others, strict=True):
+            length = estimate(extent_of(loop), 64)
+            traffic += length * moved
+            latency += _LATENCY * ceil_div(length, 4 * threads)
+        latency += self.reductions * (30 * threads.bit_length() + _LATENCY * (cluster > 1))
+        traffic *= self._markup(schedule, steps, work, each)
+        traffic += teams * threads * (2 + 2 * self.reductions)
+
+        def cycles(rows: int) -> float:
+            busy = min(
+                self.sm_count, _ONE_SM_SHARE * teams * ceil_div(rows, schedule.rows_per_block)
+            )
+            return rows * traffic / (busy * DRAM_BYTES_PER_CYCLE) + latency
+
+        return cycles

@@ -86,7 +86,7 @@ class Row:
             {**self.point, **first}, work.reach, number, certain or number < work.chunks, slot
         )
 
-    def _batch(self, start: Value) -> list[Chunk]:
+    def _batch(self, start: Value, whole: bool = False) -> list[Chunk]:
         """A thread's chunks, from `start` on in its block's share. Neighbours take neighbours."""
         work, team, threads = self.work, self.team, self.work.schedule.threads_per_row
         first = self.index(team.part) * work.share + start + self.index(team.member)
@@ -96,7 +96,7 @@ class Row:
             self._chunk(
                 first + skip,
                 Int32(start + skip) * work.schedule.rows_per_block + team.thread,
-                even or (alone and skip + threads <= work.chunks),
+                whole or even or (alone and skip + threads <= work.chunks),
             )
             for skip in range(0, work.at_once, threads)
         ]
@@ -112,7 +112,14 @@ class Row:
             return
         left = least(work.share, self.index(work.chunks) - self.index(self.team.part) * work.share)
         for start in loop(0, left, work.at_once):
-            yield self._batch(start)
+            if work.reductions or work.schedule.chunk > 1:
+                yield self._batch(start)
+                continue
+            # With single elements and little work, checking each one's bounds would be most of it.
+            with when(start + work.at_once <= left):
+                yield self._batch(start, whole=True)
+            with when(start + work.at_once > left):
+                yield self._batch(start)
 
     def _request(self) -> None:
         """Ask for everything that is held before waiting for any of it."""
