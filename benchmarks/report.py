@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -73,7 +72,10 @@ def _provenance(measured: Mapping[str, Any]) -> str:
 
 def tables(results: Mapping[str, Any]) -> str:
     lines = [f"## {results['card']}", ""]
-    for source, rows in itertools.groupby(results["rows"].items(), lambda r: _provenance(r[1])):
+    runs: dict[str, list[tuple[str, Any]]] = {}
+    for name, measured in results["rows"].items():
+        runs.setdefault(_provenance(measured), []).append((name, measured))
+    for source, rows in runs.items():
         lines += [source, "", *(line for row in rows for line in _row(*row))]
     return "\n".join(lines)
 
