@@ -7,7 +7,9 @@ result become the value that was stored.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fusewright.ir import sizes
@@ -124,39 +126,56 @@ def _with_single_values(gemm: Kernel, row: Kernel) -> Kernel | None:
     return replace(gemm, stores=rebuild([*gemm.stores, *once]))
 
 
-def _can_move_up(row: Kernel, gemm: Kernel, between: Sequence[Kernel]) -> bool:
-    touched = _buffers(edge for kernel in (gemm, *between) for edge in kernel.edges)
-    written = _buffers(edge for kernel in between for edge in kernel.stores)
-    in_place = {buffer for buffer in _buffers(gemm.stores) if buffer.role == "argument"}
-    return not (_buffers(row.stores) & touched or _buffers(row.edges) & (written | in_place))
+class _Splicer:
+    """Kernels keep their numbers, and one that has moved into a GEMM leaves a gap."""
 
+    def __init__(self, program: Program, context: Context) -> None:
+        self.declines, self.reasons = context.backend.declines, dict(program.reasons)
+        self.done: dict[int, Kernel] = {}
+        self.last_write: dict[Buffer, int] = {}
+        self.last_use: dict[Buffer, int] = {}
+        self.readers = Counter(b for k in program.kernels for b in _buffers(k.find("load")))
 
-def _without_dead_stores(kernel: Kernel, others: Sequence[Kernel]) -> Kernel:
-    read = _buffers(node for other in others for node in other.find("load"))
-    live = (
-        edge
-        for edge in kernel.stores
-        if access_of(edge).buffer.role != "temporary" or access_of(edge).buffer in read
-    )
-    return replace(kernel, stores=tuple(live))
+    def place(self, number: int, kernel: Kernel) -> None:
+        self.done[number] = kernel
+        for table, edges in ((self.last_use, kernel.edges), (self.last_write, kernel.stores)):
+            table.update({b: max(number, table.get(b, -1)) for b in _buffers(edges)})
+
+    def host(self, row: Kernel) -> int | None:
+        """The GEMM that `row` could move up into without passing anything that it depends on."""
+        needed = max((self.last_write.get(b, -1) for b in _buffers(row.edges)), default=-1)
+        used = max(self.last_use.get(buffer, -1) for buffer in _buffers(row.stores))
+        if not (row.rows or row.cols):
+            later = itertools.takewhile(lambda number: number >= needed, reversed(self.done))
+            needed = next((n for n in later if self.done[n].skeleton == "gemm"), -1)
+        if needed <= used or self.done[needed].skeleton != "gemm":
+            return None
+        in_place = {b for b in _buffers(self.done[needed].stores) if b.role == "argument"}
+        return None if in_place & _buffers(row.edges) else needed
+
+    def absorbed(self, row: Kernel) -> bool:
+        if row.skeleton != "row" or (number := self.host(row)) is None:
+            return False
+        gemm, read = self.done[number], _buffers(row.find("load"))
+        if (
+            joined := (_joined if row.rows or row.cols else _with_single_values)(gemm, row)
+        ) is None:
+            return False
+        shared = read & _buffers(gemm.stores)
+        dead = {b for b in shared if b.role == "temporary" and self.readers[b] == 1}
+        live = tuple(edge for edge in joined.stores if access_of(edge).buffer not in dead)
+        if objection := self.declines(joined := replace(joined, stores=live)):
+            for name in (buffer.name for buffer in shared):
+                self.reasons[name] = f"{self.reasons[name].partition(': ')[0]}: {objection}"
+            return False
+        self.readers.subtract(shared)
+        self.place(number, joined)
+        return True
 
 
 def fuse_blocks(program: Program, context: Context) -> Program:
-    done: list[Kernel] = []
-    reasons = dict(program.reasons)
-    for number, row in enumerate(program.kernels):
-        for at, gemm in reversed(list(enumerate(done))):
-            if (gemm.skeleton, row.skeleton) != ("gemm", "row"):
-                continue
-            between = done[at + 1 :]
-            join = _joined if row.rows or row.cols else _with_single_values
-            if _can_move_up(row, gemm, between) and (joined := join(gemm, row)):
-                joined = _without_dead_stores(joined, [*between, *program.kernels[number + 1 :]])
-                if (objection := context.backend.declines(joined)) is None:
-                    done[at] = joined
-                    break
-                for name in {b.name for b in _buffers(row.edges) & _buffers(gemm.stores)}:
-                    reasons[name] = f"{reasons[name].partition(': ')[0]}: {objection}"
-        else:
-            done.append(row)
-    return replace(program, kernels=tuple(done), reasons=reasons)
+    splicer = _Splicer(program, context)
+    for number, kernel in enumerate(program.kernels):
+        if not splicer.absorbed(kernel):
+            splicer.place(number, kernel)
+    return replace(program, kernels=tuple(splicer.done.values()), reasons=splicer.reasons)

@@ -11,7 +11,17 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
-from fusewright.ir.program import Access, Axis, Buffer, Kernel, Program, Variant, load, store
+from fusewright.ir.program import (
+    ALIGNMENT,
+    Access,
+    Axis,
+    Buffer,
+    Kernel,
+    Program,
+    Variant,
+    load,
+    store,
+)
 from fusewright.passes.context import Context
 from fusewright.passes.cost import Cycles, cost_model
 
@@ -96,14 +106,17 @@ def _chosen(kernel: Kernel, context: Context) -> list[Variant]:
 
 
 def _form(kernel: Kernel) -> Hashable:
-    """Equal for kernels that differ only in their buffers' names, as a model's layers do."""
+    """Equal for kernels that differ only in which buffers they use, as a model's layers do."""
     number = {node: position for position, node in enumerate(kernel.body)}
 
     def anonymous(node: Node) -> Hashable:
         attrs = dict(node.attrs)
         if access := attrs.get("access"):
-            buffer = access.buffer
-            attrs["access"] = access.index, access.limits, buffer.role, buffer.shape, buffer.strides
+            # Where an access starts only matters for its alignment.
+            buffer, start = access.buffer, dict(sizes.terms(access.offset)).get((), 0)
+            moves = tuple(index - dict(sizes.terms(index)).get((), 0) for index in access.index)
+            layout = buffer.role, buffer.shape[-1:], buffer.strides, start % ALIGNMENT
+            attrs["access"] = moves, access.limits, layout
         return node.op, node.dtype, *map(number.get, node.operands), *attrs.items()
 
     groups = kernel.batch, kernel.rows, kernel.cols, kernel.depth, kernel.ends

@@ -6,8 +6,9 @@ reason, and the attempt repeats with that value in memory.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 import networkx as nx
 
@@ -16,10 +17,13 @@ from fusewright.ir.graph import Graph, Node, merges_axes
 from fusewright.ir.program import Buffer, Kernel, Program, access_of, argument_buffer
 from fusewright.passes.context import Context
 from fusewright.passes.partition.gemm import gemm_kernels
-from fusewright.passes.partition.homes import Cut, Homes, find_homes
+from fusewright.passes.partition.homes import Cut, Homes, Readers, find_homes
 from fusewright.passes.partition.order import Clobbered, dependencies, in_order
 from fusewright.passes.partition.pieces import Piece, Root, pieces_of
 from fusewright.passes.partition.rows import is_fill, row_kernels
+
+_Item = TypeVar("_Item")
+_Made = TypeVar("_Made")
 
 
 def _input_under(place: Node) -> Node:
@@ -38,6 +42,20 @@ def _with_fills_moved(waves: Iterable[list[Piece]]) -> list[list[Piece]]:
     return [moved[number] for number in sorted(moved)]
 
 
+def _each(step: Callable[[_Item], list[_Made]], items: Iterable[_Item]) -> list[_Made]:
+    """All items have their turn before any cut is raised, so a deep graph needs few attempts."""
+    made: list[_Made] = []
+    cuts: list[Cut] = []
+    for item in items:
+        try:
+            made += step(item)
+        except Cut as cut:
+            cuts.append(cut)
+    if cuts:
+        raise ExceptionGroup("these cannot fuse", cuts)
+    return made
+
+
 class _Partitioner:
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph = graph
@@ -51,7 +69,7 @@ class _Partitioner:
         ]
         self.writes = list(graph.writes)
         self.cuts: dict[Node, str] = {}
-        self.for_gemms: set[Node] = set()
+        self.readers: dict[Node, Readers] = {}
         self.deferred: set[Node] = set()
 
     def storage(self, homes: Homes) -> dict[Node, Buffer]:
@@ -72,13 +90,16 @@ class _Partitioner:
     ) -> Root:
         makes_it = stored.get(value) == place
         gemm = homes.gemm.get(value) if makes_it else homes.visible(value)
-        memory = {
-            node: buffer
-            for node, buffer in stored.items()
-            if not (makes_it if node is value else homes.made_alongside(node, value))
-            and (gemm is None or homes.visible(node) != gemm)
-        }
-        return Root(value, place, gemm, {**self.arguments, **memory})
+
+        def memory(node: Node) -> Buffer | None:
+            if node not in stored:
+                return self.arguments.get(node)
+            own = makes_it if node is value else homes.made_alongside(node, value)
+            return (
+                None if own or (gemm is not None and homes.visible(node) == gemm) else stored[node]
+            )
+
+        return Root(value, place, gemm, memory)
 
     def kernels(self, pieces: list[Piece]) -> list[Kernel]:
         epilogues: dict[int | None, list[Piece]] = {}
@@ -86,7 +107,7 @@ class _Partitioner:
             if piece.products:
                 epilogues.setdefault(piece.root.gemm, []).append(piece)
         declines = self.context.backend.declines
-        gemms = [kernel for group in epilogues.values() for kernel in gemm_kernels(group, declines)]
+        gemms = _each(lambda group: gemm_kernels(group, declines), epilogues.values())
 
         late = [
             p for p in pieces if p.root.value in self.deferred and isinstance(p.root.place, Node)
@@ -97,18 +118,18 @@ class _Partitioner:
             [rest[number] for number in sorted(wave) if number < len(rest)]
             for wave in nx.topological_generations(needs)
         )
-        return in_order(gemms + [kernel for wave in (*waves, late) for kernel in row_kernels(wave)])
+        return in_order(gemms + _each(row_kernels, (*waves, late)))
 
     def attempt(self) -> Program:
         outputs: list[tuple[Node, Buffer | Node]] = [
             *zip(self.graph.results, self.results, strict=True),
             *((v, p) for p, v in self.writes),
         ]
-        homes = find_homes((value for value, _ in outputs), self.cuts, self.for_gemms)
+        homes = find_homes((value for value, _ in outputs), self.cuts, self.readers)
         stored = self.storage(homes)
         jobs = dict.fromkeys([*outputs, *stored.items()])
         roots = [self.root(value, place, homes, stored) for value, place in jobs]
-        kernels = self.kernels([piece for root in roots for piece in pieces_of(root)])
+        kernels = self.kernels(_each(pieces_of, roots))
         reasons = {
             stored[node].name: f"{node.op}{f' at {node.origin}' if node.origin else ''}: {reason}"
             for node, reason in {**homes.exports, **homes.cuts}.items()
@@ -131,16 +152,21 @@ class _Partitioner:
                 reason = f"it replaces elements of {buffer.name} that are still needed"
                 self.cuts.update(dict.fromkeys(aside, reason))
 
+    def cut(self, cuts: list[Cut]) -> None:
+        """A value that is cut a second time is one that its users could not make themselves."""
+        before = dict(self.cuts), dict(self.readers)
+        for cut in cuts:
+            for node in cut.nodes:
+                self.cuts[node] = cut.reason
+                self.readers[node] = "all" if node in before[0] else cut.readers
+        assert (self.cuts, self.readers) != before, f"no progress: {cuts[0].reason}"
+
     def run(self) -> Program:
         while True:
             try:
                 return self.attempt()
-            except Cut as cut:
-                settled = self.cuts.keys() - (set() if cut.for_gemm else self.for_gemms)
-                assert not settled >= set(cut.nodes), f"no progress: {cut.reason}"
-                self.for_gemms -= set(cut.nodes)
-                self.for_gemms.update(cut.nodes if cut.for_gemm else ())
-                self.cuts.update(dict.fromkeys(cut.nodes, cut.reason))
+            except ExceptionGroup as group:
+                self.cut([cut for cut in group.exceptions if isinstance(cut, Cut)])
             except Clobbered as clobbered:
                 self.defer_writes(clobbered.buffer)
 

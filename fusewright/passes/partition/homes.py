@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from fusewright.ir.graph import SCALE_DEPTH, Node, elements_of, reachable
 from fusewright.ir.ops import VIEWS
@@ -29,12 +30,16 @@ def _reduces_blocks(node: Node) -> bool:
     return len(axes) <= min(2, len(shape) - 1) and all(shape[axis] in _BLOCKS for axis in axes)
 
 
+Readers: TypeAlias = Literal["all", "gemms", "outer reductions"]
+"""The users that must have a value from memory."""
+
+
 class Cut(Exception):
     """Fusing cannot go through `nodes`: partition again with them in memory."""
 
-    def __init__(self, reason: str, *nodes: Node, for_gemm: bool = False) -> None:
+    def __init__(self, reason: str, *nodes: Node, readers: Readers = "all") -> None:
         super().__init__(reason)
-        self.for_gemm = for_gemm
+        self.readers = readers
         self.reason = reason
         self.nodes = nodes
 
@@ -49,15 +54,19 @@ class Homes:
     """Values of an epilogue that only users outside it read from memory, and why."""
     gemm: dict[Node, int] = field(default_factory=dict)
     """The epilogue that computes a value. Values in none are computed wherever they are used."""
-    for_gemms: set[Node] = field(default_factory=set)
-    """Those of `cuts` that only a GEMM needs in memory."""
+    readers: dict[Node, Readers] = field(default_factory=dict)
+    """For `cuts`. Without an entry it is all users."""
     waits: dict[Node, int] = field(default_factory=dict)
     """The latest GEMM that must have ended before a value can be computed."""
 
     def made_alongside(self, node: Node, user: Node) -> bool:
         """Whether row work had better compute `node` itself than wait for a kernel to store it."""
         row_work = node not in self.gemm and user not in self.gemm
-        return row_work and node in self.for_gemms and self.waits[node] == self.waits[user]
+        readers = self.readers.get(node, "all")
+        fellow = (
+            readers == self.readers.get(user) == "outer reductions" and node.shape == user.shape
+        )
+        return row_work and (readers == "gemms" or fellow) and self.waits[node] == self.waits[user]
 
     def visible(self, node: Node) -> int | None:
         """The epilogue in which users of `node` can have it without going through memory."""
@@ -85,18 +94,20 @@ def _read_by(matmul: Node) -> list[Node]:
     return [part for operand in matmul.operands for part in _stored_parts(operand)]
 
 
-def find_homes(roots: Iterable[Node], cuts: Mapping[Node, str], for_gemms: Iterable[Node]) -> Homes:
+def find_homes(
+    roots: Iterable[Node], cuts: Mapping[Node, str], readers: Mapping[Node, Readers]
+) -> Homes:
     """Put each value in the latest epilogue that feeds it, unless it waits for that GEMM's end."""
-    homes = Homes(dict(cuts), for_gemms=set(for_gemms))
+    homes = Homes(dict(cuts), readers=dict(readers))
     nodes = reachable(roots)
     for node in nodes:
         for base in map(homes.base, _read_by(node) if node.op == "matmul" else ()):
             if base.op != "input" and base not in homes.cuts:
                 homes.cuts[base] = _DEQUANTISED if base.op == "scaled" else _OPERAND
-                homes.for_gemms.update([base] if base.op != "scatter" else [])
+                homes.readers[base] = "all" if base.op == "scatter" else "gemms"
         if node.op == "gather" and (base := homes.base(node.operands[0])).op != "input":
             homes.cuts.setdefault(base, "a gather reads its table from memory")
-            homes.for_gemms.discard(base)
+            homes.readers[base] = "all"
         for operand in node.operands:
             if operand.op == "scatter":
                 homes.cuts.setdefault(operand, "scattered rows are in order only in memory")

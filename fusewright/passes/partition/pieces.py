@@ -7,7 +7,7 @@ An axis that does not factor evenly, as with a short last block, is rounded up a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -49,8 +49,8 @@ class Root:
     value: Node
     place: Buffer | Node
     gemm: int | None
-    memory: Mapping[Node, Buffer]
-    """The values to read and not to compute."""
+    memory: Callable[[Node], Buffer | None]
+    """Where a value is, if it is to be read and not computed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +130,7 @@ class _Reader:
         self.free: Axes = ()
         self.depth: Axes = ()
         self.loops: dict[Element, Axes] = {}
-        self.numbers: dict[Node, int] = {}
+        self.numbers: dict[Hashable, int] = {}
         self.needs: dict[Element, list[Element]] = {}
 
     def open(self, axis: Axis) -> tuple[Size, Axes]:
@@ -227,7 +227,7 @@ class _Reader:
 
     def is_group(self, node: Node) -> bool:
         """In an epilogue, the group of a row is taken to be the tile's. `piece` checks that."""
-        in_epilogue = self.root.gemm is not None and node not in self.root.memory
+        in_epilogue = self.root.gemm is not None and not self.root.memory(node)
         return node.op == "group_of_row" and in_epilogue
 
     def open_group(self, offsets: Node) -> Size:
@@ -248,7 +248,7 @@ class _Reader:
         return [(x, _stretched(i, x.shape)) for x, i in needed]
 
     def operands(self, node: Node, index: Shape) -> list[Element]:
-        if node in self.root.memory or not node.operands:
+        if self.root.memory(node) or not node.operands:
             return []
         if node.op in POINTWISE or node.op == "broadcast":
             return [(x, _stretched(index, x.shape)) for x in node.operands]
@@ -282,8 +282,11 @@ class _Reader:
             spec = zip(index, node.attrs["starts"], node.attrs["steps"], strict=True)
             return [(x, tuple(start + step * i for i, start, step in spec))]
         if self.root.gemm is not None and node is not self.root.value:
-            raise Cut("an epilogue cannot run a reduction over another tensor", node, for_gemm=True)
-        number = self.numbers.setdefault(node, len(self.numbers))
+            raise Cut(
+                "an epilogue cannot run a reduction over another tensor", node, readers="gemms"
+            )
+        # Like reductions share their loop, or each in a chain would read all before it again.
+        number = self.numbers.setdefault((index, x.shape, node.attrs["axes"]), len(self.numbers))
         folded = tuple(Axis(f"r{number}_{a}", x.shape[a]) for a in node.attrs["axes"])
         inner, self.loops[node, index] = self.open_all(folded)
         kept, lost = iter(index), iter(inner)
@@ -292,8 +295,8 @@ class _Reader:
         ]
 
     def scalar(self, node: Node, index: Shape, operands: list[Node]) -> Node:
-        if node in self.root.memory:
-            return load(_access(self.root.memory[node], node.shape, index))
+        if buffer := self.root.memory(node):
+            return load(_access(buffer, node.shape, index))
         if node.op in ("iota", "size"):
             return Node(
                 "index", (), I64, attrs={"value": node.attrs["value"] if not index else index[0]}
@@ -334,11 +337,11 @@ class _Reader:
     def piece(self) -> Piece | None:
         value, place = self.root.value, self.root.place
         flat = isinstance(place, Buffer) and len(place.shape) == 1
-        if flat and merges_axes(value) and value not in self.root.memory:
+        if flat and merges_axes(value) and not self.root.memory(value):
             # Reading through joined axes can fail. Writing through them to a flat buffer cannot.
             value = value.operand
         positions: list[Node] = []
-        if value.op == "scatter" and value not in self.root.memory:
+        if value.op == "scatter" and not self.root.memory(value):
             *positions, value = value.operands[2 * self.pair : 2 * self.pair + 2]
         index, self.free = self.open_all(tuple(Axis(f"i{a}", n) for a, n in enumerate(value.shape)))
         if any(axis.extent == 0 for axis in self.free):
@@ -355,7 +358,7 @@ class _Reader:
         code = store(
             replace(access, limits=self.limits_on(self.free)), self.read(value, index), *at
         )
-        computed = (e for e in self.needs if e[0].op == "matmul" and e[0] not in self.root.memory)
+        computed = (e for e in self.needs if e[0].op == "matmul" and not self.root.memory(e[0]))
         products = tuple(computed)
         own = {(matmul.operands[2:], i[-2:-1]) for matmul, i in products}
         for node, row in self.needs:
@@ -366,7 +369,7 @@ class _Reader:
 
 def pieces_of(root: Root) -> list[Piece]:
     pieces: list[Piece] = []
-    scatters = root.value.op == "scatter" and root.value not in root.memory
+    scatters = root.value.op == "scatter" and not root.memory(root.value)
     pairs = range(len(root.value.operands) // 2 if scatters else 1)
     pending: list[tuple[int, _Refinements]] = [(pair, {}) for pair in reversed(pairs)]
     while pending:

@@ -28,7 +28,7 @@ def _free_axes(piece: Piece) -> dict[Element, frozenset[Axis]]:
     inside = {axis.name for loop in piece.loops.values() for axis in loop}
     uses = {element: sizes.symbols(*element[1]) for element, loop in piece.loops.items() if loop}
     if nested := [node for (node, _), names in uses.items() if names & inside]:
-        raise Cut("another reduction runs over its results", nested[0])
+        raise Cut("another reduction runs over its results", nested[0], readers="outer reductions")
     return {e: frozenset(a for a in piece.axes if a.name in names) for e, names in uses.items()}
 
 
