@@ -38,10 +38,8 @@ def _build(options: argparse.Namespace) -> int:
 def _opt(options: argparse.Namespace) -> int:
     graph, target = read_graph(options.file), find_target(options.target)
     names = [name.strip() for name in options.passes.split(",") if name.strip()]
-    stages = [
-        graph,
-        *(ir for _, ir in run_passes(graph, Context(backend_for(target), target), names)),
-    ]
+    context = Context(backend_for(target), target, reassociate=options.reassociate)
+    stages = [graph, *(ir for _, ir in run_passes(graph, context, names))]
     print(format_ir(stages[-1]), end="")
     return 0
 
@@ -89,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("opt", parents=[targeted], help="run passes on Graph text")
     command.add_argument("file", help="Graph text, or - for standard input")
     command.add_argument("--passes", default=",".join(PASSES), help="default: %(default)s")
+    command.add_argument("--reassociate", action="store_true", help="as in `fw.fuse`")
     command.set_defaults(action=_opt)
 
     command = commands.add_parser("conformance", parents=[targeted], help="check a backend")

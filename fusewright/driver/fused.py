@@ -40,6 +40,7 @@ class Options:
     pinned: Mapping[str, object] = field(default_factory=dict)
     quiet: bool = False
     """Whether many specialisations are expected."""
+    reassociate: bool = False
 
 
 @dataclass
@@ -127,8 +128,9 @@ class Fused(Dispatcher):
 
     def _lower(self, found: _Trace, symbols: dict[str, int], name: str) -> Lowered:
         target, options = find_target(name), self._options
+        backend = backend_for(target, options.backend)
         context = Context(
-            backend_for(target, options.backend), target, options.batch_invariant, options.pinned
+            backend, target, options.batch_invariant, options.pinned, options.reassociate
         )
         return Lowered(found.graph, found.interface, context, symbols)
 
@@ -198,7 +200,7 @@ def fuse(
 ) -> Any:
     """Compile a function of tensors into fused kernels. Use as `@fuse` or `@fuse(...)`.
 
-    `reassociate` permits passes to move a rounding point; no present pass does.
+    `reassociate` lets a norm's scale move past the rounding and the matmul that follow it.
     `batch_invariant` makes the bits of a row independent of how many rows there are.
     `dynamic={"x": [-1]}` keeps axes symbolic that would otherwise be fixed when compiling.
     `backend` insists on one: "cute" for CUDA tensors, "reference" for CPU tensors.
@@ -209,5 +211,5 @@ def fuse(
         raise FusewrightError(
             '`fuse` takes a function, and keywords such as `dynamic={"x": [-1]}`.'
         )
-    options = Options(batch_invariant, dict(dynamic or {}), backend)
+    options = Options(batch_invariant, dict(dynamic or {}), backend, reassociate=reassociate)
     return functools.partial(Fused, options=options) if fn is None else Fused(fn, options)

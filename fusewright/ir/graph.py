@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, DType
@@ -102,14 +104,29 @@ class Graph:
     def nodes(self) -> list[Node]:
         return reachable(self.roots)
 
-    def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
-        new = dict(zip(self.roots, rebuild(self.roots, rule), strict=True))
+    @cached_property
+    def uses(self) -> Counter[Node]:
+        return Counter([*self.roots, *(x for node in self.nodes for x in node.operands)])
+
+    def _with_roots(self, new: Mapping[Node, Node]) -> Graph:
         return replace(
             self,
             inputs=tuple(new[node] for node in self.inputs),
             results=tuple(new[node] for node in self.results),
             writes=tuple((new[place], new[value]) for place, value in self.writes),
         )
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
+        return self._with_roots(dict(zip(self.roots, rebuild(self.roots, rule), strict=True)))
+
+    def replacing(self, find: Callable[[Node, Mapping[Node, Node]], Node | None]) -> Graph:
+        """For a rule that must see this graph's own nodes. It is told what earlier ones became."""
+        made: dict[Node, Node] = {}
+        for node in self.nodes:
+            operands = tuple(made[operand] for operand in node.operands)
+            same = node if operands == node.operands else replace(node, operands=operands)
+            made[node] = find(node, made) or same
+        return self._with_roots(made).rewritten(lambda node: node)
 
     def _structure(self) -> Hashable:
         number = {node: position for position, node in enumerate(self.nodes)}

@@ -11,17 +11,21 @@ from fusewright.ir.program import Program
 from fusewright.ir.verify import InvalidIR, verify
 from fusewright.passes.absorb_scales import absorb_scales
 from fusewright.passes.context import Context
+from fusewright.passes.defer_row_scale import defer_row_scale
 from fusewright.passes.fuse_blocks import fuse_blocks
 from fusewright.passes.pair_columns import pair_columns
 from fusewright.passes.partition import partition
 from fusewright.passes.plan_buffers import plan_buffers
 from fusewright.passes.schedule import schedule
 from fusewright.passes.simplify import simplify
+from fusewright.passes.split_exponentials import split_exponentials
 from fusewright.passes.split_reductions import split_reductions
 
 PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "simplify": (Graph, simplify),
     "absorb_scales": (Graph, absorb_scales),
+    "defer_row_scale": (Graph, defer_row_scale),
+    "split_exponentials": (Graph, split_exponentials),
     "partition": (Graph, partition),
     "fuse_blocks": (Program, fuse_blocks),
     "pair_columns": (Program, pair_columns),

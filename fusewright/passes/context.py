@@ -16,3 +16,4 @@ class Context:
     batch_invariant: bool = False
     pinned: Mapping[str, object] = field(default_factory=dict)
     """Schedule fields to hold fixed, so that tests and benchmarks can reach every schedule."""
+    reassociate: bool = False

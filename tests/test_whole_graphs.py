@@ -1,0 +1,107 @@
+"""Graphs of several GEMMs and row stages: how they are cut up, and how long that takes."""
+
+import math
+import time
+
+import pytest
+import torch
+from support import bf16
+from torch.nn import functional
+
+import fusewright as fw
+from fusewright.conformance.case import assert_close
+from fusewright.driver.simulated import Simulated
+
+
+def cross_entropy(x, w, bias, target):
+    logits = x @ w.T + bias
+    hit = fw.arange(logits.shape[-1]) == target[..., None]
+    return fw.logsumexp(logits) - fw.where(hit, logits, 0.0).sum(-1)
+
+
+@pytest.mark.parametrize("vocabulary", [2048, 1031])
+def test_cross_entropy_never_writes_the_logits(run, vocabulary):
+    x, w, bias = bf16(2, 35, 64), bf16(vocabulary, 64), torch.randn(vocabulary) - 300
+    bias[128:384] = -math.inf
+    target = torch.randint(400, vocabulary, (2, 35))
+    program = fw.fuse(cross_entropy).lower(x, w, bias, target)._program
+    assert len(program.kernels) == 2
+    assert not any(vocabulary in buffer.shape for buffer in program.temporaries)
+    logits = x.double() @ w.double().T + bias
+    expected = functional.cross_entropy(logits.mT, target, reduction="none")
+    assert_close(run(cross_entropy, x, w, bias, target), expected)
+
+
+def test_logsumexp_in_blocks_keeps_infinities_and_nan(run):
+    extra = torch.zeros(4, 1024)
+    extra[0], extra[1, 700], extra[2, 5] = -math.inf, math.inf, math.nan
+    x, w = bf16(4, 16), bf16(1024, 16)
+    expected = (x.double() @ w.double().T + extra).logsumexp(-1)
+    assert_close(run(lambda x, w, extra: fw.logsumexp(x @ w.T + extra), x, w, extra), expected)
+
+
+def block(attended, residual, out, gain, up):
+    h = (attended @ out.T + residual).to(residual.dtype)
+    gate, value = (fw.rms_norm(h, gain).to(h.dtype) @ up.T).chunk(2, dim=-1)
+    return h, fw.silu(gate) * value
+
+
+def test_reassociation_drops_the_norms_pass_and_is_as_accurate():
+    args = bf16(64, 256), bf16(64, 256), bf16(256, 256) / 16, bf16(256), bf16(512, 256) / 16
+    attended, residual, out, gain, up = (t.double() for t in args)
+    normed = functional.rms_norm(attended @ out.T + residual, [256], gain, eps=1e-6)
+    gate, value = (normed @ up.T).chunk(2, dim=-1)
+    exact = functional.silu(gate) * value
+
+    errors, widest = {}, {}
+    for reassociate in (False, True):
+        lowered = fw.fuse(block, reassociate=reassociate).lower(*args)
+        assert lowered.compile()._libraries
+        errors[reassociate] = (Simulated(lowered)(*args)[1] - exact).norm() / exact.norm()
+        rows = (kernel for kernel in lowered._program.kernels if kernel.skeleton == "row")
+        widest[reassociate] = max(kernel.width for kernel in rows)
+    assert widest == {False: 256, True: 1}
+    assert errors[False] != errors[True]
+    assert max(errors.values()) < 2**-8
+
+
+def test_a_normalised_value_that_is_returned_stays_as_it_is():
+    def fn(x, w):
+        y = fw.rms_norm(x).to(x.dtype)
+        return y, y @ w.T
+
+    args = bf16(5, 64), bf16(8, 64)
+    strict, free = (fw.fuse(fn, reassociate=r).lower(*args).explain() for r in (False, True))
+    assert strict == free
+
+
+def layers(x, gain, up, down, count):
+    for i in range(count):
+        gate, value = (fw.rms_norm(x, gain[i]).to(x.dtype) @ up[i].T).chunk(2, -1)
+        x = ((fw.silu(gate) * value).to(x.dtype) @ down[i].T + x).to(x.dtype)
+    return x
+
+
+def norms(x, gain, up, down, count):
+    for i in range(3 * count):
+        x = fw.rms_norm(x, gain[i // 3])
+    return x
+
+
+@pytest.mark.parametrize("fn", [layers, norms])
+def test_lowering_takes_time_in_proportion_to_the_graph(fn):
+    def seconds(count):
+        shapes = (7, 64), (count, 64), (count, 256, 64), (count, 64, 128)
+        args = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+        start = time.process_time()
+        assert fw.fuse(fn).lower(*args, count)._program.kernels
+        return time.process_time() - start
+
+    assert seconds(200) < 3 * 10 * seconds(20)
+
+
+def test_layers_share_their_workspace():
+    shapes = (7, 64), (6, 64), (6, 256, 64), (6, 64, 128)
+    program = fw.fuse(layers).lower(*(bf16(*shape) for shape in shapes), 6)._program
+    assert len(program.temporaries) == 17
+    assert len(set(program.slots.values())) <= 4
