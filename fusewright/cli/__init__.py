@@ -13,6 +13,7 @@ from fusewright import __version__
 from fusewright.cli.sources import lower_source, read_graph
 from fusewright.conformance import suite
 from fusewright.demo import demo
+from fusewright.driver.page import page
 from fusewright.driver.registry import backend_for
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.printer import format_ir
@@ -23,6 +24,15 @@ from fusewright.passes.context import Context
 
 def _explain(options: argparse.Namespace) -> int:
     lowered = lower_source(options.function, options.arguments, options.target)
+    if options.html:
+        try:
+            options.html.write_text(page(lowered), encoding="utf-8", errors="backslashreplace")
+        except OSError as problem:
+            raise FusewrightError(
+                f"Cannot write {options.html}: {problem.strerror}. Give `--html` another file."
+            ) from None
+        print(f"wrote {options.html}")
+        return 0
     print(lowered.explain())
     for number, kernel in enumerate(lowered.kernels if options.source else ()):
         print(f"\n# kernel {number}\n{kernel.source}")
@@ -78,6 +88,14 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("explain", parents=[traced], help="show a function's kernels")
     command.add_argument("--source", action="store_true", help="print the emitted code too")
+    command.add_argument(
+        "--html",
+        nargs="?",
+        type=Path,
+        const="explain.html",
+        metavar="FILE",
+        help="write a page with a drawing, the passes and the code; default: %(const)s",
+    )
     command.set_defaults(action=_explain)
 
     command = commands.add_parser("build", parents=[traced], help="compile a function to a bundle")

@@ -64,26 +64,39 @@ def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -
             )
 
 
-def explain(program: Program, context: Context, example: Mapping[str, int]) -> str:
-    """`example` gives the symbols the values that bytes are counted for."""
-    count, symbols = len(program.kernels), dict(example)
-    lines = [
+def heading(program: Program, context: Context, example: Mapping[str, int]) -> list[str]:
+    count = len(program.kernels)
+    title = (
         f"{program.name}: {count} kernel{'s' * (count != 1)} for {context.target.name}, "
         f"by the {context.backend.name} backend"
-    ]
-    if example:
-        lines.append(f"sizes: {', '.join(f'{name} = {value}' for name, value in example.items())}")
+    )
+    given = ", ".join(f"{name} = {value}" for name, value in example.items())
+    return [title, f"sizes: {given}"] if example else [title]
+
+
+def kernel_reports(program: Program, example: Mapping[str, int]) -> Iterator[tuple[str, list[str]]]:
+    """`example` gives the symbols the values that bytes are counted for."""
+    symbols = dict(example)
     for number, kernel in enumerate(program.kernels):
         groups = sizes.evaluate(kernel.group_count, symbols)
         rows = sizes.ceil_div(sizes.evaluate(kernel.height, symbols), groups)
         chosen = next(v for v in kernel.variants if v.max_rows is None or rows <= v.max_rows)
         for axis, extent, grain in kernel.tile_counts(chosen.schedule):
             symbols[str(axis.extent)] = sizes.ceil_div(sizes.evaluate(extent, symbols), grain)
-        lines += ["", f"kernel {number}: {kernel.skeleton}({format_domain(kernel)})"]
-        lines += [f"  {line}" for line in _kernel_lines(kernel, chosen, symbols)]
+        title = f"kernel {number}: {kernel.skeleton}({format_domain(kernel)})"
+        yield title, list(_kernel_lines(kernel, chosen, symbols))
 
+
+def unfused(program: Program) -> list[str]:
     read = {access_of(node).buffer.name for k in program.kernels for node in k.find("load")}
-    unfused = [
-        f"  {name}, the {reason}" for name, reason in program.reasons.items() if name in read
-    ]
-    return "\n".join(lines + (["", "not fused:", *unfused] if unfused else []))
+    return [f"{name}, the {reason}" for name, reason in program.reasons.items() if name in read]
+
+
+def explain(program: Program, context: Context, example: Mapping[str, int]) -> str:
+    sections = list(kernel_reports(program, example))
+    if reasons := unfused(program):
+        sections.append(("not fused:", reasons))
+    lines = heading(program, context, example)
+    for title, items in sections:
+        lines += ["", title, *(f"  {item}" for item in items)]
+    return "\n".join(lines)
