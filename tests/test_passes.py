@@ -17,7 +17,7 @@ from fusewright.ir.verify import InvalidIR
 from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
 
-CONTEXT = Context(CuteBackend(), TARGETS["sm90"])
+CONTEXT = Context(CuteBackend(), TARGETS["sm90"], reassociate=True)
 FILES = sorted(Path(__file__).with_name("passes").glob("*.txt"))
 
 

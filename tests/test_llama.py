@@ -1,0 +1,49 @@
+"""The example of a Llama layer."""
+
+import os
+
+import pytest
+import torch
+import transformers
+from support import bf16
+
+import fusewright as fw
+from examples import llama
+
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_a_layer_agrees_with_the_original():
+    errors = {name: error for name, error, _ in llama.compare(512, 1024, 8, 33, "cpu")}
+    assert errors["Fusewright, BF16"] <= errors["transformers"]
+    # E4M3 has four bits fewer than bfloat16, and here the weights are rounded too.
+    assert errors["Fusewright, FP8"] < 2 * 2**4 * errors["transformers"]
+
+
+@pytest.mark.parametrize(("fp8", "kernels"), [(False, 4), (True, 5)])
+def test_the_kernels_after_attention(fp8, kernels):
+    out, gate_up, down = (
+        fw.quantize(w, fw.FP8_128x128) if fp8 else w
+        for w in (bf16(256, 256), bf16(1024, 256), bf16(256, 512))
+    )
+    x = bf16(2, 5, 256)
+    lowered = llama.after_attention.lower(x, x, out, bf16(256), gate_up, down, 1e-5)
+    assert len(lowered.kernels) == kernels
+
+
+@pytest.mark.skipif(
+    not os.environ.get("FUSEWRIGHT_TEST_DOWNLOADS"), reason="set FUSEWRIGHT_TEST_DOWNLOADS to run"
+)
+def test_the_same_greedy_tokens_on_a_real_checkpoint():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
+    model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+
+    def greedy():
+        return model.generate(**prompt, max_new_tokens=24, do_sample=False)[0].tolist()
+
+    original = greedy()
+    llama.fuse_model(model.model)
+    assert greedy() == original
+    assert "Paris" in tokenizer.decode(original)
