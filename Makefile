@@ -10,8 +10,9 @@ PINS := $(shell command -v nvidia-smi >/dev/null || echo -c constraints.txt)
 demo: $(VENV)/.installed
 	$(BIN)/fusewright demo
 
+# The tests make and drop many large tensors, and keeping that memory saves a sixth of their time.
 test: lint
-	$(BIN)/pytest -n auto
+	MALLOC_TOP_PAD_=268435456 MALLOC_MMAP_THRESHOLD_=1073741824 $(BIN)/pytest -n auto
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
