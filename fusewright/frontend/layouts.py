@@ -84,14 +84,14 @@ def laid_out(scales: Tensor, layout: str) -> Tensor:
 def read_back(stored: Tensor, layout: str, shape: Shape) -> Tensor:
     """The scales as a tensor of `shape`."""
     if layout != "swizzled":
-        # Axis by axis, since equal products of symbols would not say which is which.
-        for given, size in (
-            zip(stored.node.shape, shape, strict=False) if stored.ndim == len(shape) else ()
-        ):
-            stored.solver.unify(given, size)
+        if stored.ndim == len(shape):
+            # Axis by axis, since equal products of symbols would not say which is which.
+            for given, size in zip(stored.node.shape, shape, strict=False):
+                stored.solver.unify(given, size)
         return stored.reshape([_count(stored, size) for size in shape])
-    table = stored.reshape(_count(stored, swizzled_length(shape)))
-    at = _positions(stored, shape).clamp(max=_count(stored, swizzled_length(shape) - 1))
+    length = swizzled_length(shape)
+    table = stored.reshape(_count(stored, length))
+    at = _positions(stored, shape).clamp(max=_count(stored, length - 1))
     return Tensor(
         stored.solver, build.node("gather", [table.node, at.node], table.node.dtype, shape)
     )

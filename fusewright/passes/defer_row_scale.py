@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
-from itertools import filterfalse
 
 from fusewright.ir.dtypes import BF16, F16, F32
 from fusewright.ir.graph import Graph, Node, postorder
@@ -56,11 +55,12 @@ def defer_row_scale(graph: Graph, context: Context) -> Graph:
         rounded = a.op == "cast" and a.dtype in (BF16, F16) and a.operand.dtype == F32
         if offsets or not rounded or uses[a] != as_rows[a]:
             return None
-        factors = sorted(_factors(a.operand, uses), key=lambda factor: factor.shape != a.shape)
-        late = [made[factor] for factor in factors[1:] if _is_statistic(factor)]
-        if not late or factors[0].shape != a.shape:
+        first, *others = sorted(_factors(a.operand, uses), key=lambda x: x.shape != a.shape)
+        early, late = [made[first]], list[Node]()
+        for factor in others:
+            (late if _is_statistic(factor) else early).append(made[factor])
+        if not late or first.shape != a.shape:
             return None
-        early = [made[x] for x in (factors[0], *filterfalse(_is_statistic, factors[1:]))]
         rows = replace(a, operands=(_product(early, a),))
         return _product([replace(matmul, operands=(rows, made[b])), *late], matmul)
 

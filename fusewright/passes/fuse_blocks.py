@@ -83,8 +83,9 @@ def _joined(gemm: Kernel, row: Kernel) -> Kernel | None:
     stored = {
         access_of(edge).buffer: edge for edge in gemm.stores if edge.operands[0].op != "reduce"
     }
-    reads = [node for node in row.find("load") if access_of(node).buffer in _buffers(gemm.stores)]
-    if not reads or any(node.operands for node in row.find("load")):
+    loads, written = row.find("load"), _buffers(gemm.stores)
+    reads = [node for node in loads if access_of(node).buffer in written]
+    if not reads or any(node.operands for node in loads):
         return None
     first = stored.get(access_of(reads[0]).buffer)
     renaming = first and _renaming(gemm, row, first, reads[0])
@@ -156,12 +157,11 @@ class _Splicer:
     def absorbed(self, row: Kernel) -> bool:
         if row.skeleton != "row" or (number := self.host(row)) is None:
             return False
-        gemm, read = self.done[number], _buffers(row.find("load"))
-        if (
-            joined := (_joined if row.rows or row.cols else _with_single_values)(gemm, row)
-        ) is None:
+        gemm = self.done[number]
+        joined = _joined(gemm, row) if row.rows or row.cols else _with_single_values(gemm, row)
+        if joined is None:
             return False
-        shared = read & _buffers(gemm.stores)
+        shared = _buffers(row.find("load")) & _buffers(gemm.stores)
         dead = {b for b in shared if b.role == "temporary" and self.readers[b] == 1}
         live = tuple(edge for edge in joined.stores if access_of(edge).buffer not in dead)
         if objection := self.declines(joined := replace(joined, stores=live)):

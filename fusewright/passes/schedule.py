@@ -105,6 +105,10 @@ def _chosen(kernel: Kernel, context: Context) -> list[Variant]:
     return variants
 
 
+def _constant_term(size: sizes.Size) -> int:
+    return dict(sizes.terms(size)).get((), 0)
+
+
 def _form(kernel: Kernel) -> Hashable:
     """Equal for kernels that differ only in which buffers they use, as a model's layers do."""
     number = {node: position for position, node in enumerate(kernel.body)}
@@ -113,8 +117,8 @@ def _form(kernel: Kernel) -> Hashable:
         attrs = dict(node.attrs)
         if access := attrs.get("access"):
             # Where an access starts only matters for its alignment.
-            buffer, start = access.buffer, dict(sizes.terms(access.offset)).get((), 0)
-            moves = tuple(index - dict(sizes.terms(index)).get((), 0) for index in access.index)
+            buffer, start = access.buffer, _constant_term(access.offset)
+            moves = tuple(index - _constant_term(index) for index in access.index)
             layout = buffer.role, buffer.shape[-1:], buffer.strides, start % ALIGNMENT
             attrs["access"] = moves, access.limits, layout
         return node.op, node.dtype, *map(number.get, node.operands), *attrs.items()

@@ -19,7 +19,7 @@ from fusewright.passes.partition.homes import find_homes
 
 _BLOCK = 128
 _SHORTEST_ROW = 1024
-"""Below this, storing the row costs less than the wider subtile that a block needs."""
+"""A block needs a wider subtile, which a short row may not repay. The bound is unmeasured."""
 
 
 def _in_blocks(total: Node, x: Node, shift: Node, width: int) -> Node:
@@ -29,10 +29,8 @@ def _in_blocks(total: Node, x: Node, shift: Node, width: int) -> Node:
     count, nothing = ceil_div(width, _BLOCK), make("const", (), value=-math.inf)
     each, padded = (*total.shape, count), (*total.shape, count * _BLOCK)
     if padded != x.shape:
-        column, end = (
-            make("iota", padded[-1:], dtype=I64),
-            make("const", (), dtype=I64, value=width),
-        )
+        column = make("iota", padded[-1:], dtype=I64)
+        end = make("const", (), dtype=I64, value=width)
         inside = make("lt", padded[-1:], column, end, dtype=BOOL)
         x = make("select", padded, inside, make("pad", padded, x), nothing)
     blocks, last = make("reshape", (*each, _BLOCK), x), (len(each),)

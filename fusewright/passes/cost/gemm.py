@@ -47,13 +47,10 @@ class GemmModel:
     """Works out what it can once for the kernel, and then once for each variant."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.kernel, self.sm_count = kernel, target.sm_count
+        self.sm_count = target.sm_count
         self.bandwidth = DRAM_BYTES_PER_CYCLE * target.sm_count
-        self.parts, self.promotes, self.grouped = (
-            kernel.parts,
-            kernel.promotes,
-            bool(kernel.offsets),
-        )
+        self.parts, self.promotes = kernel.parts, kernel.promotes
+        self.grouped = bool(kernel.offsets)
         self.sides = [(edges, kernel.edges.index(edges[0])) for edges in kernel.sides.values()]
         self.batch, self.width = estimate(extent_of(kernel.batch)), estimate(kernel.width)
         self.depth = estimate(extent_of(kernel.depth)) * kernel.sides["a"][0].dtype.size
@@ -87,11 +84,8 @@ class GemmModel:
         schedule = variant.schedule
         assert isinstance(schedule, GemmSchedule)
         (tile_m, tile_n), (cluster_m, cluster_n) = schedule.tile, schedule.cluster
-        swapped, split, steps = (
-            schedule.swapped,
-            schedule.split,
-            self.depth / _LINE / schedule.split,
-        )
+        swapped, split = schedule.swapped, schedule.split
+        steps = self.depth / _LINE / split
 
         by_threads, copies = 0.0, []
         for extent, (edges, number) in zip(schedule.tile, self.sides, strict=True):

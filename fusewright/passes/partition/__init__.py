@@ -38,7 +38,7 @@ def _with_fills_moved(waves: Iterable[list[Piece]]) -> list[list[Piece]]:
     last = {buffer: number for number, _, buffer in numbered}
     moved: dict[int, list[Piece]] = {}
     for number, piece, buffer in numbered:
-        moved.setdefault(last.get(buffer, number) if is_fill(piece) else number, []).append(piece)
+        moved.setdefault(last[buffer] if is_fill(piece) else number, []).append(piece)
     return [moved[number] for number in sorted(moved)]
 
 

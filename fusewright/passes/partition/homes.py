@@ -49,7 +49,7 @@ class Homes:
     """GEMMs are numbered, and one only ever waits for lower ones, so kernels form no cycle."""
 
     cuts: dict[Node, str]
-    """Values that all their users read from memory, and why."""
+    """Values that their `readers` read from memory, and why."""
     exports: dict[Node, str] = field(default_factory=dict)
     """Values of an epilogue that only users outside it read from memory, and why."""
     gemm: dict[Node, int] = field(default_factory=dict)
