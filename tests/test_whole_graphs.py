@@ -1,16 +1,18 @@
 """Graphs of several GEMMs and row stages: how they are cut up, and how long that takes."""
 
+import functools
 import math
 import time
 
 import pytest
 import torch
-from support import bf16
+from support import bf16, like_pytorch
 from torch.nn import functional
 
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.driver.simulated import Simulated
+from fusewright.ir.program import access_of
 
 
 def cross_entropy(x, w, bias, target):
@@ -53,14 +55,13 @@ def test_reassociation_drops_the_norms_pass_and_is_as_accurate():
     gate, value = (normed @ up.T).chunk(2, dim=-1)
     exact = functional.silu(gate) * value
 
-    errors, widest = {}, {}
+    errors, kernels = {}, {}
     for reassociate in (False, True):
         lowered = fw.fuse(block, reassociate=reassociate).lower(*args)
         assert lowered.compile()._libraries
         errors[reassociate] = (Simulated(lowered)(*args)[1] - exact).norm() / exact.norm()
-        rows = (kernel for kernel in lowered._program.kernels if kernel.skeleton == "row")
-        widest[reassociate] = max(kernel.width for kernel in rows)
-    assert widest == {False: 256, True: 1}
+        kernels[reassociate] = [kernel.skeleton for kernel in lowered._program.kernels]
+    assert kernels == {False: ["gemm", "row", "gemm"], True: ["gemm", "gemm"]}
     assert errors[False] != errors[True]
     assert max(errors.values()) < 2**-8
 
@@ -73,6 +74,61 @@ def test_a_normalised_value_that_is_returned_stays_as_it_is():
     args = bf16(5, 64), bf16(8, 64)
     strict, free = (fw.fuse(fn, reassociate=r).lower(*args).explain() for r in (False, True))
     assert strict == free
+
+
+def written(fn, *args):
+    """The type and the width of each buffer that links kernels."""
+    like_pytorch(fn, *args, oracle=functools.partial(fn, narrow=lambda t: t.bfloat16().double()))
+    program = fw.fuse(fn).lower(*args)._program
+    return sorted((buffer.dtype.name, buffer.shape[-1]) for buffer in program.temporaries)
+
+
+def whole(*shape):
+    return torch.randint(-2, 3, shape).bfloat16()
+
+
+def test_a_narrow_value_is_passed_on_and_what_follows_from_it_is_computed_again():
+    def fn(x, w, v, narrow=None):
+        y = (narrow or (lambda t: t.to(x.dtype)))(x @ w.T)
+        later = y @ v.T
+        return later * (y * 3) + (y + 1) * later.abs()
+
+    assert written(fn, whole(9, 16), whole(64, 16), whole(64, 64)) == [("bf16", 64)]
+
+
+def test_a_gated_value_is_passed_on_after_the_gate():
+    def fn(x, w, v, narrow=None):
+        gate, up = (x @ w.T).chunk(2, -1)
+        return gate * up + x @ v.T
+
+    assert written(fn, whole(9, 16), whole(128, 16), whole(64, 16)) == [("f32", 64)]
+
+
+@pytest.mark.parametrize(("terms", "kept"), [(2, []), (6, [("f32", 64)])])
+def test_row_work_is_stored_only_where_computing_it_again_reads_more(terms, kept):
+    def fn(w, *parts, narrow=None):
+        total = sum(parts)
+        return (narrow or (lambda t: t.to(w.dtype)))(total) @ w.T + total
+
+    parts = [whole(9, 64) for _ in range(terms)]
+    assert written(fn, whole(64, 64), *parts) == [("bf16", 64), *kept]
+
+
+def test_a_result_is_read_back_where_that_is_less_than_its_inputs():
+    def fn(x, residual, w):
+        h = (x + residual).to(x.dtype)
+        return h, fw.rms_norm(h).to(x.dtype) @ w.T + h
+
+    *_, last = fw.fuse(fn).lower(bf16(9, 64), bf16(9, 64), bf16(64, 64))._program.kernels
+    tiles = set(last.find("load")) - last.mainloop_loads
+    assert [access_of(node).buffer.name for node in tiles] == ["out.0"]
+
+
+def test_a_new_token_count_does_not_trace_gathered_positions_again():
+    fused = fw.fuse(lambda x, table, at: fw.rope(x, *table[at][:, None].chunk(2, dim=-1)))
+    for count in (5, 9):
+        fused(bf16(count, 2, 8), bf16(20, 8), torch.arange(count))
+    assert len(fused._traces) == 1
 
 
 def layers(x, gain, up, down, count):

@@ -59,6 +59,11 @@ class Solver:
                 self._bind(name, self.hints[name])
         return self.hint(size)
 
+    def counts_rows(self, size: Size) -> None:
+        """A vector of indices stands for rows, so its length is as free as a leading axis."""
+        for name in self._free(size):
+            self.wishes[name] = max(self.wishes[name], Wish.DEFAULT)
+
     def unify(self, a: Size, b: Size) -> bool:
         """Make two sizes equal from now on, if they are in this call."""
         if self.hint(a) != self.hint(b):

@@ -363,6 +363,8 @@ class Tensor:
         index, count = build.row_index(index, "The index"), dim(solver, table.shape[0])
         if count < 1:
             raise FusewrightError("The table has no rows to gather. Pass one with at least a row.")
+        if table.shape[1:] and index.shape:
+            solver.counts_rows(index.shape[-1])
         # A kernel cannot raise, so an index that is out of range takes the nearest row.
         at = Tensor(solver, index)
         groups = index.operand.shape[0] - 1 if index.op == "group_of_row" else None

@@ -9,6 +9,8 @@ from fusewright.ir.program import Axes, Axis, Kernel, extent_of
 
 WARP = 32
 MOST_PER_CHUNK = 32
+BLOCK_SIDES = (2, 4, 8, 16, 32, 64, 128)
+"""Of the blocks that a GEMM's epilogue may work on."""
 
 
 def columns_after(kernel: Kernel, axis: Axis) -> int:

@@ -3,7 +3,8 @@
 A kernel's body is the scalar computation at one point of the kernel's axes. Besides the Graph's
 pointwise ops and `const` it has:
 
-    load(access)           one element of a buffer. An operand gives the position along AT
+    load(access)           one element of a buffer. An operand gives the position along AT. With a
+                           `kind` and axes `over`, it is the fold of another GEMM's partials
     index(value)           a size, which may mention axes
     dot(a, b, ...)         the sum of a * b over the kernel's depth. Its operands are all loads
     reduce(x, kind, over)  x folded over some axes
@@ -15,6 +16,9 @@ pointwise ops and `const` it has:
 A row kernel's values each vary along a leading run of its columns' axes. So a quantisation block,
 a head or a pair is just a trailing run of them, which a reduction may fold.
 
+Ranges of a GEMM's columns may have bodies of their own, as q, k and v do. Limits then keep each
+access to its range: see `Kernel.span`.
+
 Further operands of a dot each have a `role`. "a" and "b" multiply that side by scales, one for
 each `block` of (rows or columns, depth): AT is the load's operand over the first of those, and
 DEPTH_AT is the depth over the second. With "offsets" the batch is GROUP, and each row is only
@@ -23,6 +27,7 @@ computed in the group that the offsets give it.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -70,6 +75,10 @@ ROW_TILE, COL_TILE = "tm", "tn"
 
 def extent_of(axes: Iterable[Axis]) -> Size:
     return sizes.product(axis.extent for axis in axes)
+
+
+def position(axes: Axes) -> Size:
+    return sizes.ravel([axis.symbol for axis in axes], [axis.extent for axis in axes])
 
 
 @dataclass(frozen=True)
@@ -210,6 +219,9 @@ class Variant:
     """One for each of the kernel's edges. None accepts any strides."""
     max_rows: int | None = None
     cols_multiple: int = 1
+    min_rows: int = 0
+    gpu: str | None = None
+    """The card that it was tuned on, and is only used on."""
 
     @property
     def general(self) -> bool:
@@ -305,6 +317,26 @@ class Kernel:
         dot = self.find("dot")[0]
         return dot.operands[0].dtype in FP8 or any(in_role(dot, role) for role in "ab")
 
+    def span(self, edge: Node) -> range | None:
+        """The columns of a GEMM that the limits of `edge` leave it, unless that is all of them."""
+        if not access_of(edge).limits or not isinstance(self.width, int):
+            return None
+        start, stop = 0, self.width
+        for limit, count in itertools.product(access_of(edge).limits, range(len(self.cols))):
+            step = position(self.cols[: count + 1])
+            each = sizes.estimate(extent_of(self.cols[count + 1 :]))
+            if isinstance(first := step - limit, int):
+                start = max(start, first * each)
+            elif isinstance(last := step + limit, int):
+                stop = min(stop, (last + 1) * each)
+        return range(start, stop) if stop - start < self.width else None
+
+    @cached_property
+    def seams(self) -> list[int]:
+        """The columns of a GEMM at which another body starts."""
+        spans = filter(None, map(self.span, self.stores))
+        return sorted({end for s in spans for end in (s.start, s.stop)} - {0, self.width})
+
     def copied_extents(self, edge: Node) -> Shape:
         """For each of `strided`, so as to cover what exists. The blocks of `ends` are adjacent."""
         extents = {axis: axis.extent for axis in self.strided(edge)}
@@ -344,6 +376,10 @@ class Kernel:
     def parts(self) -> int:
         """Accumulators for each column of a GEMM: two when it is gated."""
         return sum(1 + (PAIR.name in self.varies[dot]) for dot in self.find("dot"))
+
+    def untuned(self, rows: float) -> Variant:
+        """The cost model's choice for so many rows in each group, if all is aligned."""
+        return next(v for v in self.variants if not v.gpu and rows <= (v.max_rows or rows))
 
     def tile_counts(self, schedule: Schedule) -> list[tuple[Axis, Size, int]]:
         """For each of `tiles`, the extent that it divides up and how much one partial covers."""
@@ -388,12 +424,12 @@ def in_role(dot: Node, role: str) -> Node | None:
     return next((node for node in dot.operands[2:] if node.attrs["role"] == role), None)
 
 
-def load(access: Access, *position: Node) -> Node:
-    return Node("load", position, access.buffer.dtype, attrs={"access": access})
+def load(access: Access, *at: Node) -> Node:
+    return Node("load", at, access.buffer.dtype, attrs={"access": access})
 
 
-def store(access: Access, value: Node, *position: Node) -> Node:
-    return Node("store", (value, *position), value.dtype, attrs={"access": access})
+def store(access: Access, value: Node, *at: Node) -> Node:
+    return Node("store", (value, *at), value.dtype, attrs={"access": access})
 
 
 def unpair(value: Node, axis: Axis, part: int) -> Node:

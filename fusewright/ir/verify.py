@@ -311,6 +311,8 @@ def _verify_gemm(kernel: Kernel) -> None:
             _require(not leaks, "only a dot may use values that vary with depth", node)
         if any(operand.op == "reduce" for operand in node.operands):
             _require(node.op == "store", "a GEMM cannot use its own reduction", node)
+    _require(not (kernel.seams and kernel.find("reduce")), "ranges of columns cannot be reduced")
+
     for node in kernel.find("block_reduce"):
         for group in (kernel.rows, kernel.cols):
             folded = tuple(axis for axis in group if axis in node.attrs["over"])

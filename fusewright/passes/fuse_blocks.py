@@ -14,11 +14,11 @@ from dataclasses import replace
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, rebuild
-from fusewright.ir.program import Axes, Buffer, Kernel, Program, access_of, extent_of
+from fusewright.ir.program import Axes, Buffer, Kernel, Program, access_of, extent_of, position
 from fusewright.ir.sizes import Size
 from fusewright.passes.context import Context
 from fusewright.passes.partition.pieces import renamed
-from fusewright.passes.partition.ranges import Renaming, position, steps
+from fusewright.passes.partition.ranges import Renaming, steps
 
 
 def _buffers(edges: Iterable[Node]) -> set[Buffer]:
@@ -102,8 +102,6 @@ def _joined(gemm: Kernel, row: Kernel) -> Kernel | None:
     def rule(node: Node) -> Node:
         if node.op == "reduce":
             return replace(node, op="block_reduce")
-        if node.op == "unpair" and node.attrs["axis"].name in theirs:
-            return replace(node, attrs={**node.attrs, "axis": theirs[node.attrs["axis"].name][0]})
         if node.op == "load":
             return values.get((access_of(node).buffer, access_of(node).index), node)
         return node

@@ -1,7 +1,7 @@
 """Reductions across the tiles of a GEMM, without atomics.
 
-Each tile stores its own partial result. The row kernel that needs the total folds the partials in
-a fixed order; any other user gets a small kernel that does so first.
+Each tile stores its own partial result. A kernel that needs a total for each of its rows folds the
+partials in a fixed order; any other user gets a small kernel that does so first.
 """
 
 from __future__ import annotations
@@ -69,13 +69,32 @@ def _split(kernel: Kernel, number: int) -> tuple[Kernel, list[_Partials]]:
     return replace(kernel, stores=stores, tiles=tiles if made else ()), list(made.values())
 
 
-def _finishing(kernel: Kernel, partials: _Partials, name: str) -> Kernel | None:
-    """`kernel` folding the partials itself, if it would do so only once for each total."""
+def _in_epilogue(gemm: Kernel, loads: list[Node], partials: _Partials, name: str) -> Kernel | None:
+    """Every tile folds the totals of its rows again, which is cheaper than a launch."""
+
+    def rule(node: Node) -> Node:
+        if node not in loads:
+            return node
+        fold = partials.folded(access_of(node), name)
+        return replace(fold.operand, attrs={**fold.operand.attrs, **fold.attrs})
+
+    by_row = all(
+        access_of(node).among(gemm.rows)
+        and not (access_of(node).among(gemm.cols) or node.operands or node in gemm.mainloop_loads)
+        for node in loads
+    )
+    few = len(partials.counts) == 1 and partials.counts[0].name == COL_TILE
+    return replace(gemm, stores=rebuild(gemm.stores, rule)) if by_row and few else None
+
+
+def _finishing(kernel: Kernel, partials: _Partials, name: str, context: Context) -> Kernel | None:
+    """`kernel` folding the partials itself, if a row of it would do so only once."""
     loads = [node for node in kernel.find("load") if access_of(node).buffer == partials.total]
     if not loads:
         return kernel
-    if kernel.skeleton != "row":
-        return None
+    if kernel.skeleton == "gemm":
+        folding = _in_epilogue(kernel, loads, partials, name)
+        return folding if folding and not context.backend.declines(folding) else None
     every = (*kernel.rows, *kernel.cols)
     if not kernel.find("reduce") and all(
         kernel.strided(e) == every for e in (*loads, *kernel.stores)
@@ -103,7 +122,7 @@ def split_reductions(program: Program, context: Context) -> Program:
         for number, partials in enumerate(made):
             total, name = partials.total, f"t{len(done) - 1}_{number}"
             reasons[partials.buffer.name] = program.reasons[total.name]
-            users = [_finishing(user, partials, name) for user in later]
+            users = [_finishing(user, partials, name, context) for user in later]
             if None not in users and writes.count(total) == len(partials.parts):
                 later = [user for user in users if user is not None]
             else:

@@ -38,6 +38,8 @@ def find_functions(
         whole = kernel.skeleton == "gemm" and node.attrs.get("axis") == PAIR
         if node.op in ("reduce", "block_reduce", "unpair") and not whole:
             called.add(node.operand)
+        if kernel.skeleton == "gemm" and node.op == "load" and node not in kernel.mainloop_loads:
+            called.update(node.operands)
     callers: dict[Node, set[Node]] = {}
     functions = set()
     for node in reversed(live):

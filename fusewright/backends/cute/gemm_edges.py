@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from fusewright.ir import sizes
+from fusewright.ir.chunks import BLOCK_SIDES
 from fusewright.ir.graph import Node
 from fusewright.ir.program import (
     ALIGNMENT,
@@ -21,9 +22,9 @@ from fusewright.ir.sizes import Size
 
 _MOST_PARTS = 4
 _WIDEST_TILE = 256
-_BLOCK_SIDES = (1, 2, 4, 8, 16, 32, 64, 128)
+_NARROWEST_SUBTILE = 32
 _QUAD_COLUMNS = 8
-"""Lanes share a scale only if it covers all of these."""
+"""Four lanes hold these between them. They share a scale only if it covers all."""
 
 
 def block_shape(kernel: Kernel, node: Node) -> tuple[int, int]:
@@ -32,13 +33,20 @@ def block_shape(kernel: Kernel, node: Node) -> tuple[int, int]:
     def side(group: Axes) -> int:
         folded = tuple(axis for axis in group if axis in node.attrs["over"])
         extent, trails = extent_of(folded), group[len(group) - len(folded) :] == folded
-        return extent if trails and isinstance(extent, int) and extent in _BLOCK_SIDES else 0
+        return extent if trails and isinstance(extent, int) and extent in (1, *BLOCK_SIDES) else 0
 
     return side(kernel.rows), side(kernel.cols)
 
 
+def _pair_widths(kernel: Kernel) -> list[Size]:
+    """For each `unpair` along the columns, those from the start of one part to the other's end."""
+    axes = {node.attrs["axis"] for node in kernel.find("unpair")} - {PAIR}
+    return [extent_of(kernel.cols[kernel.cols.index(a) :]) if a in kernel.cols else 0 for a in axes]
+
+
 def largest_block(kernel: Kernel) -> tuple[int, int]:
     shapes = [(1, 1), *(block_shape(kernel, node) for node in kernel.find("block_reduce"))]
+    shapes += [(1, sizes.estimate(width)) for width in _pair_widths(kernel)]
     return max(rows for rows, _ in shapes), max(cols for _, cols in shapes)
 
 
@@ -56,11 +64,16 @@ def declines(kernel: Kernel) -> str | None:
         )
     height, width = largest_block(kernel)
     odd = any(0 in block_shape(kernel, node) for node in kernel.find("block_reduce"))
-    apart = {node.attrs["axis"] for node in kernel.find("unpair")} - {PAIR, *kernel.cols[-1:]}
+    # One thread must hold both parts of a pair.
+    apart = set(_pair_widths(kernel)) - {n for n in BLOCK_SIDES if n == 2 or n > _QUAD_COLUMNS}
     if odd or apart or width * kernel.parts > _WIDEST_TILE:
         return "its user's blocks do not each lie in one tile"
     if height > 1 and (kernel.offsets or reduces_over_rows(kernel)):
         return "its user's blocks span rows, which this GEMM divides in another way"
+    spans = set(filter(None, map(kernel.span, kernel.stores)))
+    narrowest = max(_NARROWEST_SUBTILE, width)
+    if any(seam % narrowest or any(seam in s[1:] for s in spans) for seam in kernel.seams):
+        return "its users' ranges of columns overlap, or do not start where a subtile does"
     return None
 
 
@@ -92,6 +105,8 @@ def expected_alignment(packing: Packing, edge: Node, width: Size = 0) -> int | N
 def tile_columns(kernel: Kernel, edge: Node) -> tuple[Axes, Size] | None:
     """The axes and the length of an edge's rows, if it is an epilogue's tile and they are dense."""
     access, cols, width = access_of(edge), kernel.cols, kernel.width
+    if span := kernel.span(edge):
+        width = len(span)
     if access.among([PAIR]):
         cols, width = (*cols, PAIR), 2 * width
     elif edge.op == "store" and cols[1:] and cols[-1].extent == 2 and not access.among(cols[-1:]):
@@ -108,7 +123,8 @@ def tile_packing(kernel: Kernel, edge: Node) -> Packing | None:
     (cols, width), buffer = found, access_of(edge).buffer
     packing = Packing((cols, kernel.rows, *_batch(kernel, edge)), certain=buffer.role != "argument")
     if edge.op == "load":
-        return packing if packing.expected(access_of(edge)) else None
+        # Every subtile that is requested must be awaited, and a range's body would skip some.
+        return packing if packing.expected(access_of(edge)) and not kernel.seams else None
     # It cannot stop at a group's end, and a caller's misaligned tensor would need a workspace.
     if kernel.offsets or not packing.certain:
         return None

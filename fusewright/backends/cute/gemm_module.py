@@ -53,11 +53,13 @@ class GemmModule(Module):
         if node.op == "load" and self.by_value(node):
             return self.names[node]
         if node.op == "load":
-            return f"at.load({self.read.setdefault(node, f'read_{self.names[node]}')})"
+            source = self.read.setdefault(node, f"read_{self.names[node]}")
+            return f"at.load({', '.join([source, *(self.defined[x] for x in node.operands)])})"
         if node.op == "index":
             return f"Int64({self.size(node.attrs['value'])})"
         if node.op == "unpair" and node.attrs["axis"] != PAIR:
-            return f"{self.defined[node.operand]}(at.part({node.attrs['part']}))"
+            step = chunks.columns_after(self.kernel, node.attrs["axis"])
+            return f"{self.defined[node.operand]}(at.part({node.attrs['part']}, {step}))"
         if node.op == "block_reduce":
             fold = f'"{node.attrs["kind"]}", {type_name(node)}, {self.defined[node.operand]}'
             return f"at.reduce_block({block_shape(self.kernel, node)}, {fold})"
@@ -81,8 +83,11 @@ class GemmModule(Module):
 
     def input(self, edge: Node) -> str:
         by_row, by_col = (access_of(edge).among(g) for g in (self.kernel.rows, self.kernel.cols))
-        if by_row and by_col:
+        if edge.operands or (by_row and by_col):
             return self.tile(edge, "TileLoad")
+        if "over" in edge.attrs:
+            fold = f'{group(edge.attrs["over"])}, "{edge.attrs["kind"]}"'
+            return f"partials.RowTotals({self.memory(edge)}, {fold})"
         kind = "ColumnVector" if by_row else "RowVector" if by_col else "Scalar"
         return f"direct.{kind}({self.memory(edge)})"
 

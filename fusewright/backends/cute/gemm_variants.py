@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -46,6 +47,8 @@ _SPARE_REGISTERS = 208
 """Of 240, for accumulators and for what else lives through the mainloop."""
 _GROUP_REGISTERS = 16
 """For counting the tiles of groups."""
+_PARTIALS_IN_FLIGHT = 4
+"""For each of a thread's rows, where it folds another GEMM's."""
 _THREADED_REGISTERS = 40
 """What each of those threads gives up to a loader that moves operands itself."""
 
@@ -66,11 +69,25 @@ class _Needs:
             if cols := tile_columns(kernel, edge):
                 each = 2 if PAIR in cols[0] else 1 if cols[0] == kernel.cols else 0.5
                 self.tiles[number] = each * edge.dtype.size
+        self.staged = self._with_own_buffers()
         loads = [access_of(n) for n in kernel.find("load") if n not in kernel.mainloop_loads]
         self.by_col = sum(bool(a.among(kernel.cols)) and not a.among(kernel.rows) for a in loads)
         self.by_row = sum(not a.among(kernel.cols) for a in loads)
         self.full = len(loads) - self.by_col - self.by_row + len(kernel.stores)
+        folds = sum("over" in node.attrs for node in kernel.find("load"))
+        self.by_row += folds * (_PARTIALS_IN_FLIGHT - 1)
         self.scales = functools.cache(self._scales)
+
+    def _with_own_buffers(self) -> dict[int, float]:
+        """Of `tiles`. Stores of different ranges of columns never run together, and so share."""
+        kernel, taken, owners = self.kernel, Counter[object](), dict[object, int]()
+        for number, each in self.tiles.items():
+            edge = kernel.edges[number]
+            span = kernel.span(edge) if edge.op == "store" else None
+            kind = (each, bool(tile_packing(kernel, edge))) if span else number
+            taken[kind, span] += 1
+            owners.setdefault((kind, taken[kind, span]), number)
+        return {number: self.tiles[number] for number in owners.values()}
 
     def _scales(self, tile: tuple[int, int]) -> list[int]:
         """In a stage, for A and for B."""
@@ -89,7 +106,7 @@ class _Needs:
     ) -> int:
         used = _BLOCK_SCRATCH + self.column_partials * _EPILOGUE_WARPS * subtile * 8
         rows = schedule.tile[0] if schedule.swapped else _EPILOGUE_WARPS * _STRIP_ROWS
-        for number, each in self.tiles.items() if buffers else ():
+        for number, each in self.staged.items() if buffers else ():
             used += round_up(
                 int(rows * subtile * each) * (buffers if packings[number] else 1), 1024
             )
@@ -185,6 +202,7 @@ def _variants(kernel: Kernel, target: Target, *, may_spill: bool) -> Iterator[Va
     needs, widest = _Needs(kernel), largest_block(kernel)[1]
     narrowest = _NARROWEST_SWIZZLE / min(needs.tiles.values(), default=1)
     subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
+    subtiles = [n for n in subtiles if not any(seam % n for seam in kernel.seams)]
     for shape, (threaded, packings) in itertools.product(_shapes(kernel), _loaders(kernel).items()):
         sums, others = needs.registers(shape)
         others += _THREADED_REGISTERS * (bool(threaded) and not shape.swapped)

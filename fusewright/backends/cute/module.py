@@ -61,7 +61,8 @@ class Module:
             f'"{axis.name}": {(known or {}).get(axis, f"{name}_{axis.name}")}'
             for axis in self.kernel.strided(edge)
         )
-        return f"Memory({name}, {type_name(edge)}, {{{strides}}})"
+        span = self.kernel.skeleton == "gemm" and self.kernel.span(edge)
+        return f"Memory({name}, {type_name(edge)}, {{{strides}}}{f', {span}' if span else ''})"
 
     def size(self, size: Size) -> str:
         """With the axes' coordinates taken from `at`."""

@@ -188,7 +188,7 @@ class _Tile:
     def in_blocks(
         self, x: torch.Tensor, over: Axes, change: Callable[[torch.Tensor, int], torch.Tensor]
     ) -> torch.Tensor:
-        """Change each block of a GEMM's trailing axes `over` into one value, and repeat that."""
+        """Change each block of a GEMM's trailing axes `over`. One value stands for all of it."""
         for dim in (1, 2):
             span = sizes.estimate(extent_of(axis for axis in self.groups[dim] if axis in over))
             blocks = self.along(x, [dim]).unflatten(dim, (-1, span))
@@ -225,6 +225,8 @@ class _Tile:
             values.view(torch.uint8).fill_(0x7F)
             if (inside := offsets >= 0).any():
                 values[inside] = memory.elements(node, offsets)[offsets[inside]]
+            if "over" in node.attrs:
+                return fold(node, values.view(dtype), [self.groups.index(node.attrs["over"])])
             return values.view(dtype)
         match node.op:
             case "index":
@@ -245,8 +247,12 @@ class _Tile:
             case "pair":
                 return torch.cat(torch.broadcast_tensors(*operands), _PAIR)
             case "unpair" if (node.attrs["axis"],) not in self.groups:
-                axis, part = node.attrs["axis"], node.attrs["part"]
-                return self.in_blocks(operands[0], (axis,), lambda x, d: x.narrow(d, part, 1))
+                start, part = self.kernel.cols.index(node.attrs["axis"]), node.attrs["part"]
+                return self.in_blocks(
+                    operands[0],
+                    self.kernel.cols[start:],
+                    lambda x, d: torch.cat([x.chunk(2, d)[part]] * 2, d),
+                )
             case "unpair":
                 dim = self.groups.index((node.attrs["axis"],))
                 return self.along(operands[0], [dim]).narrow(dim, node.attrs["part"], 1)

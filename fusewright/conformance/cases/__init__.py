@@ -8,6 +8,7 @@ from fusewright.conformance.cases import (
     formats,
     gating,
     groups,
+    heads,
     mainloops,
     norms,
     reductions,
@@ -16,7 +17,7 @@ from fusewright.conformance.cases import (
     unaligned,
 )
 
-_GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, decode, groups, unaligned
+_GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, heads, decode, groups, unaligned
 
 CASES = {
     case.name: case

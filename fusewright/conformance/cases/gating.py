@@ -127,5 +127,5 @@ CASES = [
         [Data((3, M, K)), Data((3, K, 2 * HALF), view=lambda t: t.mT)],
         pinned=PINGPONG,
     ),
-    Case("gated-in-blocks", gated_in_blocks, gated_in_blocks, [X, WEIGHTS["k-major"]], kernels=2),
+    Case("gated-in-blocks", gated_in_blocks, gated_in_blocks, [X, WEIGHTS["k-major"]]),
 ]

@@ -11,8 +11,10 @@ from fusewright.conformance.case import Case, Data, M, Value
 from fusewright.conformance.cases.common import (
     BF16,
     BOTH,
+    COOPERATIVE,
     MANY_TILES,
     PINGPONG,
+    SWAPPED,
     WHOLE_W,
     WHOLE_X,
     K,
@@ -105,12 +107,19 @@ CASES = [
         pinned=PINGPONG,
     ),
     same("centred-columns", centred_columns, [X, W], kernels=3, sizes=(777, 2), pinned=PINGPONG),
-    same(
-        "reduction-into-another-gemm",
-        scaled_by_peak,
-        [X, W, Data((72, K))],
-        kernels=3,
-        pinned=PINGPONG,
+    *(
+        same(
+            f"reduction-into-another-gemm{name}",
+            scaled_by_peak,
+            [X, Data((width, K)), Data((72, K))],
+            kernels=2,
+            pinned=pinned,
+        )
+        for name, width, pinned in (
+            ("", N, PINGPONG),
+            ("-many-partials", 9000, COOPERATIVE),
+            ("-swapped", 2200, SWAPPED),
+        )
     ),
     Case(
         "residual-then-norm",

@@ -21,6 +21,7 @@ from fusewright.passes.partition.homes import Cut, Homes, Readers, find_homes
 from fusewright.passes.partition.order import Clobbered, dependencies, in_order
 from fusewright.passes.partition.pieces import Piece, Root, pieces_of
 from fusewright.passes.partition.rows import is_fill, row_kernels
+from fusewright.passes.partition.traffic import pass_on_least
 
 _Item = TypeVar("_Item")
 _Made = TypeVar("_Made")
@@ -99,7 +100,7 @@ class _Partitioner:
                 None if own or (gemm is not None and homes.visible(node) == gemm) else stored[node]
             )
 
-        return Root(value, place, gemm, memory)
+        return Root(value, place, gemm, memory, homes.heads)
 
     def kernels(self, pieces: list[Piece]) -> list[Kernel]:
         epilogues: dict[int | None, list[Piece]] = {}
@@ -125,7 +126,9 @@ class _Partitioner:
             *zip(self.graph.results, self.results, strict=True),
             *((v, p) for p, v in self.writes),
         ]
-        homes = find_homes((value for value, _ in outputs), self.cuts, self.readers)
+        values = [value for value, _ in outputs]
+        homes = find_homes(values, self.cuts, self.readers)
+        pass_on_least(homes, values, set(self.graph.results))
         stored = self.storage(homes)
         jobs = dict.fromkeys([*outputs, *stored.items()])
         roots = [self.root(value, place, homes, stored) for value, place in jobs]
@@ -158,7 +161,8 @@ class _Partitioner:
         for cut in cuts:
             for node in cut.nodes:
                 self.cuts[node] = cut.reason
-                self.readers[node] = "all" if node in before[0] else cut.readers
+                again = before[1].get(node, "all") != "none" and node in before[0]
+                self.readers[node] = "all" if again else cut.readers
         assert (self.cuts, self.readers) != before, f"no progress: {cuts[0].reason}"
 
     def run(self) -> Program:

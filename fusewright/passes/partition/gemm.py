@@ -6,10 +6,12 @@ parts of the tile, and each has its own view of the weights.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
+from typing import TypeAlias
 
 import networkx as nx
 
@@ -24,61 +26,28 @@ from fusewright.ir.program import (
     access_of,
     extent_of,
     in_role,
+    position,
     reduction,
     reindex,
     store,
 )
 from fusewright.ir.sizes import Size
+from fusewright.passes.partition.heads import in_heads
 from fusewright.passes.partition.homes import Cut
-from fusewright.passes.partition.pieces import Element, Piece, renamed
-from fusewright.passes.partition.ranges import bounds, disjoint, position, steps, unify
+from fusewright.passes.partition.pieces import Piece, renamed
+from fusewright.passes.partition.placed import Placed, place, unfused
+from fusewright.passes.partition.ranges import bounds, disjoint, unify
+from fusewright.passes.partition.spans import side_by_side
+
+Declines: TypeAlias = Callable[[Kernel], str | None]
 
 
-@dataclass(frozen=True, eq=False)
-class _Placed:
-    """A piece whose axes are sorted into those of the matmul."""
-
-    value: Node
-    store: Node
-    products: tuple[Element, ...]
-    batch: Axes
-    rows: Axes
-    cols: Axes
-    depth: Axes
-
-    @property
-    def axes(self) -> Axes:
-        return (*self.batch, *self.rows, *self.cols)
-
-    @property
-    def columns(self) -> list[Size]:
-        return list(dict.fromkeys(index[-1] for _, index in self.products))
-
-
-def _unfused(reason: str, pieces: Sequence[Piece | _Placed]) -> Cut:
-    return Cut(reason, *(matmul for piece in pieces for matmul, _ in piece.products))
-
-
-def _place(piece: Piece) -> _Placed:
-    axes = (*piece.axes, *(axis for loop in piece.loops.values() for axis in loop))
-    sortings = {
-        tuple(
-            tuple(steps(i, axes)) for i in (sizes.ravel(index[:-2], node.shape[:-2]), *index[-2:])
-        )
-        for node, index in piece.products
-    }
-    batch, rows, cols = sortings.pop()
-    if sortings or len(batch + rows + cols) != len(axes) or set(batch + rows + cols) != set(axes):
-        raise _unfused("its user broadcasts it, or mixes elements of different tiles", [piece])
-    return _Placed(piece.root.value, piece.store, piece.products, batch, rows, cols, piece.depth)
-
-
-def _overlap(a: _Placed, b: _Placed) -> bool:
+def _overlap(a: Placed, b: Placed) -> bool:
     pairs = itertools.product(a.products, b.products)
     return any(x is y and not disjoint(i, a.axes, j, b.axes) for (x, i), (y, j) in pairs)
 
 
-def _in_parts(wide: _Placed, gated: _Placed) -> list[_Placed]:
+def _in_parts(wide: Placed, gated: Placed) -> list[Placed]:
     """A piece over all columns as one for each part of `gated`, if those parts tile it."""
     if len(wide.cols) != 1 or len(wide.columns) != 1:
         return [wide]
@@ -95,7 +64,7 @@ def _in_parts(wide: _Placed, gated: _Placed) -> list[_Placed]:
     fresh = {old.name: Axis("part_" + old.name, old.extent) for old in gated.cols}
     cols = tuple(fresh.values())
 
-    def at(part: Size) -> _Placed:
+    def at(part: Size) -> Placed:
         values = {
             axis.name: sizes.substitute(part, {k: a.symbol for k, a in fresh.items()}) - first
         }
@@ -127,17 +96,26 @@ def _all_or_none(group: Axes, node: Node) -> bool:
     return len({axis in node.attrs["over"] for axis in group}) <= 1
 
 
-def _kernel(placed: Sequence[_Placed], declines: Callable[[Kernel], str | None]) -> Kernel:
+def _without_gathers(kernel: Kernel) -> Kernel:
+    def rule(node: Node) -> Node:
+        gathers = node.op == "load" and node.operands and "role" not in node.attrs
+        return Node("const", (), node.dtype, attrs={"value": 0}) if gathers else node
+
+    return replace(kernel, stores=rebuild(kernel.stores, rule))
+
+
+def _kernel(placed: Sequence[Placed], declines: Declines) -> Kernel:
     gated = max(placed, key=lambda piece: len(piece.columns))
     if len(gated.columns) > 1:
         placed = [part for piece in placed for part in _in_parts(piece, gated)]
 
+    pieces = [each.piece for each in placed]
     groups: dict[str, Axes] = {}
     renamings: list[dict[str, Axes]] = [{} for _ in placed]
     for group, letter in (("batch", "b"), ("rows", "m"), ("cols", "n"), ("depth", "k")):
         common = unify([getattr(piece, group) for piece in placed], letter)
         if common is None:
-            raise _unfused(f"its users divide its {group} in ways that do not line up", placed)
+            raise unfused(f"its users divide its {group} in ways that do not line up", pieces)
         groups[group] = common[0]
         for renaming, more in zip(renamings, common[1], strict=True):
             renaming.update(more)
@@ -158,35 +136,56 @@ def _kernel(placed: Sequence[_Placed], declines: Callable[[Kernel], str | None])
     }
     for (x, i), (y, j) in itertools.combinations(products, 2):
         if x is y and not disjoint(i, kernel.axes, j, kernel.axes):
-            raise _unfused("its users read overlapping ranges of it at different places", placed)
+            raise unfused("its users read overlapping ranges of it at different places", pieces)
     if len({(dot.operands[0], in_role(dot, "a")) for dot in kernel.find("dot")}) > 1:
-        raise _unfused("its user mixes different rows of it", placed)
-    for piece, code in zip(placed, stores, strict=True):
+        raise unfused("its user mixes different rows of it", pieces)
+    for piece, code in zip(pieces, stores, strict=True):
         if code.operand.op == "reduce":
             tiled = set(code.operand.attrs["over"]) - set(kernel.batch)
             if not tiled or not all(
                 _all_or_none(g, code.operand) for g in (kernel.rows, kernel.cols)
             ):
                 reason = "its reduction is not along whole rows or whole columns of the GEMM"
-                raise Cut(reason, piece.value.operand)
+                raise Cut(reason, piece.root.value.operand)
             if kernel.offsets and tiled & set(kernel.rows):
-                raise Cut("it is reduced across the rows of a grouped GEMM", piece.value.operand)
+                raise Cut(
+                    "it is reduced across the rows of a grouped GEMM",
+                    piece.root.value.operand,
+                )
     if objection := declines(kernel):
-        raise _unfused(objection, placed)
+        gathers = [node for piece in pieces for node in piece.gathers]
+        if gathers and not declines(_without_gathers(kernel)):
+            raise Cut(objection, *gathers)
+        raise unfused(objection, pieces)
     return kernel
 
 
-def gemm_kernels(pieces: Sequence[Piece], declines: Callable[[Kernel], str | None]) -> list[Kernel]:
+def _sharing(members: list[Placed], declines: Declines) -> tuple[list[Placed], Kernel]:
+    """The kernel of pieces that share accumulators: as parts of a tile, or else within heads."""
+    pieces = [member.piece for member in members]
+    if any(piece.heads for piece in pieces):
+        if not (whole := in_heads(members)):
+            raise unfused("its user's heads are not runs of its columns", pieces)
+        return whole, _kernel(whole, declines)
+    try:
+        return members, _kernel(members, declines)
+    except Cut:
+        with contextlib.suppress(Cut):
+            if whole := in_heads(members):
+                return whole, _kernel(whole, declines)
+        raise
+
+
+def gemm_kernels(pieces: Sequence[Piece], declines: Declines) -> list[Kernel]:
     """No accumulator is computed twice: pieces that share one share a kernel, or it is cut."""
-    placed = [_place(piece) for piece in pieces]
+    placed = list(map(place, pieces))
     sharing: nx.Graph[int] = nx.empty_graph(len(placed))
     pairs = itertools.combinations(range(len(placed)), 2)
     sharing.add_edges_from((i, j) for i, j in pairs if _overlap(placed[i], placed[j]))
 
-    kernels: list[tuple[list[_Placed], Kernel]] = []
+    kernels: list[tuple[list[Placed], Kernel]] = []
     for component in sorted(map(sorted, nx.connected_components(sharing))):
-        members = [placed[i] for i in component]
-        alone = _kernel(members, declines)
+        members, alone = _sharing([placed[i] for i in component], declines)
         for number, (others, _) in enumerate(kernels):
             try:
                 kernels[number] = others + members, _kernel(others + members, declines)
@@ -195,4 +194,7 @@ def gemm_kernels(pieces: Sequence[Piece], declines: Callable[[Kernel], str | Non
                 continue
         else:
             kernels.append((members, alone))
+    if kernels[1:] and (whole := in_heads(placed)) and (stretched := side_by_side(whole)):
+        with contextlib.suppress(Cut):
+            return [_kernel(stretched, declines)]
     return [kernel for _, kernel in kernels]

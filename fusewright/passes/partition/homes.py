@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from fusewright.ir.chunks import BLOCK_SIDES
 from fusewright.ir.graph import SCALE_DEPTH, Node, elements_of, reachable
-from fusewright.ir.ops import VIEWS
+from fusewright.ir.ops import POINTWISE, VIEWS
 
-ROW_ONLY = frozenset({"pad", "gather", "scatter"})
-"""Ops that start out in a row kernel, as do reductions of blocks. See `fuse_blocks`."""
+_ROW_WORK = frozenset({"pad", "gather", "scatter"})
+"""Ops that an epilogue's values go to a row kernel for, as do most blocks. See `fuse_blocks`."""
 
 _OPERAND = "a GEMM reads its operands from memory"
 _DEQUANTISED = (
     f"the tensor cores here apply scales every {SCALE_DEPTH} of K at best, so a dequantising "
     "kernel first makes this operand 16-bit, exactly"
 )
-_TOO_LATE = "its user also needs something that comes after this GEMM"
-
-_BLOCKS = (2, 4, 8, 16, 32, 64, 128)
 
 
 def _reduces_blocks(node: Node) -> bool:
@@ -27,11 +25,22 @@ def _reduces_blocks(node: Node) -> bool:
     if node.op != "reduce" or len(node.operand.shape) - 1 not in node.attrs["axes"]:
         return False
     shape, axes = node.operand.shape, node.attrs["axes"]
-    return len(axes) <= min(2, len(shape) - 1) and all(shape[axis] in _BLOCKS for axis in axes)
+    return len(axes) <= min(2, len(shape) - 1) and all(shape[axis] in BLOCK_SIDES for axis in axes)
 
 
-Readers: TypeAlias = Literal["all", "gemms", "outer reductions"]
-"""The users that must have a value from memory."""
+def _heads(nodes: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
+    """Reductions of a short last axis that are only ever spread over it again, as in a norm."""
+    kept = set(roots)
+    for node in reversed(nodes):
+        if node.op not in POINTWISE and node.op not in VIEWS:
+            kept.update(node.operands)
+        elif node in kept:
+            kept.update(x for x in node.operands if node.op in VIEWS or x.shape == node.shape)
+    return {n for n in nodes if n not in kept and _reduces_blocks(n) and not n.attrs["axes"][1:]}
+
+
+Readers: TypeAlias = Literal["all", "gemms", "outer reductions", "none"]
+"""The users that must have a value from memory. With none, it is just left to a row kernel."""
 
 
 class Cut(Exception):
@@ -58,6 +67,8 @@ class Homes:
     """For `cuts`. Without an entry it is all users."""
     waits: dict[Node, int] = field(default_factory=dict)
     """The latest GEMM that must have ended before a value can be computed."""
+    heads: set[Node] = field(default_factory=set)
+    """Reductions of an epilogue that each lie in one tile."""
 
     def made_alongside(self, node: Node, user: Node) -> bool:
         """Whether row work had better compute `node` itself than wait for a kernel to store it."""
@@ -95,11 +106,14 @@ def _read_by(matmul: Node) -> list[Node]:
 
 
 def find_homes(
-    roots: Iterable[Node], cuts: Mapping[Node, str], readers: Mapping[Node, Readers]
+    roots: Sequence[Node], cuts: Mapping[Node, str], readers: Mapping[Node, Readers]
 ) -> Homes:
     """Put each value in the latest epilogue that feeds it, unless it waits for that GEMM's end."""
-    homes = Homes(dict(cuts), readers=dict(readers))
+    homes = Homes(
+        {x: why for x, why in cuts.items() if readers.get(x) != "none"}, readers=dict(readers)
+    )
     nodes = reachable(roots)
+    heads = _heads(nodes, roots) - cuts.keys()
     for node in nodes:
         for base in map(homes.base, _read_by(node) if node.op == "matmul" else ()):
             if base.op != "input" and base not in homes.cuts:
@@ -128,14 +142,18 @@ def find_homes(
         cut = (homes.gemm.get(x, -1) for x in node.operands if x in homes.cuts)
         wait = max([-1, *cut, *(waits[x] for x in node.operands)])
         latest = max(fed.values(), default=-1)
-        if latest > wait and node.op not in ROW_ONLY and not _reduces_blocks(node):
+        if latest > wait and node in heads:
+            homes.gemm[node] = latest
+            homes.heads.add(node)
+        elif latest > wait and node.op not in _ROW_WORK and not _reduces_blocks(node):
             homes.gemm[node] = latest
             if node.op == "reduce":
                 homes.cuts.setdefault(node, "a reduction across tiles is complete only at the end")
         for operand, gemm in fed.items():
             if gemm != homes.gemm.get(node):
-                own = gemm == latest > wait
-                homes.export(operand, f"its user, a {node.op}, is row work" if own else _TOO_LATE)
+                # What is only needed later is left to `traffic`.
+                if gemm == latest > wait:
+                    homes.export(operand, f"its user, a {node.op}, is row work")
                 wait = max(wait, gemm)
         waits[node] = wait
     return homes

@@ -7,7 +7,7 @@ An axis that does not factor evenly, as with a short last block, is rounded up a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -26,14 +26,15 @@ from fusewright.ir.program import (
     access_of,
     extent_of,
     load,
+    position,
     reduction,
     reindex,
     store,
 )
 from fusewright.ir.sizes import Shape, Size
 from fusewright.passes.partition import matmuls
-from fusewright.passes.partition.homes import ROW_ONLY, Cut
-from fusewright.passes.partition.ranges import Renaming, bounds, position, steps
+from fusewright.passes.partition.homes import Cut
+from fusewright.passes.partition.ranges import Renaming, bounds, steps
 
 Element: TypeAlias = tuple[Node, Shape]
 """A value of the graph at an index."""
@@ -51,6 +52,8 @@ class Root:
     gemm: int | None
     memory: Callable[[Node], Buffer | None]
     """Where a value is, if it is to be read and not computed."""
+    heads: Container[Node] = ()
+    """The reductions that an epilogue may use as it goes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +67,16 @@ class Piece:
     """Each reduction that the code uses, with the axes that it runs over."""
     products: tuple[Element, ...]
     """Each matmul element that the code uses."""
+    gathers: tuple[Node, ...]
     depth: Axes
     overshoots: bool
     """Whether some of its loads may fall outside their buffers."""
+
+    @property
+    def heads(self) -> dict[Element, Axes]:
+        return {
+            element: loop for element, loop in self.loops.items() if element[0] in self.root.heads
+        }
 
 
 def within(limits: Iterable[Size], value: Node, otherwise: float) -> Node:
@@ -84,6 +94,9 @@ def renamed(value: Node, renaming: Renaming) -> Node:
     values = {name: position(axes) for name, axes in renaming.items()}
 
     def rule(node: Node) -> Node:
+        if node.op == "unpair":
+            (axis,) = renaming.get(node.attrs["axis"].name, (node.attrs["axis"],))
+            return replace(node, attrs={**node.attrs, "axis": axis})
         if node.op not in ("reduce", "block_reduce"):
             return reindex(node, values)
         over = tuple(new for old in node.attrs["over"] for new in renaming.get(old.name, (old,)))
@@ -265,7 +278,7 @@ class _Reader:
         x = node.operands[0]
         if node.op == "gather" and self.is_group(rows := node.operands[1]):
             return [(x, (self.open_group(rows.operand), *index[1:])), (rows, index[:1])]
-        if node.op in ROW_ONLY and self.root.gemm is not None:
+        if node.op in ("pad", "scatter") and self.root.gemm is not None:
             raise Cut(f"an epilogue cannot {node.op}", node)
         if node.op in ("pad", "strided"):
             return [(x, index)]
@@ -281,7 +294,11 @@ class _Reader:
         if node.op == "slice":
             spec = zip(index, node.attrs["starts"], node.attrs["steps"], strict=True)
             return [(x, tuple(start + step * i for i, start, step in spec))]
-        if self.root.gemm is not None and node is not self.root.value:
+        if (
+            self.root.gemm is not None
+            and node is not self.root.value
+            and node not in self.root.heads
+        ):
             raise Cut(
                 "an epilogue cannot run a reduction over another tensor", node, readers="gemms"
             )
@@ -358,13 +375,18 @@ class _Reader:
         code = store(
             replace(access, limits=self.limits_on(self.free)), self.read(value, index), *at
         )
-        computed = (e for e in self.needs if e[0].op == "matmul" and not self.root.memory(e[0]))
-        products = tuple(computed)
+        computed = [element for element in self.needs if not self.root.memory(element[0])]
+        products = tuple(element for element in computed if element[0].op == "matmul")
+        gathers = tuple(
+            x for x, _ in computed if x.op == "gather" and not self.is_group(x.operands[1])
+        )
         own = {(matmul.operands[2:], i[-2:-1]) for matmul, i in products}
         for node, row in self.needs:
             if self.is_group(node) and own != {(node.operands, row)}:
                 raise Cut("these are not the groups of the rows of this GEMM", node)
-        return Piece(self.root, code, self.free, self.loops, products, self.depth, self.overshoots)
+        return Piece(
+            self.root, code, self.free, self.loops, products, gathers, self.depth, self.overshoots
+        )
 
 
 def pieces_of(root: Root) -> list[Piece]:

@@ -14,10 +14,6 @@ Renaming: TypeAlias = Mapping[str, Axes]
 """For each old axis, the new axes that count it out."""
 
 
-def position(axes: Axes) -> Size:
-    return sizes.ravel([axis.symbol for axis in axes], [axis.extent for axis in axes])
-
-
 def steps(index: Size, axes: Iterable[Axis]) -> dict[Axis, Size]:
     """What `index` gains along each axis that moves it, the largest first."""
     found = {axis: step for axis in axes if (step := sizes.coefficient(index, axis.name)) != 0}

@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from fusewright.backends.cute.device.barriers import Barriers
 from fusewright.backends.cute.device.control import Value
 from fusewright.backends.cute.device.epilogue import Edge, Epilogue, Input, Output, Subtile, Values
-from fusewright.backends.cute.device.memory import SharedMemory
+from fusewright.backends.cute.device.memory import Group, SharedMemory
 from fusewright.backends.cute.device.staging import Staging
 from fusewright.backends.cute.device.tma import Boxes
 
@@ -20,9 +20,13 @@ class _Bulk(Edge):
     def attach(self, warp: Epilogue) -> None:
         self.warp, self.staging = warp, Staging(warp, self.memory, warp.buffers)
         self.step = self.staging.step
+        memory, cols, self.start = self.memory, self.staging.cols, 0
+        if span := memory.span:
+            memory, self.start = memory.at(cols.point(span.start)), span.start
+            cols = Group(**cols.extents).ending_at(len(span))
         self.boxes = Boxes(
-            self.memory,
-            (warp.gemm.rows, self.staging.cols),
+            memory,
+            (warp.gemm.rows, cols),
             warp.gemm.batch,
             major=1,
             shape=(warp.fragment.height, self.staging.panel_width // self.memory.dtype.size),
@@ -30,12 +34,12 @@ class _Bulk(Edge):
         )
 
     def allocate(self, shared: SharedMemory) -> None:
-        self.staging.allocate(shared)
+        self.staging.allocate(shared, self)
 
     def transfers(self, subtile: Subtile) -> Iterator[tuple[Value, tuple[Value, Value], Value]]:
         """The shared address, the box and the batch of each panel of the subtile."""
         warp, staging = self.warp, self.staging
-        first = staging.elements(warp.first_col + subtile.offset)
+        first = staging.elements(warp.first_col + (subtile.offset - self.start))
         for panel in range(staging.length // self.boxes.length):
             box = warp.first_rows[subtile.strip], first + panel * self.boxes.shape[1]
             yield staging.buffer(subtile) + panel * self.boxes.length, box, warp.tile.batch

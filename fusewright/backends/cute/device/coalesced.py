@@ -33,7 +33,7 @@ class _Coalesced(Edge):
         self.step = self.staging.step
 
     def allocate(self, shared: SharedMemory) -> None:
-        self.staging.allocate(shared)
+        self.staging.allocate(shared, self)
 
     def _as_expected(self) -> Value:
         memory, cols = self.memory, self.staging.cols.extents

@@ -24,6 +24,9 @@ GROUP_BARRIER, TURN_BARRIER, EPILOGUE_BARRIER = 1, 3, 5
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
     branch = scf.IfOp(cutlass.Boolean(condition).ir_value())
     with ir.InsertionPoint(branch.then_block):
         yield

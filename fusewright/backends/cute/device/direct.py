@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Int64
 
 from fusewright.backends.cute.device.bits import decode
-from fusewright.backends.cute.device.control import WARP, Value, both, loop
+from fusewright.backends.cute.device.control import WARP, Value, both, greatest, least, loop
 from fusewright.backends.cute.device.epilogue import (
     Epilogue,
     Function,
@@ -57,6 +57,8 @@ class RowVector(Input):
         warp = self.warp
         vector = self.memory.at(warp.gemm.batch.point(warp.tile.batch))
         cols = (warp.first_col + warp.lane + start for start in range(0, warp.gemm.tile_cols, WARP))
+        if span := self.memory.span:
+            cols = (least(greatest(col, span.start), span.stop - 1) for col in cols)
         self.words = [vector.at(warp.col_point(col)).word() for col in cols]
 
     def get(self, subtile: Subtile) -> Values:
@@ -72,15 +74,32 @@ class RowVector(Input):
 
 class TileLoad(Input):
     def get(self, subtile: Subtile) -> Values:
+        nowhere = [None] * len(subtile.columns)
+        return self.gather(subtile, [nowhere] * self.warp.fragment.rows_per_thread)
+
+    def _repeats(self, column: int) -> int:
+        """How far a column is from the first of its subtile that is known to have its element."""
+        offset, known = self.warp.fragment.col(0, column), self.warp.known_axes()
+        others = (known[axis] for axis in known if axis not in self.memory.strides)
+        return sum(offset // step % extent * step for step, extent in others)
+
+    def gather(self, subtile: Subtile, positions: Values) -> Values:
         def load(element: Memory) -> Value:
             if PAIR.name in element.strides:
                 return tuple(element.at({PAIR.name: part}).load() for part in range(2))
             return element.load()
 
-        warp = self.warp
+        warp, values = self.warp, []
         points = [warp.col_point(col) for col in warp.cols(subtile)]
-        rows = (self.memory.at(warp.row_point(row)) for row in warp.rows(subtile.strip))
-        return [[load(row.at(point)) for point in points] for row in rows]
+        firsts = [warp.fragment.col(0, n) - self._repeats(n) for n in range(len(points))]
+        for row, along in zip(warp.rows(subtile.strip), positions, strict=True):
+            line, loaded = self.memory.at(warp.row_point(row)), {}
+            keys = list(zip(firsts, map(id, along), strict=True))
+            for key, point, position in zip(keys, points, along, strict=True):
+                if key not in loaded:
+                    loaded[key] = load(line.at({**point, AT.name: position}))
+            values.append([loaded[key] for key in keys])
+        return values
 
 
 class TileStore(Output):

@@ -58,6 +58,8 @@ class Element:
         """The position along an axis, even past the matrix's edge."""
         warp, subtile = self.among.warp, self.among.subtile
         gemm = warp.gemm
+        if known := warp.known_axes().get(axis):
+            return Int64(self.offset // known[0] % known[1])
         if axis in gemm.cols.extents:
             col = warp.first_col + warp.fragment.col(warp.lane, subtile.columns[self.column])
             return Int64(gemm.cols.point(col)[axis])
@@ -68,15 +70,18 @@ class Element:
     def sum(self, part: int) -> Value:
         return self.among.sums[part][self.row][self.column]
 
-    def load(self, source: Input) -> Value:
+    def load(self, source: Input, position: Function | None = None) -> Value:
         among = self.among
-        if source not in among.loaded:
+        if source not in among.loaded and position:
+            among.loaded[source] = source.gather(among.subtile, among.each(position, 1))
+        elif source not in among.loaded:
             among.loaded[source] = source.get(among.subtile)
         return among.loaded[source][self.row][self.column]
 
-    def part(self, part: int) -> Element:
-        """This element's fellow in a pair of neighbouring columns."""
-        return self.among.rows[self.row][self.column // 2 * 2 + part]
+    def part(self, part: int, step: int) -> Element:
+        """This element's fellow in a pair whose parts are `step` columns apart."""
+        offset = self.offset + (part - self.offset // step % 2) * step
+        return next(at for at in self.among.rows[self.row] if at.offset == offset)
 
     def reduce_block(
         self, shape: tuple[int, int], kind: str, dtype: DType, term: Function

@@ -6,7 +6,9 @@ reductions over rows. Each input and output keeps its own state.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -18,6 +20,7 @@ from fusewright.backends.cute.device.control import (
     WARP,
     Value,
     Variable,
+    both,
     least,
     split,
     when,
@@ -27,6 +30,7 @@ from fusewright.backends.cute.device.memory import Memory, Point, SharedMemory
 from fusewright.backends.cute.device.problem import Gemm
 from fusewright.backends.cute.device.scheduler import Tile
 from fusewright.backends.cute.device.tma import Boxes
+from fusewright.ir.sizes import round_up
 
 Function: TypeAlias = Callable[[Element], Value]
 Values: TypeAlias = list[list[Value]]
@@ -94,7 +98,13 @@ class Edge:
 
 
 class Input(Edge):
+    def settle(self) -> None:
+        """After the mainloop, and before the first subtile."""
+
     def get(self, subtile: Subtile) -> Values:
+        raise NotImplementedError
+
+    def gather(self, subtile: Subtile, positions: Values) -> Values:
         raise NotImplementedError
 
 
@@ -136,12 +146,23 @@ class Epilogue:
     def start(self, shared: SharedMemory, number: Value) -> None:
         """`number` counts the warps of the epilogue."""
         self.number, self.lane = number, cute.arch.lane_idx()
+        self._taken, self._buffers = Counter[object](), dict[object, Value]()
         self.tiles_done = Variable(Int32(0))
         self.scratch = shared.take_small(self.warps * self.fragment.lanes_per_row * 8)
         for edge in self.edges:
             edge.allocate(shared)
         for fill in self.gemm.fills:
             fill.run(number * WARP + self.lane, self.warps * WARP)
+
+    def take_buffers(self, shared: SharedMemory, edge: Edge, length: int) -> Value:
+        """This warp's. Stores of different ranges of columns never run together, and so share."""
+        span = edge.memory.span if isinstance(edge, Output) else None
+        kind = (type(edge), length) if span else edge
+        self._taken[kind, span] += 1
+        if (key := (kind, self._taken[kind, span])) not in self._buffers:
+            everyone = round_up(self.active_warps * length, shared.ALIGNMENT)
+            self._buffers[key] = shared.take(everyone, shared.ALIGNMENT)
+        return self._buffers[key] + self.number * length
 
     def synchronise(self) -> None:
         cute.arch.barrier(barrier_id=EPILOGUE_BARRIER, number_of_threads=self.warps * WARP)
@@ -172,6 +193,17 @@ class Epilogue:
         cols = self.gemm.cols
         return cols.point(col if self.has_col(col) is True else least(col, cols.size - 1))
 
+    def known_axes(self) -> dict[str, tuple[int, int]]:
+        """The step and extent of column axes along which all lanes agree, in every subtile."""
+        fragment, known, step = self.fragment, {}, 1
+        for axis, extent in reversed(self.gemm.cols.extents.items()):
+            if not isinstance(extent, int) or self.width % (step * extent):
+                break
+            if step * extent <= fragment.run or step >= fragment.run * fragment.lanes_per_row:
+                known[axis] = step, extent
+            step *= extent
+        return known
+
     def begin_tile(self, tile: Tile, offsets: Sequence[Value], only_if: Value = True) -> None:
         """`offsets` are the first rows of this warp's strips within the tile."""
         self.tile = tile
@@ -201,14 +233,28 @@ class Epilogue:
         for output in (output for output in results if not output.boxes):
             output.put(subtile, results[output])
 
+    def _bodies(self, subtile: Subtile) -> Iterator[tuple[Value, list[Output]]]:
+        """For each range of columns, whether the subtile is in it, and its outputs."""
+        spans = {output: output.memory.span for output in self.gemm.outputs}
+        seams = sorted({0, *(end for s in spans.values() if s for end in (s.start, s.stop))})
+        starts, first = [n for n in seams if not n or n < self.gemm.cols.size], subtile.offset
+        for start, stop in itertools.zip_longest(starts, starts[1:]):
+            inside = both(
+                not start or self.first_col >= start - first,
+                not stop or self.first_col < stop - first,
+            )
+            yield inside, [output for output, span in spans.items() if not span or start in span]
+
     def run(self, accumulators: Callable[[Subtile, int], Values]) -> None:
         """`accumulators` gives a subtile of one part."""
-        gemm = self.gemm
+        for source in self.gemm.inputs:
+            source.settle()
         for subtile in self.subtiles:
-            # Everything is read before anything is written, so a store may replace a load.
-            elements = Elements(self, subtile, accumulators)
-            results = [elements.each(output.value, output.step) for output in gemm.outputs]
-            self._put(subtile, dict(zip(gemm.outputs, results, strict=True)))
+            for inside, outputs in self._bodies(subtile):
+                with when(inside):
+                    # Everything is read before anything is written, so a store may replace a load.
+                    elements = Elements(self, subtile, accumulators)
+                    self._put(subtile, {out: elements.each(out.value, out.step) for out in outputs})
         self.tiles_done.set(self.tiles_done.get() + 1)
 
     def finish(self) -> None:

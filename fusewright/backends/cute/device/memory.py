@@ -122,6 +122,8 @@ class Memory:
     dtype: DType
     strides: Mapping[str, Value]
     """In elements, for each axis that moves it."""
+    span: range | None = None
+    """The only columns of a GEMM for which it exists."""
 
     def moves_along(self, group: Group) -> bool:
         return any(axis in self.strides for axis in group.extents)

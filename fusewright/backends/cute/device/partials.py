@@ -1,4 +1,4 @@
-"""Reductions in an epilogue. Each stores one partial for its tile, always folded in one order."""
+"""Reductions across tiles. Each tile stores a partial, and those are always folded in one order."""
 
 from __future__ import annotations
 
@@ -12,15 +12,20 @@ from fusewright.backends.cute.device.control import (
     WARP,
     WARPGROUP,
     Value,
+    Variable,
+    least,
+    loop,
     select,
     split,
     when,
 )
-from fusewright.backends.cute.device.epilogue import Function, Output, Subtile, Values
-from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_run, store_run
+from fusewright.backends.cute.device.epilogue import Function, Input, Output, Subtile, Values
+from fusewright.backends.cute.device.memory import Group, Memory, SharedMemory, load_run, store_run
 from fusewright.ir.program import COL_TILE, ROW_TILE
 
 _WARPS = WARPGROUP // WARP
+_IN_FLIGHT = 4
+"""Partials of a row that a lane does not wait for until the mainloop has ended."""
 
 
 class _Partial(Output):
@@ -137,3 +142,52 @@ class ScalarPartials(_AcrossWarps):
             partial, inside = self.destination(subtile)
             with when(inside & (self.thread == 0)):
                 partial.store(self.gathered())
+
+
+class RowTotals(Input):
+    """An earlier GEMM's `RowPartials`, folded. The lanes that share a row share its partials."""
+
+    def __init__(self, memory: Memory, over: Group, kind: str) -> None:
+        super().__init__(memory)
+        self.over, self.kind = over.narrowed(), kind
+
+    def _batch(self, row: Value, first: Value) -> list[Value]:
+        warp, over, lanes = self.warp, self.over, self.warp.fragment.lanes_per_row
+        line, own = self.memory.at(warp.row_point(row)), first + split(warp.lane, lanes)[1]
+        numbers = (least(own + i * lanes, over.size - 1) for i in range(_IN_FLIGHT))
+        return [line.at(over.point(number)).load() for number in numbers]
+
+    def _fold(self, batch: list[Value], first: Value) -> Value:
+        lanes, nothing = (
+            self.warp.fragment.lanes_per_row,
+            ops.identity(self.kind, self.memory.dtype),
+        )
+        left = self.over.size - first - split(self.warp.lane, lanes)[1]
+        return ops.fold(
+            self.kind, (select(left > i * lanes, x, nothing) for i, x in enumerate(batch))
+        )
+
+    def begin_tile(self) -> None:
+        warp = self.warp
+        rows = [row for strip in range(warp.strips) for row in warp.rows(strip)]
+        self.batches = [self._batch(row, 0) for row in rows]
+        # Any more partials are waited for now, and join the first.
+        firsts, at_once = (
+            [Variable(b[0]) for b in self.batches],
+            _IN_FLIGHT * warp.fragment.lanes_per_row,
+        )
+        for first in loop(at_once, self.over.size, at_once):
+            batches = [self._batch(row, first) for row in rows]
+            for total, batch in zip(firsts, batches, strict=True):
+                total.set(ops.combine(self.kind, total.get(), self._fold(batch, first)))
+        for batch, total in zip(self.batches, firsts, strict=True):
+            batch[0] = total.get()
+
+    def settle(self) -> None:
+        lanes = self.warp.fragment.lanes_per_row
+        self.totals = [ops.fold_lanes(self.kind, self._fold(b, 0), 1, lanes) for b in self.batches]
+
+    def get(self, subtile: Subtile) -> Values:
+        count = self.warp.fragment.rows_per_thread
+        totals = self.totals[subtile.strip * count :][:count]
+        return [[total] * len(subtile.columns) for total in totals]

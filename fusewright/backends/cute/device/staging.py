@@ -8,11 +8,10 @@ from cutlass import Int32
 
 from fusewright.backends.cute.device.bits import encode
 from fusewright.backends.cute.device.control import Value, ptx, split
-from fusewright.backends.cute.device.epilogue import Epilogue, Fragment, Subtile, Values
+from fusewright.backends.cute.device.epilogue import Edge, Epilogue, Fragment, Subtile, Values
 from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_run, store_run, unpack
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, swizzled
 from fusewright.ir.program import PAIR
-from fusewright.ir.sizes import round_up
 
 _MATRIX_FRAGMENT = Fragment(lanes_per_row=4, rows_per_thread=2, run=2)
 """The layout in which `ldmatrix` and `stmatrix` move 16-bit elements."""
@@ -36,10 +35,8 @@ class Staging:
     def elements(self, columns: Value) -> Value:
         return 2 * columns if self.paired else split(columns, self.step)[0]
 
-    def allocate(self, shared: SharedMemory) -> None:
-        own = self.buffers * self.length
-        everyone = round_up(self.warp.active_warps * own, shared.ALIGNMENT)
-        self.address = shared.take(everyone, shared.ALIGNMENT) + self.warp.number * own
+    def allocate(self, shared: SharedMemory, owner: Edge) -> None:
+        self.address = self.warp.take_buffers(shared, owner, self.buffers * self.length)
 
     def buffer(self, subtile: Subtile) -> Value:
         return self.address + subtile.number % self.buffers * self.length
