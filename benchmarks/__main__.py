@@ -17,13 +17,17 @@ from typing import Any
 
 import torch
 
-from benchmarks import experts, fp8, gemm, rows
+from benchmarks import block, experts, fp8, gemm, rows
 from benchmarks.report import OURS, RESULTS, VERSION, tables
-from benchmarks.timing import Timing, race, rotating
 from benchmarks.workload import Function, Workload
+from fusewright.driver.trials import Trials
+from fusewright.runtime.timing import race, sets_to_exceed_cache
 
-WORKLOADS = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *rows.WORKLOADS]
+WORKLOADS = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
 COPY = "copy of as many bytes"
+TUNED = "Fusewright, tuned"
+ROUNDS = 21
+_CALLS_PER_GRAPH, _CALLS_PER_LATENCY_GRAPH = 8, 200
 _PACKAGES = (
     "torch",
     "triton",
@@ -49,20 +53,39 @@ def _copier(traffic: int, sets: int) -> Function:
     return lambda *_: next(sources).clone()
 
 
-def _entry(timing: Timing, ours: Timing) -> dict[str, Any]:
-    ratios = [theirs / own for theirs, own in zip(timing.rounds, ours.rounds, strict=True)]
+def _rotating(workload: Workload) -> list[Sequence[Any]]:
+    """Enough sets of inputs that none is still in the L2 when its turn comes again."""
+    first = workload.inputs("cuda")
+    length = sum(value.nbytes for value in first if isinstance(value, torch.Tensor))
+    count = max(2, sets_to_exceed_cache(length)) if workload.exceed_cache else 1
+    return [first, *(workload.inputs("cuda") for _ in range(count - 1))]
+
+
+def _tuned(workload: Workload, args: Sequence[Any]) -> Function:
+    """As after `tune`, but leaving no records, which would change our own column."""
+    tuner = workload.ours.lower(*args)._tuner()
+    list(tuner.race(torch.cuda.get_device_name(), Trials(args, {})))
+    op: Function = tuner.op(tuner.winners)
+    return op
+
+
+def _entry(times: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
+    ratios = [theirs / own for theirs, own in zip(times, ours, strict=True)]
     low, _, high = statistics.quantiles(ratios)
     return {
-        "us": round(timing.median, 2),
-        "ratio": round(timing.median / ours.median, 3),
+        "us": round(statistics.median(times), 2),
+        "ratio": round(statistics.median(times) / statistics.median(ours), 3),
         "quartiles": [round(low, 3), round(high, 3)],
     }
 
 
-def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
-    inputs = rotating(lambda: workload.inputs("cuda"), workload.exceed_cache)
+def _measure(workload: Workload, skipped: Collection[str], tune: bool) -> dict[str, Any]:
+    inputs = _rotating(workload)
     contenders = {OURS: workload.ours}
-    _check(OURS, workload.ours, workload.oracle, inputs[0], workload)
+    if tune:
+        contenders[TUNED] = _tuned(workload, inputs[0])
+    for name, run in contenders.items():
+        _check(name, run, workload.oracle, inputs[0], workload)
     for name, peer in workload.peers.items():
         if name in skipped:
             continue
@@ -74,7 +97,8 @@ def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
         _check(name, contenders[name], peer.oracle or workload.oracle, inputs[0], workload)
     if workload.traffic:
         contenders[COPY] = _copier(workload.traffic, len(inputs))
-    times = race(contenders, inputs)
+    least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
+    times = race(contenders, inputs * -(-least // len(inputs)), ROUNDS)
     peers = {
         name: _entry(times[name], times[OURS]) if name in times else None
         for name in dict.fromkeys([*workload.peers, *contenders])
@@ -82,7 +106,7 @@ def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
     }
     return {
         "label": workload.label,
-        "us": round(times[OURS].median, 2),
+        "us": round(statistics.median(times[OURS]), 2),
         "peers": peers,
     }
 
@@ -103,6 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
+    parser.add_argument("--tune", action="store_true", help="add a column for tuned schedules")
     parser.add_argument("--build", action="store_true", help="only fill the cache; needs no GPU")
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")
     parser.add_argument("--commit", help="to record, where this is not a git checkout")
@@ -112,7 +137,8 @@ def main() -> None:
     if not options.build and not torch.cuda.is_available():
         raise SystemExit("There is no GPU to time. `--build` compiles for a machine that has one.")
     for workload in chosen:
-        workload.ours.lower(*workload.inputs("meta")).compile()
+        lowered = workload.ours.lower(*workload.inputs("meta"))
+        lowered.compile_candidates() if options.tune else lowered.compile()
     if options.build:
         return
 
@@ -129,7 +155,10 @@ def main() -> None:
     }
     for row, workloads in itertools.groupby(chosen, lambda workload: workload.row):
         print(row, file=sys.stderr, flush=True)
-        measured = {**run, "workloads": [_measure(w, options.skip) for w in workloads]}
+        measured = {
+            **run,
+            "workloads": [_measure(w, options.skip, options.tune) for w in workloads],
+        }
         if row == "gated":
             printed = _output(sys.executable, "-m", "benchmarks.latency")
             measured["latency"] = json.loads(printed.splitlines()[-1])

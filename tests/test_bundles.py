@@ -1,4 +1,5 @@
 import collections
+import hashlib
 import json
 
 import pytest
@@ -44,10 +45,28 @@ def test_a_plan_still_runs_after_the_trip_through_json():
 @pytest.mark.parametrize("name", ["manifest-v1", "manifest-v1-quantized"])
 def test_a_version_1_manifest_still_reads(name):
     stored = json.loads((ROOT / f"tests/fixtures/{name}.json").read_text())
-    assert (
-        json.loads(json.dumps(manifest.write_plan(manifest.read_plan(stored["plan"]))))
-        == stored["plan"]
-    )
+    plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
+    written = json.loads(json.dumps(manifest.write_plan(plan)))
+    for choice in (choice for launch in written["launches"] for choice in launch["choices"]):
+        assert (choice.pop("min_rows"), choice.pop("gpu")) == (0, None)
+    assert written == stored["plan"]
+
+
+def test_a_version_1_bundle_still_loads(tmp_path):
+    stored = json.loads((ROOT / "tests/fixtures/manifest-v1.json").read_text())
+    library = f"{hashlib.sha256(b'').hexdigest()}.so"
+    content = {"plan": stored["plan"], "libraries": dict.fromkeys(stored["libraries"], library)}
+    checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    (tmp_path / "manifest.json").write_text(json.dumps({**stored, **content, "sha256": checksum}))
+    (tmp_path / library).touch()
+    assert repr(fw.load(tmp_path)) == f"<{stored['plan']['name']}, compiled for sm90>"
+
+
+def test_a_version_2_manifest_still_reads():
+    stored = json.loads((ROOT / "tests/fixtures/manifest-v2.json").read_text())
+    plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
+    assert plan.launches[0].choices[0].gpu == "NVIDIA H100 80GB HBM3"
+    assert json.loads(json.dumps(manifest.write_plan(plan))) == stored["plan"]
 
 
 def test_a_bundle_is_json_and_libraries_and_loads_without_a_compiler(bundle):
@@ -89,8 +108,8 @@ def test_a_call_that_does_not_fit(bundle, call, message):
         ("*.json", lambda data: data.replace(b'"64"', b'"65"'), "checksum"),
         (
             "*.json",
-            lambda data: data.replace(b'"version": 1', b'"version": 2'),
-            "version 2.*Upgrade",
+            lambda data: data.replace(b'"version": 2', b'"version": 3'),
+            "version 3.*Upgrade",
         ),
     ],
 )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright import __version__
-from fusewright.cli.sources import lower_source, read_graph
+from fusewright.cli.sources import lower_source, read_graph, tune_source
 from fusewright.conformance import suite
 from fusewright.demo import demo
 from fusewright.driver.page import page
@@ -20,6 +20,7 @@ from fusewright.ir.printer import format_ir
 from fusewright.ir.target import TARGETS, find_target
 from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
+from fusewright.runtime.cache import cache_folder
 
 
 def _explain(options: argparse.Namespace) -> int:
@@ -42,6 +43,15 @@ def _explain(options: argparse.Namespace) -> int:
 def _build(options: argparse.Namespace) -> int:
     lower_source(options.function, options.arguments, options.target).compile().save(options.output)
     print(f"wrote {options.output} for {options.target}")
+    return 0
+
+
+def _tune(options: argparse.Namespace) -> int:
+    if options.build:
+        lowered = lower_source(options.function, options.arguments, options.target)
+        print(f"built {lowered.compile_candidates()} candidates into {cache_folder()}")
+    else:
+        print(tune_source(options.function, options.arguments))
     return 0
 
 
@@ -101,6 +111,10 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("build", parents=[traced], help="compile a function to a bundle")
     command.add_argument("-o", "--output", type=Path, required=True, help="the bundle's folder")
     command.set_defaults(action=_build)
+
+    command = commands.add_parser("tune", parents=[traced], help="time schedules, keep the best")
+    command.add_argument("--build", action="store_true", help="only compile them; needs no GPU")
+    command.set_defaults(action=_tune)
 
     command = commands.add_parser("opt", parents=[targeted], help="run passes on Graph text")
     command.add_argument("file", help="Graph text, or - for standard input")

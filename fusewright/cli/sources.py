@@ -17,6 +17,7 @@ from fusewright.driver.fused import Fused, fuse
 from fusewright.driver.lowered import Lowered
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
+from fusewright.ir.interface import map_leaves
 from fusewright.ir.parser import parse_graph
 from fusewright.torch_types import TO_TORCH
 
@@ -68,7 +69,7 @@ def _argument(text: str) -> Any:
         ) from None
 
 
-def lower_source(reference: str, arguments: Sequence[str], target: str) -> Lowered:
+def _call(arguments: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = [], {}
     for text in arguments:
         name, equals, value = text.partition("=")
@@ -76,7 +77,31 @@ def lower_source(reference: str, arguments: Sequence[str], target: str) -> Lower
             kwargs[name] = _argument(value.strip())
         else:
             args.append(_argument(text.strip()))
-    return _function(reference)._lower_call(args, kwargs, target)
+    return args, kwargs
+
+
+def lower_source(reference: str, arguments: Sequence[str], target: str) -> Lowered:
+    return _function(reference)._lower_call(*_call(arguments), target)
+
+
+def _filled(value: Any) -> Any:
+    """On the GPU. Floats are random, since zeros run faster, and integers are valid indices."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    tensor = torch.zeros_like(value, device="cuda")
+    if value.is_floating_point() and value.dtype != torch.float4_e2m1fn_x2:
+        tensor.copy_(torch.randn(value.shape, device="cuda"))
+    return tensor
+
+
+def tune_source(reference: str, arguments: Sequence[str]) -> str:
+    if not torch.cuda.is_available():
+        raise FusewrightError(
+            "There is no GPU to time kernels on. `--build` compiles the candidates into the cache, "
+            "for a machine that has one."
+        )
+    args, kwargs = map_leaves(_call(arguments), _filled)
+    return _function(reference).tune(*args, **kwargs)
 
 
 def read_graph(path: str) -> Graph:

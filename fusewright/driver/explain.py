@@ -80,7 +80,7 @@ def kernel_reports(program: Program, example: Mapping[str, int]) -> Iterator[tup
     for number, kernel in enumerate(program.kernels):
         groups = sizes.evaluate(kernel.group_count, symbols)
         rows = sizes.ceil_div(sizes.evaluate(kernel.height, symbols), groups)
-        chosen = next(v for v in kernel.variants if v.max_rows is None or rows <= v.max_rows)
+        chosen = kernel.untuned(rows)
         for axis, extent, grain in kernel.tile_counts(chosen.schedule):
             symbols[str(axis.extent)] = sizes.ceil_div(sizes.evaluate(extent, symbols), grain)
         title = f"kernel {number}: {kernel.skeleton}({format_domain(kernel)})"

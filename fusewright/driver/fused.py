@@ -15,6 +15,7 @@ import torch
 from fusewright.backends.reference import run_graph
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.registry import REFERENCE, backend_for, find_backend
+from fusewright.driver.trials import Trials
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.tensor import Tensor
 from fusewright.frontend.trace import trace
@@ -150,6 +151,28 @@ class Fused(Dispatcher):
             target = target_name(device) if device.type == "cuda" else "sm90"
         with self._lock:
             return self._lower(*self._trace(call), target)
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> str:
+        """Time candidate schedules on copies of these CUDA tensors, and return a report.
+
+        The fastest are recorded beside the cache, for this card and about this many rows.
+        """
+        device = Call(self._name, self._signature, args, kwargs).device()
+        if device.type != "cuda":
+            raise FusewrightError(
+                f"Tuning times kernels on a GPU, and the tensors are on {device}. Move them there, "
+                "or use `.lower(...).compile_candidates()` to build for a machine that has one."
+            )
+        with self._lock, torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise FusewrightError("Tuning cannot run during CUDA graph capture. Tune first.")
+            tuner = self._lower_call(args, kwargs, None)._tuner()
+            report = tuner.run(torch.cuda.get_device_name(), Trials(args, kwargs))
+            self._runners.clear()
+            for known in self._traces:
+                for target in known.compiled:
+                    known.compiled[target] = self._lower(known, {}, target).compile()
+        return report
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
         leaves: list[object] = []

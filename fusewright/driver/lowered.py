@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from fusewright.driver.explain import explain
+from fusewright.driver.tuning import Tuner, with_records
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.interface import Interface
@@ -67,8 +69,8 @@ class Lowered:
             if dump.folder:
                 dump.write(f"{number}-{name}.txt", format_ir(ir, origins=True))
         assert isinstance(ir, Program)
-        self._program = ir
-        for number, kernel in enumerate(ir.kernels if dump.folder else ()):
+        self._program = with_records(ir, context)
+        for number, kernel in enumerate(self._program.kernels if dump.folder else ()):
             for choice, variant in enumerate(kernel.variants):
                 name = f"kernel{number}-variant{choice}{context.backend.source_suffix}"
                 dump.write(name, self._source(kernel, variant))
@@ -79,10 +81,7 @@ class Lowered:
     @functools.cached_property
     def kernels(self) -> list[EmittedKernel]:
         """In launch order."""
-        usual = (
-            (k, next(v for v in k.variants if v.max_rows is None)) for k in self._program.kernels
-        )
-        return [EmittedKernel(self._source(*pair)) for pair in usual]
+        return [EmittedKernel(self._source(k, k.untuned(math.inf))) for k in self._program.kernels]
 
     def explain(self) -> str:
         """The kernels, the bytes that each moves, and why each edge between them is not fused."""
@@ -90,6 +89,16 @@ class Lowered:
 
     def compile(self) -> Compiled:
         """Build every variant, or find it in the cache. This needs no GPU."""
+        return self._compile(self._program)
+
+    def compile_candidates(self) -> int:
+        """Fill the cache with what `tune` would time on these sizes, and return their number."""
+        return self._tuner().build_all()
+
+    def _tuner(self) -> Tuner:
+        return Tuner(self._program, self._context, self._symbols, self._compile)
+
+    def _compile(self, program: Program) -> Compiled:
         backend, target = self._context.backend, self._context.target
         libraries: dict[str, Path] = {}
 
@@ -106,4 +115,4 @@ class Lowered:
                 libraries[recipe.key] = cache.fetch(recipe)
             return recipe.key
 
-        return Compiled(make_plan(self._interface, self._program, target.name, build), libraries)
+        return Compiled(make_plan(self._interface, program, target.name, build), libraries)

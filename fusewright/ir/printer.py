@@ -46,6 +46,9 @@ def format_domain(kernel: Kernel) -> str:
 
 def format_guard(variant: Variant) -> str:
     rows = "any rows" if variant.max_rows is None else f"up to {variant.max_rows} rows"
+    if variant.gpu:
+        span = f"{variant.min_rows} to {variant.max_rows} rows" if variant.max_rows else rows
+        rows = f"{span} as tuned on {variant.gpu}"
     return rows if variant.general else f"{rows}, if aligned"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from fusewright.ir import sizes
@@ -57,6 +57,8 @@ def _copy_kernel(context: Context, element_size: int, rank: int) -> Kernel:
 
 def _with_copies(kernel: Kernel, variant: Variant, copier: Callable[[int, int], Kernel]) -> Variant:
     """A GEMM is costly to compile, so it has no general variant: its loads are repacked instead."""
+    if kernel.skeleton != "gemm":
+        return variant
     packings = (
         replace(packing, copy=copier(edge.dtype.size, len(kernel.strided(edge))))
         if packing and not packing.certain
@@ -105,12 +107,24 @@ def _chosen(kernel: Kernel, context: Context) -> list[Variant]:
     return variants
 
 
+def ranked(kernel: Kernel, context: Context, rows: int) -> Iterator[Variant]:
+    """Every candidate, the one that should be fastest on so many rows first."""
+    model = cost_model(kernel, context.target)
+    offered = _pinned(context.backend.candidates(kernel, context.target), context)
+    copier = functools.cache(functools.partial(_copy_kernel, context))
+    for variant in sorted(offered, key=lambda variant: model(variant)(max(rows, 1))):
+        yield _with_copies(kernel, variant, copier)
+
+
 def _constant_term(size: sizes.Size) -> int:
     return dict(sizes.terms(size)).get((), 0)
 
 
-def _form(kernel: Kernel) -> Hashable:
-    """Equal for kernels that differ only in which buffers they use, as a model's layers do."""
+def form(kernel: Kernel) -> Hashable:
+    """Equal for kernels that differ only in which buffers they use, as a model's layers do.
+
+    Tuning records are filed under its `repr`.
+    """
     number = {node: position for position, node in enumerate(kernel.body)}
 
     def anonymous(node: Node) -> Hashable:
@@ -132,11 +146,8 @@ def schedule(program: Program, context: Context) -> Program:
     known: dict[Hashable, tuple[Variant, ...]] = {}
 
     def scheduled(kernel: Kernel) -> Kernel:
-        if (form := _form(kernel)) not in known:
-            variants = _chosen(kernel, context)
-            if kernel.skeleton == "gemm":
-                variants = [_with_copies(kernel, variant, copier) for variant in variants]
-            known[form] = tuple(variants)
-        return replace(kernel, variants=known[form])
+        if (key := form(kernel)) not in known:
+            known[key] = tuple(_with_copies(kernel, v, copier) for v in _chosen(kernel, context))
+        return replace(kernel, variants=known[key])
 
     return replace(program, kernels=tuple(map(scheduled, program.kernels)))

@@ -11,7 +11,7 @@ from typing import Any
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.cache import digest
-from fusewright.runtime.manifest import FORMAT, VERSION, read_plan, write_plan
+from fusewright.runtime.manifest import FORMAT, VERSION, migrated, read_plan, write_plan
 from fusewright.runtime.plan import Plan
 
 _MANIFEST = "manifest.json"
@@ -74,10 +74,10 @@ def read(folder: Path) -> tuple[Plan, dict[str, Path]]:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
             raise damaged(f"{_MANIFEST} belongs to something else")
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in range(1, VERSION + 1):
             raise FusewrightError(
                 f"The bundle {folder} has format version {manifest['version']}, and this release "
-                f"reads version {VERSION}. Upgrade Fusewright, or build the bundle with this one."
+                f"reads up to {VERSION}. Upgrade Fusewright, or build the bundle with this one."
             )
         if manifest["sha256"] != _checksum({key: manifest[key] for key in ("plan", "libraries")}):
             raise damaged(f"{_MANIFEST} does not match its checksum")
@@ -87,6 +87,6 @@ def read(folder: Path) -> tuple[Plan, dict[str, Path]]:
         for path in libraries.values():
             if not path.is_file() or f"{digest(path.read_bytes())}.so" != path.name:
                 raise damaged(f"{path.name} is missing or has changed")
-        return read_plan(manifest["plan"]), libraries
+        return read_plan(migrated(manifest["plan"], manifest["version"])), libraries
     except (OSError, ValueError, KeyError, TypeError, SyntaxError, RecursionError) as problem:
         raise damaged(f"{_MANIFEST} cannot be read ({problem!r})") from problem

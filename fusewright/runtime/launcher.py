@@ -35,8 +35,8 @@ _Step: TypeAlias = tuple[str, list[int | _Address]]
 
 
 class _Binder:
-    def __init__(self, plan: Plan, call: Call, symbols: Mapping[str, int]) -> None:
-        self.call = call
+    def __init__(self, plan: Plan, call: Call, symbols: Mapping[str, int], gpu: str) -> None:
+        self.call, self.gpu = call, gpu
         self.symbols = dict(symbols)
         self.steps: list[_Step] = []
         owned = (*plan.interface.arguments, *plan.results)
@@ -64,13 +64,14 @@ class _Binder:
         return _Address(self.workspace_base, start)
 
     def admits(self, launch: Launch, choice: Choice) -> bool:
-        few = (
-            choice.max_rows is None
-            or self.value(launch.rows - choice.max_rows * launch.groups) <= 0
+        rows = sizes.ceil_div(self.value(launch.rows), max(self.value(launch.groups), 1))
+        meant = choice.min_rows <= rows <= (choice.max_rows or rows) and choice.gpu in (
+            None,
+            self.gpu,
         )
         needs = (edge for edge in choice.edges if edge.groups and edge.copy is None)
         whole = self.value(launch.cols) % choice.cols_multiple == 0
-        return few and whole and all(self.fits(edge, *self.locate(edge)) for edge in needs)
+        return meant and whole and all(self.fits(edge, *self.locate(edge)) for edge in needs)
 
     def choose(self, launch: Launch) -> Choice:
         if (longest := max(map(self.value, launch.narrow), default=0)) > _MOST_GEMM_EXTENT:
@@ -156,9 +157,10 @@ class _Binder:
 def bind(
     plan: Plan, functions: Mapping[str, Function], call: Call, symbols: Mapping[str, int]
 ) -> Runner:
-    binder = _Binder(plan, call, symbols)
-    device, defaults, workspace = call.device(), call.defaults, binder.workspace
+    device, defaults = call.device(), call.defaults
     on_gpu, index = device.type == "cuda", device.index
+    binder = _Binder(plan, call, symbols, torch.cuda.get_device_name(device) if on_gpu else "CPU")
+    workspace = binder.workspace
     sm_count = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
 
     sources = [(call.positions[b.name], b.role == "scalar") for b in plan.interface.arguments]

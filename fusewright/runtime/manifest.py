@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections import namedtuple
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from fusewright.ir.program import Access, Axes, Axis, Buffer
 from fusewright.runtime.plan import Choice, Edge, Launch, Plan
 
 FORMAT = "fusewright-bundle"
-VERSION = 1
+VERSION = 2
 
 
 def _write_value(value: Any) -> Any:
@@ -131,6 +132,8 @@ def _write_launch(launch: Launch) -> dict[str, Any]:
             "library": choice.library,
             "edges": list(map(_write_edge, choice.edges)),
             "max_rows": choice.max_rows,
+            "min_rows": choice.min_rows,
+            "gpu": choice.gpu,
             "cols_multiple": choice.cols_multiple,
             "tile_counts": [
                 [name, str(extent), grain] for name, extent, grain in choice.tile_counts
@@ -159,6 +162,8 @@ def _read_launch(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Laun
             tuple(
                 (name, sizes.parse(extent), grain) for name, extent, grain in choice["tile_counts"]
             ),
+            choice["min_rows"],
+            choice["gpu"],
         )
         for choice in data["choices"]
     )
@@ -181,6 +186,16 @@ def write_plan(plan: Plan) -> dict[str, Any]:
         "returns": _write_value(interface.returns),
         "launches": list(map(_write_launch, plan.launches)),
     }
+
+
+def migrated(plan: Mapping[str, Any], version: int) -> Mapping[str, Any]:
+    """The plan of an older manifest, as this release would have written it."""
+    plan = copy.deepcopy(plan)
+    if version < 2:
+        for launch in plan["launches"]:
+            for choice in launch["choices"]:
+                choice.update(min_rows=0, gpu=None)
+    return plan
 
 
 def read_plan(data: Mapping[str, Any]) -> Plan:

@@ -43,6 +43,8 @@ class Choice:
     cols_multiple: int
     tile_counts: tuple[tuple[str, Size, int], ...]
     """Symbols that this choice defines, each as an extent over a grain, rounded up."""
+    min_rows: int
+    gpu: str | None
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,13 @@ def make_plan(
             (str(a.extent), n, grain) for a, n, grain in kernel.tile_counts(variant.schedule)
         )
         return Choice(
-            build(kernel, variant), tuple(edges), variant.max_rows, variant.cols_multiple, counts
+            build(kernel, variant),
+            tuple(edges),
+            variant.max_rows,
+            variant.cols_multiple,
+            counts,
+            variant.min_rows,
+            variant.gpu,
         )
 
     def launch(kernel: Kernel) -> Launch:

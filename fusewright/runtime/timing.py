@@ -3,58 +3,39 @@
 from __future__ import annotations
 
 import random
-import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-ROUNDS = 21
+_Name = TypeVar("_Name", bound=Hashable)
+
 _CACHES_TO_EXCEED = 3
-_CALLS_PER_GRAPH = 8
-_CALLS_PER_LATENCY_GRAPH = 200
+_WARMING_ROUNDS = 2
+"""These only bring the card to its working temperature."""
 
 
-@dataclass(frozen=True)
-class Timing:
-    rounds: list[float]
-    """Microseconds a call, in each round."""
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.rounds)
-
-
-def rotating(make: Callable[[], Sequence[Any]], exceed_cache: bool = True) -> list[Sequence[Any]]:
-    """Enough sets of inputs that none is still in the L2 when its turn comes again."""
-    sets = [make()]
-    size = sum(value.nbytes for value in sets[0] if isinstance(value, torch.Tensor))
-    cache = torch.cuda.get_device_properties(0).L2_cache_size
-    while exceed_cache and (len(sets) < 2 or len(sets) * size < _CACHES_TO_EXCEED * cache):
-        sets.append(make())
-    return sets
+def sets_to_exceed_cache(length: int) -> int:
+    """How many sets of inputs of so many bytes must take turns for none to stay in the L2."""
+    cache: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return -(-_CACHES_TO_EXCEED * cache // max(length, 1))
 
 
 def race(
-    contenders: Mapping[str, Callable[..., object]],
-    inputs: Sequence[Sequence[Any]],
-    rounds: int = ROUNDS,
-) -> dict[str, Timing]:
-    """Replay each contender's CUDA graph once a round, in shuffled order."""
-    least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
-    calls = list(inputs) * -(-least // len(inputs))
-    graphs = {}
+    contenders: Mapping[_Name, Callable[..., object]], calls: Sequence[Sequence[Any]], rounds: int
+) -> dict[_Name, list[float]]:
+    """Microseconds a call in each round, which replays a CUDA graph of `calls` for everyone."""
+    graphs, pool = {}, torch.cuda.graph_pool_handle()
     for name, run in contenders.items():
         run(*calls[0])
         graphs[name] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graphs[name]):
+        with torch.cuda.graph(graphs[name], pool=pool):
             for args in calls:
                 run(*args)
 
     order, shuffler = list(graphs), random.Random(0)
-    marks: dict[str, list[tuple[Any, Any]]] = {name: [] for name in graphs}
-    for _ in range(rounds + 2):
+    marks: dict[_Name, list[tuple[Any, Any]]] = {name: [] for name in graphs}
+    for _ in range(_WARMING_ROUNDS + rounds):
         shuffler.shuffle(order)
         for name in order:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -63,8 +44,7 @@ def race(
             end.record()
             marks[name].append((start, end))
     torch.cuda.synchronize()
-    # The first two rounds only bring the card to its working temperature.
     return {
-        name: Timing([start.elapsed_time(end) * 1e3 / len(calls) for start, end in pairs[2:]])
+        name: [start.elapsed_time(end) * 1e3 / len(calls) for start, end in pairs[_WARMING_ROUNDS:]]
         for name, pairs in marks.items()
     }

@@ -1,0 +1,165 @@
+"""Tuning, its records and their way into bundles. A made-up timer stands in for a GPU's."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support import ROOT, WITHOUT_COMPILER, bf16, output_of, python, swiglu, swiglu_exactly
+
+import fusewright as fw
+from fusewright.cli import main
+from fusewright.conformance.case import assert_close
+from fusewright.driver.simulated import Simulated
+from fusewright.driver.trials import twin
+from fusewright.driver.tuning import CANDIDATES, Tuner
+from fusewright.runtime import records
+
+pytestmark = pytest.mark.usefixtures("no_records")
+
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+@pytest.fixture
+def no_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "folder", lambda: tmp_path / "tuning")
+
+
+def tune(fused, *args, gpu="CPU", winner=5, gain=0.5):
+    """Returns the schedule that the timer favours for the first kernel."""
+    lowered = fused.lower(*args)
+    tuner = Tuner(lowered._program, lowered._context, lowered._symbols, lambda program: program)
+    favourite = next(iter(tuner.contests.values())).candidates[winner].schedule
+
+    def timer(programs, rounds):
+        return [1 - gain * (p.kernels[0].variants[0].schedule == favourite) for p in programs]
+
+    assert "kernel 0" in tuner.run(gpu, timer)
+    return favourite
+
+
+def schedule_run(lowered, *args):
+    op, ran = Simulated(lowered), []
+    for name, kernel in op.functions.items():
+        op.functions[name] = lambda *a, kernel=kernel: (ran.append(kernel), kernel(*a))
+    assert_close(op(*args), swiglu_exactly(*args))
+    return ran[0].variant.schedule
+
+
+def test_a_record_holds_for_its_card_and_its_rows_only():
+    w = bf16(256, 64)
+    untuned = fw.fuse(swiglu).lower(bf16(100, 64), w)
+    ours = tune(fw.fuse(swiglu), bf16(100, 64), w)
+    theirs = tune(fw.fuse(swiglu), bf16(200, 64), w, gpu=H100, winner=9)
+    tuned = fw.fuse(swiglu).lower(bf16(7, 64), w)
+    assert f"129 to 256 rows as tuned on {H100}" in tuned.explain()
+    for rows in (64, 65, 128, 129, 200):
+        x = bf16(rows, 64)
+        usual = schedule_run(untuned, x, w)
+        assert usual not in (ours, theirs)
+        assert schedule_run(tuned, x, w) == (ours if 65 <= rows <= 128 else usual)
+
+
+def test_a_gain_within_the_noise_keeps_the_untuned_choice():
+    x, w = bf16(100, 64), bf16(256, 64)
+    usual = schedule_run(fw.fuse(swiglu).lower(x, w), x, w)
+    assert tune(fw.fuse(swiglu), x, w, gain=0.002) != usual
+    assert schedule_run(fw.fuse(swiglu).lower(x, w), x, w) == usual
+
+
+def test_a_batch_invariant_function_is_tuned_for_all_rows_at_once():
+    fused, w = fw.fuse(swiglu, batch_invariant=True), bf16(256, 64)
+    tune(fw.fuse(swiglu), bf16(3, 64), w, winner=2)
+    best = tune(fused, bf16(100, 64), w)
+    lowered = fused.lower(bf16(100, 64), w)
+    assert {schedule_run(lowered, bf16(rows, 64), w) for rows in (3, 100, 300)} == {best}
+
+
+def test_a_bundle_carries_the_records_of_every_card(tmp_path):
+    fused, x = fw.fuse(lambda x: fw.rms_norm(x)), bf16(100, 256)
+    for gpu in (H100, "NVIDIA H200"):
+        tune(fused, x, gpu=gpu)
+    fused.lower(x).compile().save(tmp_path / "norm.fw")
+    shutil.rmtree(records.folder())
+    choices = fw.load(tmp_path / "norm.fw")._plan.launches[0].choices
+    tuned = [(choice.gpu, choice.min_rows, choice.max_rows) for choice in choices if choice.gpu]
+    assert tuned == [(H100, 65, 128), ("NVIDIA H200", 65, 128)]
+
+
+def test_a_version_1_record_still_applies():
+    shutil.copytree(ROOT / "tests/fixtures/tuning-v1", records.folder())
+    x, w = (torch.empty(n, 1024, dtype=torch.bfloat16, device="meta") for n in (8192, 4096))
+    (stored,) = (json.loads(path.read_text()) for path in records.folder().glob("*/*.json"))
+    variant = fw.fuse(swiglu).lower(x, w)._program.kernels[0].variants[0]
+    assert (variant.gpu, list(variant.schedule.tile)) == (H100, stored["schedule"]["tile"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "version 2"),
+        ('"min_rows": 65', '"min_rows": "65"', "wrong type"),
+        ('"gpu"', '"card"', "card"),
+        ("{", "[", "Expecting"),
+    ],
+)
+def test_a_damaged_or_newer_record_is_passed_over_and_kept(old, new, message):
+    args = bf16(100, 64), bf16(256, 64)
+    tune(fw.fuse(swiglu), *args)
+    (path,) = records.folder().glob("*/*")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.warns(UserWarning, match=message):
+        assert "tuned" not in fw.fuse(swiglu).lower(*args).explain()
+    assert path.exists()
+
+
+def test_candidates_are_built_here_and_found_without_a_compiler(tmp_path, capsys):
+    source = tmp_path / "op.py"
+    source.write_text("def double(x):\n    return x * 2\n")
+    command = ["tune", f"{source}:double", "f32[64,8]", "--build"]
+    assert main(command) == 0
+    printed = capsys.readouterr()
+    assert "100%" in printed.err
+    assert 1 < int(printed.out.split()[1]) <= CANDIDATES
+    script = "import sys; from fusewright.cli import main; main(sys.argv[1:])"
+    assert output_of(python(WITHOUT_COMPILER + script, *command)) == printed.out.strip()
+
+
+def test_tuning_needs_tensors_on_a_gpu():
+    with pytest.raises(fw.FusewrightError, match="compile_candidates"):
+        fw.fuse(swiglu).tune(bf16(4, 64), bf16(8, 64))
+
+
+def test_a_trial_copy_has_the_same_strides_and_alignment():
+    base = bf16(9, 20)
+    for view in (base[1:, 3::2], base.T, base[:1, 1:].expand(4, 19)):
+        copy = twin(view)
+        assert torch.equal(copy, view)
+        assert (copy.stride(), copy.data_ptr() % 16) == (view.stride(), view.data_ptr() % 16)
+        assert copy.untyped_storage().data_ptr() != base.untyped_storage().data_ptr()
+
+
+def add_norm(x, residual):
+    residual.copy_(x + residual)
+    return fw.rms_norm(residual).to(x.dtype)
+
+
+@pytest.mark.gpu
+def test_tuning_leaves_an_in_place_argument_alone():
+    fused, x = fw.fuse(add_norm), torch.ones(64, 512, dtype=torch.bfloat16, device="cuda")
+    residual = x + 1
+    fused(x, residual.clone())
+    assert torch.cuda.get_device_name() in fused.tune(x, residual=residual)
+    assert "as tuned on" in fused.lower(x, residual).explain()
+    assert_close(fused(x, residual).cpu(), torch.ones(64, 512))
+    assert (residual == 3).all()
+
+
+@pytest.mark.gpu
+def test_the_command_tunes_and_the_result_is_right(capsys):
+    function = f"{ROOT}/examples/swiglu.py:swiglu"
+    assert main(["tune", function, "bf16[8192,1024]", "bf16[4096,1024]"]) == 0
+    assert f"best of {CANDIDATES}" in capsys.readouterr().out
+    x, w = bf16(5000, 1024, device="cuda"), bf16(4096, 1024, device="cuda") / 32
+    assert "as tuned on" in fw.fuse(swiglu).lower(x, w).explain()
+    assert_close(fw.fuse(swiglu)(x, w), swiglu_exactly(x, w))
