@@ -23,8 +23,9 @@ def linear(x, w):
 @fw.fuse
 def before_attention(x, gain, qkv, cos, sin, heads, kv_heads, eps):
     y = linear(fw.rms_norm(x, gain, eps), qkv).unflatten(-1, (heads + 2 * kv_heads, -1))
-    turned = fw.rope(y[..., : heads + kv_heads, :], cos[..., None, :], sin[..., None, :])
-    return turned.to(x.dtype), y[..., heads + kv_heads :, :].to(x.dtype)
+    q, k, v = y.split([heads, kv_heads, kv_heads], dim=-2)
+    q, k = (fw.rope(t, cos[..., None, :], sin[..., None, :]) for t in (q, k))
+    return q.to(x.dtype), k.to(x.dtype), v.to(x.dtype)
 
 
 @fw.fuse
@@ -57,9 +58,9 @@ class FusedLayer(torch.nn.Module):
         counts, eps = (config.num_attention_heads, config.num_key_value_heads), config.rms_norm_eps
         cos, sin = (table[..., :half] for table in position_embeddings)
         gain = layer.input_layernorm.weight
-        turned, v = before_attention(x, gain, self.qkv, cos, sin, *counts, eps)
+        projected = before_attention(x, gain, self.qkv, cos, sin, *counts, eps)
 
-        q, k, v = (t.transpose(1, 2) for t in (*turned.split(counts, dim=2), v))
+        q, k, v = (t.transpose(1, 2) for t in projected)
         # Older releases of `transformers` have the second name.
         if (cache := more.get("past_key_values", cache)) is not None:
             k, v = cache.update(k, v, attention.layer_idx)

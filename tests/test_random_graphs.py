@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 
+import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from support import on_kernels
 
@@ -56,6 +57,11 @@ def apply(kind, x, others, axis, choice, lib):
     if kind == "blocks" and width % (block := 2 ** (1 + choice)) == 0:
         blocks = x.unflatten(-1, (-1, block))
         return (blocks - blocks.amax(-1, keepdim=True)).flatten(-2)
+    if kind == "turn" and width % (head := 4 << choice) == 0:
+        a, b = x.unflatten(-1, (-1, head)).chunk(2, -1)
+        return lib.cat([a - b, a + 2 * b], -1).flatten(-2)
+    if kind == "ranges" and width > (seam := 32 << choice % 3):
+        return lib.cat([x[..., :seam] * 2, x[..., seam:] + lib.arange(width - seam)], -1)
     if kind == "join" and rank < 4 and elements(x) < 50_000:
         return (lib.cat if choice % 2 else lib.stack)([x * 1, -x], axis)
     if kind == "gather":
@@ -113,6 +119,8 @@ KINDS = [
     "reduce",
     "centre",
     "blocks",
+    "turn",
+    "ranges",
     "join",
     "gather",
     "matmul",
@@ -151,7 +159,15 @@ def test_every_pass_keeps_the_result(problem):
             problem.check(Simulated(lowered))
 
 
-@seeded(SEEDS // 2)
-@given(PROBLEMS)
-def test_on_sm90(problem):
-    problem.check(lambda *args: on_kernels(problem.traced, *args))
+@pytest.mark.parametrize("share", range(max(1, SEEDS // 10)))
+def test_on_sm90(share, record_property):
+    """In shares, so that many cores can compile."""
+
+    @seed(share)
+    @seeded(5)
+    @given(PROBLEMS)
+    def check(problem):
+        record_property("graph", problem)
+        problem.check(lambda *args: on_kernels(problem.traced, *args))
+
+    check()

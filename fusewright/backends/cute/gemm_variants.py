@@ -74,8 +74,7 @@ class _Needs:
         self.by_col = sum(bool(a.among(kernel.cols)) and not a.among(kernel.rows) for a in loads)
         self.by_row = sum(not a.among(kernel.cols) for a in loads)
         self.full = len(loads) - self.by_col - self.by_row + len(kernel.stores)
-        folds = sum("over" in node.attrs for node in kernel.find("load"))
-        self.by_row += folds * (_PARTIALS_IN_FLIGHT - 1)
+        self.folds = sum("over" in node.attrs for node in kernel.find("load"))
         self.scales = functools.cache(self._scales)
 
     def _with_own_buffers(self) -> dict[int, float]:
@@ -117,7 +116,8 @@ class _Needs:
         """A thread's accumulators, and what else lives through the mainloop."""
         height, width = schedule.tile[::-1] if schedule.swapped else schedule.tile
         strips = height // (64 if schedule.pingpong else 128)
-        others = strips * 2 * self.by_row + self.by_col * schedule.tile[1] // self.parts // 32
+        by_row = self.by_row + self.folds * (_PARTIALS_IN_FLIGHT - 1) * (not schedule.pingpong)
+        others = strips * 2 * by_row + self.by_col * schedule.tile[1] // self.parts // 32
         if self.promotes:
             piece = width if (strips + 1) * width <= 384 else width // 2
             others += piece // 2 + min(self.scales(schedule.tile)[not schedule.swapped], piece // 4)

@@ -100,15 +100,7 @@ class Writer:
 class Stream:
     """One edge of the body. With `access` it is packed, and moves that many bytes at a time."""
 
-    def __init__(
-        self,
-        memory: Memory,
-        access: int = 0,
-        inside: Function | None = None,
-        last_use: bool = False,
-    ) -> None:
-        """What is loaded for its `last_use` is the first to leave the caches."""
-        self.space = "global.cs" if last_use else "global"
+    def __init__(self, memory: Memory, access: int = 0, inside: Function | None = None) -> None:
         self.memory, self.dtype, self.access, self.inside = memory, memory.dtype, access, inside
         self.per_access = max(1, access // memory.dtype.size)
         self.staged: Callable[[Chunk, int], Value] | None = None
@@ -135,7 +127,7 @@ class Stream:
                 places = [("shared", staged(chunk, number)) for number in numbers]
             else:
                 first = self._source(Column(chunk), position)
-                places = [(self.space, first + number * self.access) for number in numbers]
+                places = [("global", first + number * self.access) for number in numbers]
             chunk.memo[self] = [load_words(*at, self.dtype, self.per_access) for at in places]
         words: list[list[Value]] = chunk.memo[self]
         return words
@@ -156,7 +148,7 @@ class Stream:
             return decode(self.fetch(at.chunk, position)[access][word], self.dtype, within)
         key = self, element if position is None else at.offset
         if key not in at.chunk.memo:
-            (at.chunk.memo[key],) = load_words(self.space, self._source(at, position), self.dtype)
+            (at.chunk.memo[key],) = load_words("global", self._source(at, position), self.dtype)
         return decode(at.chunk.memo[key], self.dtype)
 
     def store(self, at: Column, values: Sequence[Value], position: Value, only_if: Value) -> None:

@@ -226,7 +226,7 @@ class Epilogue:
             # Orders this thread's accesses to shared memory before the copy engine's.
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
-        for edge in self.edges:
+        for edge in (*self.gemm.inputs, *results):
             edge.end_subtile(subtile)
         if self.stages_stores:
             cute.arch.cp_async_bulk_commit_group()

@@ -128,7 +128,7 @@ class Loader:
                 for feed in (*side.feeds, *side.scales):
                     feed.begin_tile(tile.batch, first, thread)
             end = tile.first_step + tile.steps
-            if self.threaded:
+            if self.threaded or self.gemm.remainder:
                 # The step that may be short goes first, so the loop has no bounds along K.
                 end = end - 1
                 self._fill(ring, ring.await_empty(cursor), end, rank, short=True)

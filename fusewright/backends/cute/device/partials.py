@@ -151,39 +151,41 @@ class RowTotals(Input):
         super().__init__(memory)
         self.over, self.kind = over.narrowed(), kind
 
-    def _batch(self, row: Value, first: Value) -> list[Value]:
-        warp, over, lanes = self.warp, self.over, self.warp.fragment.lanes_per_row
-        line, own = self.memory.at(warp.row_point(row)), first + split(warp.lane, lanes)[1]
-        numbers = (least(own + i * lanes, over.size - 1) for i in range(_IN_FLIGHT))
-        return [line.at(over.point(number)).load() for number in numbers]
+    def _numbers(self, first: Value) -> list[Value]:
+        lanes = self.warp.fragment.lanes_per_row
+        return [first + split(self.warp.lane, lanes)[1] + i * lanes for i in range(_IN_FLIGHT)]
+
+    def _request(self, first: Value) -> Values:
+        warp, over = self.warp, self.over
+        rows = (row for strip in range(warp.strips) for row in warp.rows(strip))
+        points = [over.point(least(number, over.size - 1)) for number in self._numbers(first)]
+        lines = (self.memory.at(warp.row_point(row)) for row in rows)
+        return [[line.at(point).load() for point in points] for line in lines]
 
     def _fold(self, batch: list[Value], first: Value) -> Value:
-        lanes, nothing = (
-            self.warp.fragment.lanes_per_row,
-            ops.identity(self.kind, self.memory.dtype),
-        )
-        left = self.over.size - first - split(self.warp.lane, lanes)[1]
-        return ops.fold(
-            self.kind, (select(left > i * lanes, x, nothing) for i, x in enumerate(batch))
-        )
+        nothing = ops.identity(self.kind, self.memory.dtype)
+        terms = zip(self._numbers(first), batch, strict=True)
+        return ops.fold(self.kind, (select(n < self.over.size, x, nothing) for n, x in terms))
 
     def begin_tile(self) -> None:
-        warp = self.warp
-        rows = [row for strip in range(warp.strips) for row in warp.rows(strip)]
-        self.batches = [self._batch(row, 0) for row in rows]
+        self.batches = self._request(0)
         # Any more partials are waited for now, and join the first.
-        firsts, at_once = (
-            [Variable(b[0]) for b in self.batches],
-            _IN_FLIGHT * warp.fragment.lanes_per_row,
-        )
+        firsts = [Variable(batch[0]) for batch in self.batches]
+        at_once = _IN_FLIGHT * self.warp.fragment.lanes_per_row
         for first in loop(at_once, self.over.size, at_once):
-            batches = [self._batch(row, first) for row in rows]
-            for total, batch in zip(firsts, batches, strict=True):
+            for total, batch in zip(firsts, self._request(first), strict=True):
                 total.set(ops.combine(self.kind, total.get(), self._fold(batch, first)))
         for batch, total in zip(self.batches, firsts, strict=True):
             batch[0] = total.get()
+        # Waiting for a turn hides the loads as well, and then they take no registers.
+        if self.warp.gemm.schedule.pingpong:
+            self._finish()
 
     def settle(self) -> None:
+        if not self.warp.gemm.schedule.pingpong:
+            self._finish()
+
+    def _finish(self) -> None:
         lanes = self.warp.fragment.lanes_per_row
         self.totals = [ops.fold_lanes(self.kind, self._fold(b, 0), 1, lanes) for b in self.batches]
 

@@ -61,6 +61,9 @@ class Gemm:
         self.parts = 2 if self.paired else len(self.b)
         self.tile_cols = self.schedule.tile[1] // self.parts
         self.tile_depth = WIDEST_SWIZZLE // self.a.memory.dtype.size
+        known = isinstance(self.depth.size, int) and self.schedule.split == 1 and not self.promotes
+        self.remainder = self.depth.size % self.tile_depth if known else 0
+        """The depth of a short step that is taken first, and then needs fewer MMAs."""
 
     def cols_of(self, memory: Memory) -> Group:
         """The columns as `memory` has them: twice as many in pairs, half as many if packed."""

@@ -18,6 +18,7 @@ from fusewright.backends.cute.device.control import (
     WARPGROUP,
     Value,
     Variable,
+    ceil_div,
     loop,
     split,
     when,
@@ -72,11 +73,13 @@ class _Product:
     def multiply(self, operands: tuple[Any, Any], stage: Value, *, first: bool) -> None:
         """Start the MMAs of one stage. The very first overwrites, which saves zeroing."""
         mma, (a, b) = cute.make_tiled_mma(self.op), operands
-        if self.left.gemm.schedule.threaded:
+        gemm = self.left.gemm
+        if gemm.schedule.threaded:
             # What threads wrote has only now landed, and the tensor cores read by another path.
             cute.arch.fence_proxy("async.shared", space="cta")
         warpgroup.fence()
-        for k in range(cute.size(a, mode=[2])):
+        depth = (first and gemm.remainder) or gemm.tile_depth
+        for k in range(ceil_div(depth * self.left.dtype.size, _STEP_BYTES)):
             mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not first)
             at = (None, None, k, stage)
             cute.gemm(mma, self.registers, a[at], b[at], self.registers)
