@@ -40,11 +40,12 @@ _PACKAGES = (
 
 def _check(
     name: str, run: Function, oracle: Function, args: Sequence[Any], workload: Workload
-) -> None:
+) -> float:
     exact = oracle(*(a.double() if a.is_floating_point() else a for a in args))
     error = float((workload.view(run(*args)).double() - exact).norm() / exact.norm())
     if not error < workload.tolerance:
         raise SystemExit(f"{name} is wrong: its relative error is {error:.2e}")
+    return error
 
 
 def _copier(traffic: int, sets: int) -> Function:
@@ -84,8 +85,7 @@ def _measure(workload: Workload, skipped: Collection[str], tune: bool) -> dict[s
     contenders = {OURS: workload.ours}
     if tune:
         contenders[TUNED] = _tuned(workload, inputs[0])
-    for name, run in contenders.items():
-        _check(name, run, workload.oracle, inputs[0], workload)
+    error, *_ = (_check(*each, workload.oracle, inputs[0], workload) for each in contenders.items())
     for name, peer in workload.peers.items():
         if name in skipped:
             continue
@@ -107,6 +107,7 @@ def _measure(workload: Workload, skipped: Collection[str], tune: bool) -> dict[s
     return {
         "label": workload.label,
         "us": round(statistics.median(times[OURS]), 2),
+        "error": float(f"{error:.2e}"),
         "peers": peers,
     }
 

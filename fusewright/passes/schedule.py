@@ -33,7 +33,7 @@ _FEW_ROWS: dict[str, list[_Range]] = {
     "gemm": [(32, (24,)), (64, (64,)), (128, (128,)), (256, (256,)), (512, (512,))],
     "row": [(256, (8, 32, 128))],
 }
-_WORTH_A_VARIANT = {"gemm": (0.03, 2000), "row": (0, 0)}
+_WORTH_A_VARIANT = {"gemm": (0.02, 700), "row": (0, 0)}
 """The share and the cycles that it must save, since it adds a compilation to the first call."""
 
 

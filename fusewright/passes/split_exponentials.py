@@ -18,8 +18,7 @@ from fusewright.passes.context import Context
 from fusewright.passes.partition.homes import find_homes
 
 _BLOCK = 128
-_SHORTEST_ROW = 1024
-"""A block needs a wider subtile, which a short row may not repay. The bound is unmeasured."""
+_SHORTEST_ROW = 2 * _BLOCK
 
 
 def _in_blocks(total: Node, x: Node, shift: Node, width: int) -> Node:

@@ -32,6 +32,8 @@ _MISSING_ROW = 4
 """Cycles that the copy engine takes to fill one row past the matrix's end with zeros."""
 _TILE_OVERHEAD = 1500
 """Cycles to drain the MMAs and start the next tile."""
+_SUBTILE_WAIT = 600
+"""For a subtile of an input, where it has one buffer and so cannot be fetched ahead."""
 _LAUNCH = 3000
 _PREFETCH_GAIN = 2000
 """A swapped tile's first weights arrive while the kernel before it ends."""
@@ -55,6 +57,8 @@ class GemmModel:
         self.batch, self.width = estimate(extent_of(kernel.batch)), estimate(kernel.width)
         self.depth = estimate(extent_of(kernel.depth)) * kernel.sides["a"][0].dtype.size
         self.instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.edges)
+        inputs = (access_of(n) for n in kernel.find("load") if n not in kernel.mainloop_loads)
+        self.reads_tiles = any(a.among(kernel.rows) and a.among(kernel.cols) for a in inputs)
         self.a_bytes, self.b_bytes = (
             self.depth * (self.batch if self.grouped or access_of(edge).among(kernel.batch) else 1)
             for (edge, *_), _ in self.sides
@@ -98,11 +102,16 @@ class GemmModel:
         intake = _LINE * (tile_m + tile_n) / _INTAKE_BYTES_PER_CYCLE
         missing = 0 if self.grouped else _MISSING_ROW / cluster_n
         power = _LINE * (tile_m / cluster_n + tile_n / cluster_m) * _CYCLES_PER_L2_BYTE
+        if schedule.pingpong and tile_m == tile_n and cluster_m > 1:
+            # Measured: of two clusters that move as much, the one that shares A is faster.
+            power *= 1.1
         steps *= 1 + 0.05 * max(0, 4 - schedule.stages)
 
         work = (self.instructions + 20 * (not schedule.buffers)) * tile_n / self.parts
         # However few the rows of a swapped tile, one warp takes all their columns.
         finish = _TILE_OVERHEAD / 2 + 2 * work if swapped else _TILE_OVERHEAD + tile_m * work / 96
+        if self.reads_tiles and schedule.buffers == 1 and not (swapped or schedule.pingpong):
+            finish += _SUBTILE_WAIT * tile_m / 128 * tile_n / self.parts / schedule.subtile
         exchange = swapped * tile_n * (1 + 2 * (split > 1)) / 12
 
         blocks = cluster_m * cluster_n * split
