@@ -167,7 +167,7 @@ def test_on_sm90(share, record_property):
     @seeded(5)
     @given(PROBLEMS)
     def check(problem):
-        record_property("graph", problem)
+        record_property("graph", repr(problem))
         problem.check(lambda *args: on_kernels(problem.traced, *args))
 
     check()

@@ -32,12 +32,14 @@ _MISSING_ROW = 4
 """Cycles that the copy engine takes to fill one row past the matrix's end with zeros."""
 _TILE_OVERHEAD = 1500
 """Cycles to drain the MMAs and start the next tile."""
-_SUBTILE_WAIT = 600
+_SUBTILE_WAIT = 400
 """For a subtile of an input, where it has one buffer and so cannot be fetched ahead."""
 _LAUNCH = 3000
 _PREFETCH_GAIN = 2000
 """A swapped tile's first weights arrive while the kernel before it ends."""
-_CLUSTER_OVERHEAD = 600
+_TALL_SWAPPED_TILE = 20
+"""For each row, present or not. Measured on 16 rows, where a tile of 64 is 1 µs slower."""
+_CLUSTER_OVERHEAD, _SPLIT_OVERHEAD = 400, 600
 """For each block after the first."""
 _LINE = 128
 """Bytes of depth in a stage."""
@@ -102,6 +104,9 @@ class GemmModel:
         intake = _LINE * (tile_m + tile_n) / _INTAKE_BYTES_PER_CYCLE
         missing = 0 if self.grouped else _MISSING_ROW / cluster_n
         power = _LINE * (tile_m / cluster_n + tile_n / cluster_m) * _CYCLES_PER_L2_BYTE
+        if self.grouped and not schedule.pingpong and cluster_m * cluster_n > 1:
+            # Measured: here a cluster costs more than its multicast saves.
+            power *= 2
         if schedule.pingpong and tile_m == tile_n and cluster_m > 1:
             # Measured: of two clusters that move as much, the one that shares A is faster.
             power *= 1.1
@@ -110,14 +115,15 @@ class GemmModel:
         work = (self.instructions + 20 * (not schedule.buffers)) * tile_n / self.parts
         # However few the rows of a swapped tile, one warp takes all their columns.
         finish = _TILE_OVERHEAD / 2 + 2 * work if swapped else _TILE_OVERHEAD + tile_m * work / 96
-        if self.reads_tiles and schedule.buffers == 1 and not (swapped or schedule.pingpong):
+        if self.reads_tiles and schedule.buffers == 1 and not swapped:
             finish += _SUBTILE_WAIT * tile_m / 128 * tile_n / self.parts / schedule.subtile
         exchange = swapped * tile_n * (1 + 2 * (split > 1)) / 12
 
         blocks = cluster_m * cluster_n * split
         resident = (self.sm_count - (_SM_GROUPS * (blocks - 1) if blocks > 2 else 0)) // blocks
         across = self.batch * ceil_div(self.width * self.parts, tile_n * cluster_n)
-        start = _LAUNCH + _CLUSTER_OVERHEAD * (blocks - 1) - _PREFETCH_GAIN * swapped
+        start = _LAUNCH + (_SPLIT_OVERHEAD if swapped else _CLUSTER_OVERHEAD) * (blocks - 1)
+        start += _TALL_SWAPPED_TILE * tile_m - _PREFETCH_GAIN if swapped else 0
         weights = self.b_bytes * self.width * self.parts
 
         def cycles(rows: int) -> float:
