@@ -23,6 +23,7 @@ lint: $(VENV)/.installed
 benchmark: $(VENV)/.installed
 	$(BIN)/pip install --quiet quack-kernels==0.6.5 sgl-deep-gemm==0.1.3
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --tune
 	$(BIN)/python -m benchmarks.report
 
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -11,7 +11,7 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,6 @@ from fusewright.runtime.timing import race, sets_to_exceed_cache
 
 WORKLOADS = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
 COPY = "copy of as many bytes"
-TUNED = "Fusewright, tuned"
 ROUNDS = 21
 _CALLS_PER_GRAPH, _CALLS_PER_LATENCY_GRAPH = 8, 200
 _PACKAGES = (
@@ -62,12 +61,22 @@ def _rotating(workload: Workload) -> list[Sequence[Any]]:
     return [first, *(workload.inputs("cuda") for _ in range(count - 1))]
 
 
-def _tuned(workload: Workload, args: Sequence[Any]) -> Function:
-    """As after `tune`, but leaving no records, which would change our own column."""
-    tuner = workload.ours.lower(*args)._tuner()
-    list(tuner.race(torch.cuda.get_device_name(), Trials(args, {})))
-    op: Function = tuner.op(tuner.winners)
-    return op
+def _race(
+    contenders: Mapping[str, Function], inputs: list[Sequence[Any]]
+) -> dict[str, list[float]]:
+    least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
+    return race(contenders, inputs * -(-least // len(inputs)), ROUNDS)
+
+
+def _gain_of_tuning(workload: Workload) -> float:
+    """The untuned time over the tuned one, in a race of its own. It leaves no records."""
+    inputs = _rotating(workload)
+    tuner = workload.ours.lower(*inputs[0])._tuner()
+    list(tuner.race(torch.cuda.get_device_name(), Trials(inputs[0], {})))
+    contenders = {"untuned": tuner.op({}), "tuned": tuner.op(tuner.winners)}
+    _check("the tuned function", contenders["tuned"], workload.oracle, inputs[0], workload)
+    untuned, tuned = map(statistics.median, _race(contenders, inputs).values())
+    return round(untuned / tuned, 3)
 
 
 def _entry(times: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
@@ -80,12 +89,10 @@ def _entry(times: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
     }
 
 
-def _measure(workload: Workload, skipped: Collection[str], tune: bool) -> dict[str, Any]:
+def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
     inputs = _rotating(workload)
     contenders = {OURS: workload.ours}
-    if tune:
-        contenders[TUNED] = _tuned(workload, inputs[0])
-    error, *_ = (_check(*each, workload.oracle, inputs[0], workload) for each in contenders.items())
+    error = _check(OURS, workload.ours, workload.oracle, inputs[0], workload)
     for name, peer in workload.peers.items():
         if name in skipped:
             continue
@@ -97,8 +104,7 @@ def _measure(workload: Workload, skipped: Collection[str], tune: bool) -> dict[s
         _check(name, contenders[name], peer.oracle or workload.oracle, inputs[0], workload)
     if workload.traffic:
         contenders[COPY] = _copier(workload.traffic, len(inputs))
-    least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
-    times = race(contenders, inputs * -(-least // len(inputs)), ROUNDS)
+    times = _race(contenders, inputs)
     peers = {
         name: _entry(times[name], times[OURS]) if name in times else None
         for name in dict.fromkeys([*workload.peers, *contenders])
@@ -128,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
-    parser.add_argument("--tune", action="store_true", help="add a column for tuned schedules")
+    parser.add_argument("--tune", action="store_true", help="measure what tuning gains instead")
     parser.add_argument("--build", action="store_true", help="only fill the cache; needs no GPU")
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")
     parser.add_argument("--commit", help="to record, where this is not a git checkout")
@@ -156,15 +162,16 @@ def main() -> None:
     }
     for row, workloads in itertools.groupby(chosen, lambda workload: workload.row):
         print(row, file=sys.stderr, flush=True)
-        measured = {
-            **run,
-            "workloads": [_measure(w, options.skip, options.tune) for w in workloads],
-        }
-        if row == "gated":
-            printed = _output(sys.executable, "-m", "benchmarks.latency")
-            measured["latency"] = json.loads(printed.splitlines()[-1])
-        known = {**results["rows"], row: measured}
-        results["rows"] = {name: known[name] for name in names if name in known}
+        if options.tune:
+            gains = {w.label: _gain_of_tuning(w) for w in workloads}
+            results.setdefault("tuning", {})[row] = {**run, "gains": gains}
+        else:
+            measured = {**run, "workloads": [_measure(w, options.skip) for w in workloads]}
+            if row == "gated":
+                printed = _output(sys.executable, "-m", "benchmarks.latency")
+                measured["latency"] = json.loads(printed.splitlines()[-1])
+            known = {**results["rows"], row: measured}
+            results["rows"] = {name: known[name] for name in names if name in known}
         path.write_text(json.dumps(results, indent=1) + "\n")
     print(tables(results))
 

@@ -1,18 +1,22 @@
-"""Results as Markdown. Run as a program, it rewrites the figures in docs/performance.md."""
+"""Results as Markdown. Run as a program, it rewrites the figures and the chart in docs/."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.chart import chart
+
 VERSION = 1
 OURS = "Fusewright"
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
+CHART = PAGE.with_name("speed.svg")
 _START, _END = "<!-- figures: python -m benchmarks.report -->\n", "<!-- end of figures -->\n"
 _LATENCIES = {
     "uncached_first_call_s": "First call with an empty cache: imports the DSL, builds all variants",
@@ -47,7 +51,7 @@ def _row(name: str, measured: Mapping[str, Any]) -> Iterator[str]:
     body = [
         [
             w["label"],
-            f"{w['us']:.1f} µs",
+            f"{w['us']:.1f} µs" + (f", error {w['error']:.2e}" if name.startswith("block") else ""),
             *(_cell(w["peers"][p]) if p in w["peers"] else "" for p in peers),
         ]
         for w in workloads
@@ -70,6 +74,15 @@ def _provenance(measured: Mapping[str, Any]) -> str:
     return f"At commit {measured['commit']} on {measured['date']}, with {packages}:"
 
 
+def _tuning(rows: Mapping[str, Any]) -> Iterator[str]:
+    for source, group in itertools.groupby(rows.items(), lambda row: _provenance(row[1])):
+        lines = (
+            [f"`{name}`", ", ".join(f"{gain:.2f}" for gain in measured["gains"].values())]
+            for name, measured in group
+        )
+        yield from [source, "", *_table(["Tuning", "Untuned time over tuned, by shape"], lines)]
+
+
 def tables(results: Mapping[str, Any]) -> str:
     lines = [f"## {results['card']}", ""]
     runs: dict[str, list[tuple[str, Any]]] = {}
@@ -77,7 +90,7 @@ def tables(results: Mapping[str, Any]) -> str:
         runs.setdefault(_provenance(measured), []).append((name, measured))
     for source, rows in runs.items():
         lines += [source, "", *(line for row in rows for line in _row(*row))]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_tuning(results.get("tuning", {}))])
 
 
 def current_page() -> str:
@@ -88,5 +101,12 @@ def current_page() -> str:
     return f"{before}{_START}\n{figures}\n{_END}{rest.partition(_END)[2]}"
 
 
+def current_chart() -> str:
+    """Of the card with the most rows."""
+    cards = (json.loads(path.read_bytes()) for path in sorted(RESULTS.glob("*.json")))
+    return chart(max(cards, key=lambda results: len(results["rows"])))
+
+
 if __name__ == "__main__":
+    CHART.write_text(current_chart(), "utf-8")
     PAGE.write_text(current_page(), "utf-8")

@@ -11,7 +11,7 @@ import fusewright as fw
 from fusewright.conformance.case import assert_close, poisoned
 from fusewright.conformance.suite import gpu_target
 from fusewright.driver.simulated import Simulated
-from fusewright.ir.interface import map_leaves
+from fusewright.ir.interface import leaves, map_leaves
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"
@@ -65,9 +65,7 @@ def on_kernels(fn, *args):
 
 
 def _tensors(tree):
-    leaves = []
-    map_leaves(tree, leaves.append)
-    return filter(torch.is_tensor, leaves)
+    return filter(torch.is_tensor, leaves(tree))
 
 
 def _moved(value, device):

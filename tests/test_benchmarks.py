@@ -13,3 +13,4 @@ def test_a_row_workload_is_one_kernel_without_a_workspace(workload):
 
 def test_the_docs_show_the_stored_results():
     assert report.PAGE.read_text("utf-8") == report.current_page()
+    assert report.CHART.read_text("utf-8") == report.current_chart()

@@ -1,11 +1,14 @@
+import errno
 import json
 import shutil
+import types
 
 import pytest
 import torch
 from support import ROOT, WITHOUT_COMPILER, output_of, python
 
 import fusewright as fw
+from fusewright.cli import main
 from fusewright.runtime import cache
 
 BUILD = """
@@ -115,3 +118,40 @@ def test_importing_and_lowering_load_no_compiler():
         print("cutlass" in sys.modules)
     """
     assert output_of(python(script)) == "False"
+
+
+def test_the_cache_is_private_and_an_open_one_is_reported(empty_cache):
+    Builder().fetch()
+    assert empty_cache.stat().st_mode & 0o777 == 0o700
+    empty_cache.chmod(0o777)
+    with pytest.warns(UserWarning, match="Other users can write"):
+        Builder().fetch()
+
+
+@pytest.mark.parametrize("problem", [OSError(errno.ENOSPC, "No space"), RuntimeError("ld failed")])
+def test_a_full_disk_leaves_nothing_behind(empty_cache, monkeypatch, problem):
+    def build(source, library):
+        library.write_text("half")
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
+        raise problem
+
+    with pytest.raises(fw.FusewrightError, match=r"(No space|is full).*Free some space"):
+        cache.fetch(cache.Recipe("text", ".py", "", "1", build))
+    assert not list(empty_cache.iterdir())
+
+
+def test_listing_and_clearing_touch_only_our_own(empty_cache, capsys):
+    key = Builder().fetch().parent.name
+    kept = [empty_cache / "notes.txt", empty_cache / ("0" * 32) / "theirs"]
+    record = empty_cache / "tuning" / ("1" * 32) / "card-64.json"
+    for path in (*kept, record):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("{}")
+    assert main(["cache", "list"]) == 0
+    listed = capsys.readouterr().out
+    assert key in listed
+    assert "1 kernel" in listed and "1 tuning record" in listed
+    assert main(["cache", "clear"]) == 0
+    assert not (empty_cache / key).exists() and record.exists()
+    assert main(["cache", "clear", "--tuning"]) == 0
+    assert not record.exists() and all(path.exists() for path in kept)

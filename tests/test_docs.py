@@ -1,32 +1,62 @@
-"""The examples in the manual run."""
+"""The examples in the manual run, and its links lead somewhere."""
 
 import re
+import shlex
 
 import pytest
 from support import ROOT
 
+from fusewright import cli
 from fusewright.ir.parser import parse_graph
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LONG = ("conformance", "tune")
+"""Commands that take minutes or a GPU. Other tests run them on less."""
 
 
-def blocks(language):
-    return [
-        pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, code in enumerate(
-            re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        )
-    ]
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("code", blocks("python"))
-def test_python(code):
+def pages_with(language):
+    return [pytest.param(page, id=page.stem) for page in PAGES if blocks(page, language)]
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python(page):
     scope = {"__name__": "example"}
-    exec(code, scope)
+    for code in blocks(page, "python"):
+        exec(code, scope)
     assert "fw" in scope
 
 
-@pytest.mark.parametrize("text", blocks("text"))
-def test_graph_text(text):
-    assert parse_graph(text).results
+@pytest.mark.parametrize("page", pages_with("text"))
+def test_graph_text(page):
+    assert all(parse_graph(text).results for text in blocks(page, "text"))
+
+
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_commands(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        words = shlex.split(line, comments=True)
+        if words[0] == "make":
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        elif "fusewright" in words:
+            arguments = words[words.index("fusewright") + 1 :]
+            assert cli._parser().parse_args(arguments).action
+            assert arguments[0] in LONG or cli.main(arguments) == 0
+        else:
+            assert words[:2] == ["pip", "install"]
+            assert (ROOT / words[2].partition("[")[0] / "pyproject.toml").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

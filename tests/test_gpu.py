@@ -1,7 +1,10 @@
 """Calls on real CUDA tensors. Without a GPU, `test_kernels_build` still compiles what they need."""
 
+import gc
 import itertools
+import resource
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,6 +156,30 @@ def test_rows_past_two_to_the_31():
     x = bf16(4_194_305, 512, device="cuda")
     last = x[-300:].double()
     assert_close(fw.fuse(norm)(x)[-300:], torch.nn.functional.rms_norm(last, [512], eps=1e-6))
+
+
+@gpu
+def test_many_calls_leak_nothing_and_give_equal_bits():
+    op, x, w = fw.fuse(row_sums, batch_invariant=True), bf16(5000, 256, device="cuda"), weights()
+    expected, differing = op(x, w), torch.zeros((), device="cuda")
+
+    def memory_after(counts):
+        for number, rows in enumerate(counts):
+            y = op(x[:rows], w)
+            if number % 97 == 0:
+                differing.add_((y != expected[:rows]).sum())
+        del y
+        gc.collect()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return torch.cuda.memory_allocated(), pages * resource.getpagesize()
+
+    # These are more kinds of call than are remembered, so that table has been at its largest.
+    every = range(1, 5001)
+    device, host = memory_after(every)
+    after = memory_after([*every, *(1 + 37 * i % 499 for i in range(95_000))])
+    assert differing == 0
+    assert after[0] == device
+    assert after[1] - host < 32 * 100_000, "a leak would take more than that for each call"
 
 
 @gpu

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright import __version__
+from fusewright.cli.cache import clear_cache, list_cache
+from fusewright.cli.doctor import doctor
 from fusewright.cli.sources import lower_source, read_graph, tune_source
 from fusewright.conformance import suite
 from fusewright.demo import demo
@@ -115,6 +117,18 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("tune", parents=[traced], help="time schedules, keep the best")
     command.add_argument("--build", action="store_true", help="only compile them; needs no GPU")
     command.set_defaults(action=_tune)
+
+    command = commands.add_parser(
+        "doctor", help="report the GPU, the toolchains and what is missing"
+    )
+    command.set_defaults(action=lambda _: doctor())
+
+    command = commands.add_parser("cache", help="list or clear the built kernels")
+    command.add_argument("verb", nargs="?", choices=("list", "clear"), default="list")
+    command.add_argument("--tuning", action="store_true", help="clear the tuning records too")
+    command.set_defaults(
+        action=lambda o: list_cache() if o.verb == "list" else clear_cache(o.tuning)
+    )
 
     command = commands.add_parser("opt", parents=[targeted], help="run passes on Graph text")
     command.add_argument("file", help="Graph text, or - for standard input")

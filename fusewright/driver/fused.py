@@ -21,10 +21,12 @@ from fusewright.frontend.tensor import Tensor
 from fusewright.frontend.trace import trace
 from fusewright.ir.errors import FusewrightError, user_origin
 from fusewright.ir.graph import Graph
-from fusewright.ir.interface import Interface, map_leaves
+from fusewright.ir.interface import Interface, leaves
+from fusewright.ir.printer import format_graph
 from fusewright.ir.target import find_target
 from fusewright.passes.context import Context
-from fusewright.runtime.call import Call, Dispatcher, Mismatch, Runner, returner
+from fusewright.passes.partition import result_buffers
+from fusewright.runtime.call import Call, Dispatcher, Mismatch, Outline, Runner, returner
 from fusewright.runtime.compiled import Compiled
 from fusewright.runtime.loader import target_name
 from fusewright.runtime.overlap import overlap_check
@@ -174,10 +176,14 @@ class Fused(Dispatcher):
                     known.compiled[target] = self._lower(known, {}, target).compile()
         return report
 
+    def _outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
+        with self._lock:
+            found, _ = self._trace(Call(self._name, self._signature, args, kwargs))
+        content = f"{self._options}\n{format_graph(found.graph)}"
+        return Outline(found.interface, result_buffers(found.graph), content)
+
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
-        leaves: list[object] = []
-        map_leaves([*args, *kwargs.values()], leaves.append)
-        if any(isinstance(value, Tensor | Dim) for value in leaves):
+        if any(isinstance(value, Tensor | Dim) for value in leaves([*args, *kwargs.values()])):
             # Called from another fused function, of whose graph it becomes a part.
             count, names = len(args), list(kwargs)
             return lambda v: self._fn(*v[:count], **dict(zip(names, v[count:], strict=False)))

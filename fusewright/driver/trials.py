@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright.ir.interface import map_leaves
+from fusewright.ir.interface import leaves, map_leaves
 from fusewright.ir.program import ALIGNMENT
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 
@@ -41,9 +41,8 @@ class Trials:
     """Copies of the arguments take turns, so that none is found in the L2 just by repeating."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        given, leaves = (list(args), dict(kwargs)), list[Any]()
-        map_leaves(given, leaves.append)
-        length = sum(_length(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
+        given = list(args), dict(kwargs)
+        length = sum(_length(leaf) for leaf in leaves(given) if isinstance(leaf, torch.Tensor))
         count = min(sets_to_exceed_cache(length), _MOST_SETS)
         self.sets = [map_leaves(given, twin) for _ in range(count)]
 

@@ -7,6 +7,7 @@ match. Whatever the function learns about a size becomes a condition for reusing
 from __future__ import annotations
 
 import enum
+import itertools
 from typing import Any
 
 from fusewright.ir import sizes
@@ -31,6 +32,8 @@ class Solver:
         self.wishes: dict[str, Wish] = {}
         self.bindings: dict[str, Size] = {}
         self.guards: list[Size] = []
+        self.values = itertools.count()
+        """Counts the tensors of the trace."""
 
     def fresh(self, hint: int, wish: Wish) -> Size:
         name = f"S{len(self.hints)}"

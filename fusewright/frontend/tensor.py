@@ -18,6 +18,7 @@ from fusewright.ir.dtypes import F32, I64
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
 from fusewright.ir.interface import Record
+from fusewright.ir.limits import MOST_VALUES
 from fusewright.ir.sizes import Size
 from fusewright.torch_types import TO_TORCH, from_torch
 
@@ -81,6 +82,11 @@ class Tensor:
         contents: Contents | None = None,
         views: tuple[Node, ...] = (),
     ) -> None:
+        if next(solver.values) > MOST_VALUES:
+            raise FusewrightError(
+                f"This function makes more than {MOST_VALUES:,} values. Loops are unrolled, so "
+                "fuse the body of a long one, and call that in a loop."
+            )
         self.solver = solver
         self.contents = contents
         """The argument that this is a view of, if any."""

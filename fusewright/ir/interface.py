@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.limits import MOST_NESTING
 from fusewright.ir.program import Buffer
 from fusewright.ir.sizes import Size
 
@@ -63,10 +65,22 @@ def take_apart(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None
     return None
 
 
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(tree: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """A copy of nested containers with everything inside them changed."""
-    parts = take_apart(tree)
-    return parts[1]([map_leaves(item, change) for item in parts[0]]) if parts else change(tree)
+    if (parts := take_apart(tree)) is None:
+        return change(tree)
+    if depth == MOST_NESTING:
+        raise FusewrightError(
+            f"An argument or the result is nested more than {MOST_NESTING} deep, or holds itself. "
+            "Flatten it."
+        )
+    return parts[1]([map_leaves(item, change, depth + 1) for item in parts[0]])
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(tree, found.append)
+    return found
 
 
 def spread(bound: inspect.BoundArguments, change: Callable[[str, Any], Any]) -> None:

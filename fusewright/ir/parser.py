@@ -9,9 +9,15 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import DTYPES, DType
 from fusewright.ir.errors import FusewrightError, Origin
 from fusewright.ir.graph import Graph, Node
+from fusewright.ir.limits import MOST_LINE_LENGTH, MOST_VALUES, check_size
 from fusewright.ir.printer import GRAPH_VERSION
 from fusewright.ir.sizes import Shape, Size
 from fusewright.ir.verify import InvalidIR, verify_graph
+
+
+def _size(tree: ast.expr) -> Size:
+    check_size(tree)
+    return sizes.from_syntax(tree)
 
 
 def _attribute(tree: ast.expr) -> Any:
@@ -25,7 +31,7 @@ def _attribute(tree: ast.expr) -> Any:
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             if isinstance(number := _attribute(operand), float):
                 return -number
-    return sizes.from_syntax(tree)
+    return _size(tree)
 
 
 def _type(tree: ast.expr) -> tuple[DType, Shape]:
@@ -34,7 +40,7 @@ def _type(tree: ast.expr) -> tuple[DType, Shape]:
             return DTYPES[name], ()
         case ast.Subscript(value=ast.Name(id=name), slice=inside) if name in DTYPES:
             extents = inside.elts if isinstance(inside, ast.Tuple) else [inside]
-            return DTYPES[name], tuple(map(sizes.from_syntax, extents))
+            return DTYPES[name], tuple(map(_size, extents))
     raise ValueError(f"expected a type such as bf16[M, 64], with one of {', '.join(DTYPES)}")
 
 
@@ -79,7 +85,7 @@ class _Reader:
                 operands = tuple(map(self.value, args))
                 self.values[name] = Node(op, operands, *_type(annotation), attrs, origin)
             case ast.Assert(ast.Compare(left, [ast.GtE()], [right])):
-                self.guards.append(sizes.from_syntax(left) - sizes.from_syntax(right))
+                self.guards.append(_size(left) - _size(right))
             case ast.Expr(ast.Call(ast.Name("write"), [place, value], [])):
                 self.writes.append((self.value(place), self.value(value)))
             case ast.Expr(ast.Call(ast.Name("result"), args, [])):
@@ -100,6 +106,13 @@ def parse_graph(text: str, path: str = "<text>") -> Graph:
         return FusewrightError(message, Origin(path, line))
 
     lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    if len(lines) > MOST_VALUES:
+        raise error(f"the limit is {MOST_VALUES:,} lines", MOST_VALUES + 1)
+    for number, each in enumerate(lines, start=1):
+        if len(each) > MOST_LINE_LENGTH:
+            raise error(
+                f"the limit is {MOST_LINE_LENGTH:,} characters", number, MOST_LINE_LENGTH + 1
+            )
     indents = [len(line) - len(line.lstrip()) for line in lines] + [0]
     try:
         statements = ast.parse("\n".join(line.strip() for line in lines)).body

@@ -22,7 +22,8 @@ access to its range: see `Kernel.span`.
 Further operands of a dot each have a `role`. "a" and "b" multiply that side by scales, one for
 each `block` of (rows or columns, depth): AT is the load's operand over the first of those, and
 DEPTH_AT is the depth over the second. With "offsets" the batch is GROUP, and each row is only
-computed in the group that the offsets give it.
+computed in the group that the offsets give it. A scale with `codes` says which types the bytes of
+its side and its own stand for; if it is `swizzled`, DEPTH_AT is its place in that layout.
 """
 
 from __future__ import annotations

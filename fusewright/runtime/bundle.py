@@ -14,6 +14,7 @@ from fusewright.runtime.cache import digest
 from fusewright.runtime.manifest import FORMAT, VERSION, migrated, read_plan, write_plan
 from fusewright.runtime.plan import Plan
 
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError
 _MANIFEST = "manifest.json"
 _LIBRARY = re.compile(r"[0-9a-f]{64}\.so")
 
@@ -88,5 +89,5 @@ def read(folder: Path) -> tuple[Plan, dict[str, Path]]:
             if not path.is_file() or f"{digest(path.read_bytes())}.so" != path.name:
                 raise damaged(f"{path.name} is missing or has changed")
         return read_plan(migrated(manifest["plan"], manifest["version"])), libraries
-    except (OSError, ValueError, KeyError, TypeError, SyntaxError, RecursionError) as problem:
+    except (OSError, *_MALFORMED) as problem:
         raise damaged(f"{_MANIFEST} cannot be read ({problem!r})") from problem

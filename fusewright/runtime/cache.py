@@ -9,7 +9,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
+import shutil
+import stat
 import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +23,8 @@ from filelock import FileLock
 from fusewright.ir.errors import FusewrightError
 
 _VERSION = 1
+_ENTRY = re.compile(r"[0-9a-f]{32}")
+_ROOM_FOR_A_BUILD = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,28 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("FUSEWRIGHT_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusewright"
+
+
+def make_folder(folder: Path) -> None:
+    """One inside the cache, which only its user may enter."""
+    cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def exposure() -> str | None:
+    """What is wrong, if others could put code into the cache."""
+    root = cache_folder()
+    status = root.stat()
+    if status.st_mode & stat.S_IWOTH or status.st_uid not in (0, os.getuid()):
+        return (
+            f"Other users can write to the kernel cache in {root}, and so run their code in this "
+            "process. Make it yours with mode 700, or set FUSEWRIGHT_CACHE to a folder that is."
+        )
+    return None
+
+
+def _is_full(root: Path) -> bool:
+    return root.is_dir() and shutil.disk_usage(root).free < _ROOM_FOR_A_BUILD
 
 
 def _usable(entry: Path, toolchain: str | None) -> bool:
@@ -73,14 +101,28 @@ def fetch(recipe: Recipe) -> Path:
     entry = root / recipe.key
     if not _usable(entry, recipe.toolchain):
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            entry.mkdir(exist_ok=True)
+            make_folder(entry)
             with FileLock(entry / "lock"):
                 if not _usable(entry, recipe.toolchain):
                     _fill(entry, recipe)
-        except OSError as problem:
+        except Exception as problem:
+            # A compiler that runs out of space says so in its own way, if at all.
+            if not isinstance(problem, OSError) and not _is_full(root):
+                raise
+            shutil.rmtree(entry, ignore_errors=True)
+            why = (
+                problem.strerror or problem if isinstance(problem, OSError) else "the disk is full"
+            )
             raise FusewrightError(
-                f"Cannot write to the kernel cache in {root}: {problem.strerror or problem}. "
+                f"Cannot write to the kernel cache in {root}: {why}. "
                 "Free some space, or set FUSEWRIGHT_CACHE to a folder that you can write to."
             ) from problem
+    if danger := exposure():
+        warnings.warn(danger, stacklevel=1)
     return entry / "kernel.so"
+
+
+def entries() -> list[Path]:
+    """Only what we would have made, since the folder may be one that holds other things too."""
+    found = (path for path in cache_folder().glob("*") if _ENTRY.fullmatch(path.name))
+    return sorted(path for path in found if (path / "lock").exists() or any(path.glob("kernel.*")))

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from fusewright.ir import sizes
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.interface import Interface, Record, Slot, spread, take_apart
-from fusewright.ir.program import ALIGNMENT
+from fusewright.ir.interface import Interface, Record, Slot, leaves, spread, take_apart
+from fusewright.ir.program import ALIGNMENT, Buffer
+from fusewright.runtime.gradients import forbid_backward
 from fusewright.torch_types import TO_TORCH, is_constant
 
 Runner: TypeAlias = Callable[[Sequence[Any]], Any]
@@ -125,14 +130,29 @@ class Call:
                 raise Mismatch(f"it needs {guard} >= 0, and this call has {symbols}")
         return symbols
 
+    def fit(self, interface: Interface) -> dict[str, int]:
+        """`match`, where there is no other interface to try."""
+        try:
+            return self.match(interface)
+        except Mismatch as reason:
+            raise FusewrightError(
+                f"This call does not fit the compiled `{interface.name}`: {reason}. Pass such "
+                "arguments, or compile the function for these."
+            ) from None
+
 
 def _check_argument(name: str, value: object) -> None:
     if isinstance(value, torch.Tensor):
+        if hasattr(value, "to_local"):
+            raise FusewrightError(
+                f"`{name}` is a {type(value).__name__}, and kernels only see one device. Pass "
+                f"`{name}.to_local()`, or wrap the function in `local_map`."
+            )
         if value.layout != torch.strided or value.is_nested or value.is_neg():
             raise FusewrightError(
                 f"`{name}` is not a plain strided tensor. Pass a dense copy of it."
             )
-    elif not is_constant(value):
+    elif not all(map(is_constant, leaves(value))) or not is_constant(value):
         raise FusewrightError(
             f"`{name}` is a {type(value).__name__}. Pass each tensor as an argument of its own, "
             "and otherwise floats, ints, bools, strings, None, dtypes, or tuples of those."
@@ -154,7 +174,32 @@ def returner(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Ca
         items, assemble = list(map(maker, parts[0])), parts[1]
         return lambda values, results: assemble([item(values, results) for item in items])
 
-    return maker(interface.returns)
+    make, written = maker(interface.returns), [positions[name] for name in interface.written]
+    tracked = [positions[name] for name, tensor in call.tensors.items() if tensor.requires_grad]
+
+    def tell_autograd(values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        changed = [values[at] for at in written]
+        torch.autograd.graph.increment_version(changed)
+        if tracked and torch.is_grad_enabled():
+            forbid_backward(interface.name, [values[at] for at in tracked], [*results, *changed])
+        return make(values, results)
+
+    return tell_autograd if written or tracked else make
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What `torch.compile` must know of a kind of call."""
+
+    interface: Interface
+    results: Sequence[Buffer]
+    content: str
+    """Equal only where the computation is."""
+
+
+DISPATCHERS: WeakValueDictionary[str, Dispatcher] = WeakValueDictionary()
+"""Under names, since Dynamo's graph can hold those."""
+_HANDLES = itertools.count()
 
 
 class Dispatcher:
@@ -162,18 +207,29 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._runners: dict[Hashable, Runner] = {}
+        self._handle = f"function {next(_HANDLES)}"
+        DISPATCHERS[self._handle] = self
+
+    def _outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
+        raise NotImplementedError
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
         """The runner must keep no tensor of this call alive."""
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            # Importing it imports Dynamo, which takes seconds.
+            from fusewright.runtime import custom_op
+
+            return custom_op.call(self._handle, args, kwargs)
         values = [*args, *kwargs.values()]
         kinds: list[object] = [*kwargs]
         try:
             for v in values:
                 if isinstance(v, torch.Tensor):
                     kinds += v.shape, v.stride(), v.dtype, v.device, v.data_ptr() % ALIGNMENT
+                    kinds += type(v), v.requires_grad
                 elif isinstance(v, float):
                     kinds.append(float)
                 elif isinstance(v, Record) and not v.constant:

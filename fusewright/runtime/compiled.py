@@ -9,7 +9,7 @@ from typing import Any
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime import bundle
-from fusewright.runtime.call import Call, Dispatcher, Mismatch, Runner
+from fusewright.runtime.call import Call, Dispatcher, Outline, Runner
 from fusewright.runtime.launcher import bind
 from fusewright.runtime.loader import load_function, target_name
 from fusewright.runtime.plan import Plan
@@ -30,16 +30,16 @@ class Compiled(Dispatcher):
         """Write a bundle: a folder that `fusewright.load` opens without any compiler."""
         bundle.write(Path(path), self._plan, self._libraries)
 
+    def _outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
+        plan = self._plan
+        return Outline(
+            plan.interface, plan.results, repr((plan.launches, plan.interface.arguments))
+        )
+
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
         interface, target = self._plan.interface, self._plan.target
         call = Call(interface.name, interface.signature, args, kwargs)
-        try:
-            symbols = call.match(interface)
-        except Mismatch as reason:
-            raise FusewrightError(
-                f"This call does not fit the compiled `{interface.name}`: {reason}. Pass such "
-                "arguments, or compile the function for these."
-            ) from None
+        symbols = call.fit(interface)
         device = call.device()
         if device.type != "cuda":
             raise FusewrightError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import inspect
 from collections import namedtuple
@@ -14,11 +15,17 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import DTYPES
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Interface, Record, Slot
+from fusewright.ir.limits import check_size
 from fusewright.ir.program import Access, Axes, Axis, Buffer
 from fusewright.runtime.plan import Choice, Edge, Launch, Plan
 
 FORMAT = "fusewright-bundle"
 VERSION = 2
+
+
+def _read_size(text: str) -> sizes.Size:
+    check_size(ast.parse(text, mode="eval").body)
+    return sizes.parse(text)
 
 
 def _write_value(value: Any) -> Any:
@@ -52,13 +59,16 @@ def _read_value(data: Any) -> Any:
         case {"argument": str(name)}:
             return Slot("argument", name)
         case {"size": size}:
-            return Slot("size", sizes.parse(size))
+            return Slot("size", _read_size(size))
         case {"float": text}:
             return float(text)
         case {"dtype": name} if isinstance(getattr(torch, name), torch.dtype):
             return getattr(torch, name)
         case {"class": name, "parts": parts}:
-            return Record.kinds[name].from_parts(_read_value(parts))
+            try:
+                return Record.kinds[name].from_parts(_read_value(parts))
+            except FusewrightError as problem:
+                raise ValueError(problem.message) from None
         case {"dict": pairs}:
             return {_read_value(key): _read_value(item) for key, item in pairs}
         case {"record": [name, fields, items]}:
@@ -94,8 +104,8 @@ def _write_buffer(buffer: Buffer, slot: int | None) -> dict[str, Any]:
 
 
 def _read_buffer(data: Mapping[str, Any]) -> Buffer:
-    shape = tuple(map(sizes.parse, data["shape"]))
-    pitches = None if data["pitches"] is None else tuple(map(sizes.parse, data["pitches"]))
+    shape = tuple(map(_read_size, data["shape"]))
+    pitches = None if data["pitches"] is None else tuple(map(_read_size, data["pitches"]))
     return Buffer(data["name"], DTYPES[data["dtype"]], shape, data["role"], data["major"], pitches)
 
 
@@ -104,7 +114,7 @@ def _write_axes(axes: Axes) -> list[list[str]]:
 
 
 def _read_axes(data: list[list[str]]) -> Axes:
-    return tuple(Axis(name, sizes.parse(extent)) for name, extent in data)
+    return tuple(Axis(name, _read_size(extent)) for name, extent in data)
 
 
 def _write_edge(edge: Edge) -> dict[str, Any]:
@@ -120,9 +130,9 @@ def _write_edge(edge: Edge) -> dict[str, Any]:
 
 
 def _read_edge(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Edge:
-    access = Access(buffers[data["buffer"]], tuple(map(sizes.parse, data["index"])))
+    access = Access(buffers[data["buffer"]], tuple(map(_read_size, data["index"])))
     groups = tuple(map(_read_axes, data["groups"]))
-    copied = tuple(map(sizes.parse, data["copied"]))
+    copied = tuple(map(_read_size, data["copied"]))
     return Edge(access, _read_axes(data["axes"]), groups, data["copy"], data["alignment"], copied)
 
 
@@ -160,15 +170,15 @@ def _read_launch(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Laun
             choice["max_rows"],
             choice["cols_multiple"],
             tuple(
-                (name, sizes.parse(extent), grain) for name, extent, grain in choice["tile_counts"]
+                (name, _read_size(extent), grain) for name, extent, grain in choice["tile_counts"]
             ),
             choice["min_rows"],
             choice["gpu"],
         )
         for choice in data["choices"]
     )
-    rows, groups, cols, work = (sizes.parse(data[k]) for k in ("rows", "groups", "cols", "work"))
-    narrow = tuple(map(sizes.parse, data["narrow"]))
+    rows, groups, cols, work = (_read_size(data[k]) for k in ("rows", "groups", "cols", "work"))
+    narrow = tuple(map(_read_size, data["narrow"]))
     return Launch(rows, groups, cols, work, narrow, tuple(data["symbols"]), choices)
 
 
@@ -205,7 +215,7 @@ def read_plan(data: Mapping[str, Any]) -> Plan:
         inspect.Signature(list(map(_read_parameter, data["parameters"]))),
         {name: _read_value(value) for name, value in data["constants"].items()},
         tuple(buffer for buffer in buffers.values() if buffer.role in ("argument", "scalar")),
-        tuple(map(sizes.parse, data["guards"])),
+        tuple(map(_read_size, data["guards"])),
         frozenset(data["written"]),
         _read_value(data["returns"]),
     )

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime.cache import cache_folder
+from fusewright.runtime.cache import cache_folder, make_folder
 
 FORMAT = "fusewright-tuning"
 VERSION = 1
@@ -67,8 +67,7 @@ def write(key: str, record: TuningRecord) -> None:
     path = folder() / key / f"{name}.json"
     content = {"format": FORMAT, "version": VERSION, **asdict(record)}
     try:
-        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             Path(scratch, name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
             Path(scratch, name).replace(path)

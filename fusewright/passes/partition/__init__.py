@@ -27,6 +27,13 @@ _Item = TypeVar("_Item")
 _Made = TypeVar("_Made")
 
 
+def result_buffers(graph: Graph) -> list[Buffer]:
+    return [
+        Buffer(f"out.{number}", node.dtype, node.shape, "result", pitches=node.attrs.get("strides"))
+        for number, node in enumerate(graph.results)
+    ]
+
+
 def _input_under(place: Node) -> Node:
     while place.operands:
         place = place.operand
@@ -62,12 +69,7 @@ class _Partitioner:
         self.graph = graph
         self.context = context
         self.arguments = {node: argument_buffer(node) for node in graph.inputs}
-        self.results = [
-            Buffer(
-                f"out.{number}", node.dtype, node.shape, "result", pitches=node.attrs.get("strides")
-            )
-            for number, node in enumerate(graph.results)
-        ]
+        self.results = result_buffers(graph)
         self.writes = list(graph.writes)
         self.cuts: dict[Node, str] = {}
         self.readers: dict[Node, Readers] = {}

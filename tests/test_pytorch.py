@@ -1,0 +1,178 @@
+"""Fused functions among PyTorch's own machinery: autograd, `torch.compile` and DTensor."""
+
+import collections
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT, bf16, swiglu, swiglu_exactly
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import fusewright as fw
+from fusewright.conformance.case import assert_close
+from fusewright.conformance.suite import gpu_target
+
+DEVICE = "cuda" if gpu_target() == "sm90" else "cpu"
+Stats = collections.namedtuple("Stats", "peak rows")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def data(*shape):
+    return bf16(*shape, device=DEVICE)
+
+
+def add_norm(x, residual, eps=1e-6):
+    residual.copy_(x + residual)
+    return fw.quantize(fw.rms_norm(residual, eps=eps), fw.FP8_1x128, layout="column"), residual
+
+
+def fill(x, *, out):
+    out.copy_(x * 2)
+
+
+def mixed(x, scale, dtype):
+    return {"y": (x * scale).to(dtype), "stats": Stats(x.amax(-1), x.shape[0] + 1), "tag": "ok"}
+
+
+def test_kernels_build():
+    x = bf16(5, 256)
+    for fn, args in ((swiglu, [x, bf16(512, 256)]), (add_norm, [x, x]), (mixed, [x, 0.5, x.dtype])):
+        assert fw.fuse(fn).lower(*args).compile()._libraries
+    assert fw.fuse(fill).lower(x, out=x).compile()._libraries
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_one_graph_serves_every_row_count(backend):
+    op, counter = fw.fuse(swiglu), CompileCounterWithBackend(backend)
+    w = torch.nn.Parameter(data(512, 256))
+    compiled = torch.compile(lambda x: op(x, w=w).mT, backend=counter, fullgraph=True)
+    for rows in (7, 300, 2):
+        x = data(rows, 256)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert_close(compiled(x).detach().mT, swiglu_exactly(x, w.detach()))
+    assert counter.frame_count == 1
+
+
+def test_writes_and_quantised_results_survive_compilation():
+    op, counter = fw.fuse(add_norm), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(op, backend=counter, fullgraph=True, dynamic=True)
+    for rows in (5, 70):
+        x, residual = data(rows, 256), data(rows, 256)
+        total = x.double() + residual.double()
+        q, same = compiled(x, residual)
+        assert same is residual
+        assert_close(residual, total)
+        assert (q.format, q.scale.stride()) == (fw.FP8_1x128, (1, -(-rows // 4) * 4))
+        normed = torch.nn.functional.rms_norm(residual.double(), [256], eps=1e-6)
+        values = q.data.double() * q.scale.repeat_interleave(128, 1)
+        assert (values - normed).norm() < 2**-4 * normed.norm()
+    assert counter.frame_count == 1
+
+
+def test_quantised_arguments_and_nested_calls_compile():
+    inner = fw.fuse(lambda q: q.dequantize())
+    outer = fw.fuse(lambda q, x: inner(q) + x)
+    x = torch.randint(-4, 5, (5, 64)).float()
+    q = fw.Quantized(x.to(torch.float8_e4m3fn), torch.full((5, 1), 2.0), fw.FP8_ROW)
+    assert_close(torch.compile(outer, backend="aot_eager", fullgraph=True)(q, x), 3 * x)
+
+
+def test_a_preallocated_output_and_any_shape_of_result_compile():
+    write, describe = fw.fuse(fill), fw.fuse(mixed)
+
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def both(x, out, scale):
+        assert write(x, out=out[1:]) is None
+        return describe(x, scale, x.dtype)
+
+    for rows, scale in ((5, 0.5), (9, 4.0)):
+        x, out = data(rows, 256), torch.zeros_like(data(rows + 1, 256))
+        result = both(x, out, scale)
+        assert_close(out, torch.cat([x[:1] * 0, x * 2]))
+        assert_close(result["y"], x * scale)
+        assert_close(result["stats"].peak, x.amax(-1))
+        assert (result["stats"].rows, result["tag"]) == (rows + 1, "ok")
+
+
+@pytest.mark.parametrize("fn", [swiglu, add_norm])
+def test_the_custom_op_passes_opcheck(fn):
+    ops, args = [], (data(5, 256), data(512 if fn is swiglu else 5, 256))
+
+    def record(graph, inputs):
+        targets = (x for node in graph.graph.nodes for x in (node.target, *node.args[:1]))
+        ops.extend(x for x in targets if getattr(x, "namespace", None) == "fusewright")
+        return graph
+
+    torch.compile(fw.fuse(fn), backend=aot_autograd(fw_compiler=record), fullgraph=True)(*args)
+    (op,) = ops
+    assert [a.is_write for a in op._schema.arguments] == [False, fn is add_norm]
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def maybe_compiled(fn, backend):
+    return torch.compile(fn, backend=backend, fullgraph=True) if backend else fn
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_backward_is_an_error_and_never_a_missing_gradient(backend):
+    op, x, w = maybe_compiled(fw.fuse(swiglu), backend), data(5, 256), data(512, 256)
+    assert not op(x, w).requires_grad
+    w = torch.nn.Parameter(w)
+    with torch.no_grad():
+        assert not op(x, w).requires_grad
+    loss = op(x, w).sum() + w.sum()
+    with pytest.raises(fw.FusewrightError, match=r"`swiglu` has no backward.*no_grad"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_destination_joins_the_graph_too(backend):
+    x, out = data(5, 256).requires_grad_(), torch.zeros_like(data(6, 256))
+    op = fw.fuse(fill)
+    maybe_compiled(lambda x, out: op(x, out=out[1:]), backend)(x, out)
+    assert_close(out.detach()[1:], x.detach() * 2)
+    with pytest.raises(fw.FusewrightError, match="`fill` has no backward"):
+        out.sum().backward()
+
+
+def test_autograd_notices_a_write_to_what_it_saved():
+    saved, weight = data(5, 256), data(5, 256).requires_grad_()
+    loss = (saved * weight).sum()
+    fw.fuse(fill)(data(5, 256), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_parameter_can_be_written_and_stays_a_leaf():
+    x, parameter = data(5, 256), torch.nn.Parameter(data(5, 256))
+    fw.fuse(fill)(x, out=parameter)
+    assert parameter.is_leaf
+    assert_close(parameter.detach(), x * 2)
+
+
+@pytest.mark.gpu
+def test_a_bundle_runs_under_torch_compile_with_cuda_graphs(tmp_path):
+    w = data(512, 256)
+    fw.fuse(swiglu).lower(data(5, 256), w).compile().save(tmp_path / "op.fw")
+    op = fw.load(tmp_path / "op.fw")
+    compiled = torch.compile(lambda x: op(x, w), mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        x = data(40, 256)
+        assert_close(compiled(x), swiglu_exactly(x, w))
+
+
+def test_two_ranks_of_a_tensor_parallel_mlp_agree_with_one(empty_cache):
+    command = [sys.executable, ROOT / "examples/tensor_parallel.py", "--cpu"]
+    printed = subprocess.run(
+        command, capture_output=True, text=True, check=True, timeout=280
+    ).stdout
+    errors = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("rank")]
+    assert len(errors) == 2
+    assert max(errors) < 2**-7
+    assert len(list(empty_cache.glob("*/kernel.so"))) == len(list(empty_cache.iterdir())) > 0
