@@ -104,11 +104,18 @@ def compare(hidden, ffn, heads, tokens, device):
         yield name, float((run() - exact).norm() / exact.norm()), run
 
 
+@torch.no_grad()
+def microseconds(runs):
+    """Medians of turns, since the clock of a busy GPU drifts."""
+    timers = [Timer("run()", globals={"run": run}) for run in runs]
+    return torch.tensor([[t.timeit(10).mean * 1e6 for t in timers] for _ in range(15)]).median(0)[0]
+
+
 if __name__ == "__main__":
     gpu = torch.cuda.is_available()
     sizes = (4096, 14336, 32, 4096, "cuda") if gpu else (512, 1024, 8, 64, "cpu")
     print("On", torch.cuda.get_device_name() if gpu else "the CPU reference, which is not timed")
-    for name, error, run in compare(*sizes):
-        with torch.no_grad():
-            seconds = gpu and Timer("run()", globals={"run": run}).blocked_autorange().median
-        print(f"{name:18} error {error:.1e}" + (f", {seconds * 1e6:.0f} µs" if gpu else ""))
+    names, errors, runs = zip(*compare(*sizes), strict=True)
+    times = microseconds(runs) if gpu else [None] * len(runs)
+    for name, error, time in zip(names, errors, times, strict=True):
+        print(f"{name:18} error {error:.1e}" + (f", {time:.0f} µs" if gpu else ""))
