@@ -1,0 +1,245 @@
+"""A kernel's values, loads and stores as lines of C++, for either skeleton."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from fusewright.backends.body import Scope, edge_names, indent, op_table, size_text
+from fusewright.backends.cutlass_cpp.columns import Columns, Run, access_bytes
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import BOOL, F32, I32
+from fusewright.ir.graph import Node
+from fusewright.ir.program import AT, Axes, Axis, Kernel, access_of, extent_of
+from fusewright.ir.sizes import Size
+
+_BY_KIND = {
+    "int": {op: f"ops::{op}({{}}, {{}})" for op in ("add", "sub", "mul")} | {"neg": "ops::neg({})"},
+    "bool": {
+        "bitand": "ops::both({}, {})",
+        "bitor": "ops::either({}, {})",
+        "bitxor": "ops::differ({}, {})",
+    },
+}
+"""Where C++'s operator would mean something else."""
+
+_NO_COLUMNS = Columns((), 1)
+
+
+def kind_of(reduction: Node) -> str:
+    return str(reduction.attrs["kind"]).capitalize()
+
+
+def _by_value(edge: Node) -> bool:
+    return access_of(edge).buffer.role == "scalar"
+
+
+def _call(function: str, parameters: Sequence[object], *arguments: str) -> str:
+    listed = f"<{', '.join(map(str, parameters))}>" if parameters else ""
+    return f"{function}{listed}({', '.join(arguments)})"
+
+
+class Block(Scope):
+    """A function or a lambda, in which some groups of axes have a position.
+
+    `flats` spells that for each group. `columns` are those of the patch called `at`. What varies
+    along none of them is left to the `outer` block.
+    """
+
+    expressions = op_table("ops::")
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        flats: Mapping[Axes, str],
+        columns: Columns = _NO_COLUMNS,
+        outer: Block | None = None,
+    ) -> None:
+        super().__init__(lambda node, _: self._leaf(node), outer.numbers if outer else None)
+        self.kernel, self.flats, self.columns, self.outer = kernel, flats, columns, outer
+        self.edges: dict[Node, str] = outer.edges if outer else edge_names(kernel)
+        self.own = {axis.name for group in (*flats, columns.axes) for axis in group}
+        self.declared: set[str] = set()
+        self.masks: dict[str, str] = {}
+
+    def constant(self, node: Node) -> str:
+        value = node.attrs["value"]
+        if node.dtype == BOOL:
+            return str(value).lower()
+        if node.dtype != F32:
+            # The lowest integer has no literal.
+            bits = 8 * node.dtype.size
+            text = f"INT{bits}_MIN" if value == -(2 ** (bits - 1)) else str(value)
+            return text if node.dtype == I32 else f"i64({text})"
+        if math.isnan(value):
+            return "not_a_number()"
+        size = "infinity()" if math.isinf(value) else f"{np.float32(abs(value))!s}f"
+        return f"(-{size})" if math.copysign(1, value) < 0 else size
+
+    def assignment(self, name: str, node: Node, text: str) -> str:
+        return f"auto {name} = {text};"
+
+    def expression(self, node: Node, operands: list[str]) -> str:
+        if node.op in ("cast", "bitcast"):
+            return f"ops::{node.op}<{node.dtype}>({operands[0]})"
+        special = _BY_KIND.get(node.dtype.kind, {})
+        return special.get(node.op, self.expressions[node.op]).format(*operands)
+
+    def as_lambda(self, parameter: str, result: str | None = None) -> str:
+        lines = "\n".join([*self.lines, *([f"return {result};"] if result else [])]).splitlines()
+        return "\n".join([f"[&]({parameter}) {{", *indent(lines), "}"])
+
+    def _declare(self, name: str, text: str) -> str:
+        if name not in self.declared:
+            self.declared.add(name)
+            self.lines.append(f"auto {name} = {text};")
+        return name
+
+    def _mask(self, conditions: Sequence[str]) -> str:
+        if len(conditions) <= 1:
+            return "".join(conditions) or "true"
+        text = _call("all_of", (), *conditions)
+        if text not in self.masks:
+            self.masks[text] = self._declare(self.fresh("mask"), text)
+        return self.masks[text]
+
+    def coordinate(self, axis: Axis, span: int = 1) -> str:
+        """Along the columns it has a value for each `span` of them, or fewer where that will do."""
+        if axis.name not in self.own:
+            assert self.outer is not None
+            return self.outer.coordinate(axis)
+        name = axis.name
+        if axis in self.columns.axes:
+            natural = self.columns.grain(self.columns.after(axis))
+            group, flat = self.columns.axes, f"at.cols<{max(natural, span)}>()"
+            name += f"_by{span}" * (span > natural)
+        else:
+            group, flat = next(item for item in self.flats.items() if axis in item[0])
+        after = extent_of(group[group.index(axis) + 1 :])
+        divisors = (after,) if axis == group[0] else (after, axis.extent)
+        return self._declare(name, _call("digit", (), flat, *map(size_text, divisors)))
+
+    def size(self, size: Size) -> str:
+        used = sizes.symbols(size)
+        axes = (axis for axis in self.kernel.axes if axis.name in used)
+        return size_text(size, {axis.name: self.coordinate(axis) for axis in axes})
+
+    def in_columns(self, node: Node) -> bool:
+        return any(axis.name in self.kernel.varies[node] for axis in self.columns.axes)
+
+    def offset(self, edge: Node, given: Mapping[Axis, str], run: Run | None = None) -> str:
+        """Of the start of each run, in elements. `given` has the coordinates that are computed."""
+        axes, span = self.kernel.strided(edge), run.span if run else 1
+        if run and run.axes[1:] and run.axes[0] == self.columns.axes[0]:
+            axes = tuple(axis for axis in axes if axis not in run.axes[:-1])
+            given = {**given, run.axes[-1]: f"digit(at.cols<{span}>(), {run.every})"}
+        terms = (
+            f"{given.get(axis) or self.coordinate(axis, span)} * {self.edges[edge]}_{axis.name}"
+            for axis in axes
+        )
+        return " + ".join(terms) or "0"
+
+    def _access(self, edge: Node, run: Run | None, masks: Sequence[str], *value: str) -> str:
+        """The first of `masks` has a value for each element."""
+        name, position = self.edges[edge], list(map(self.value, edge.operands[len(value) :]))
+        # A limit along the columns cannot put an address out of bounds unless they move it.
+        aside = set() if run else {axis.name for axis in self.kernel.cols}
+        limits = (limit for limit in access_of(edge).limits if not sizes.symbols(limit) & aside)
+        conditions = [*masks, *(f"0 <= {self.size(limit)}" for limit in limits)]
+        conditions += [f"0 <= {at}" for at in position if value]
+        offsets = self.offset(edge, dict(zip([AT], position, strict=False)), run)
+        arguments = [name, offsets, *value, self._mask(conditions)]
+        if not run or run.count == 1:
+            return _call(edge.op, (), *arguments)
+        parameters = run.count, access_bytes(self.kernel, edge, run)
+        return _call(edge.op, parameters, *arguments, f"{name}_{run.axes[-1].name}")
+
+    def load(self, edge: Node, masks: Sequence[str] = ()) -> str:
+        """`masks` are for one that is the same in all columns."""
+        if _by_value(edge):
+            return f"f32({self.edges[edge]})"
+        if not self.in_columns(edge):
+            return self._access(edge, None, masks)
+        run = self.columns.run(self.kernel, edge)
+        return self._access(edge, run, [f"at.inside<{run.every}>()"])
+
+    def store(self, edge: Node, run: Run | None, masks: Sequence[str], once: Axes = ()) -> None:
+        """Along those of `once` that do not move it, only the first element stores."""
+        every = run.every if run else 1
+        masks = [f"at.inside<{every}>()", *masks] if run else list(masks)
+        for axis in once:
+            if axis.name not in self.kernel.varies[edge] and not self.columns.spans(axis, every):
+                masks.append(f"{self.coordinate(axis, every)} == 0")
+        self.lines.append(f"{self._access(edge, run, masks, self.value(edge.operands[0]))};")
+
+    def fill(self, edge: Node, spread: str) -> None:
+        """A store over axes of its own."""
+        over = edge.attrs["over"]
+        job = Block(self.kernel, {over: "flat"}, outer=self)
+        job.store(edge, None, ())
+        self.lines.append(f"{spread}({size_text(extent_of(over))}, {job.as_lambda('u64 flat')});")
+
+    def skeleton_value(self, node: Node) -> str | None:
+        """What only one skeleton has."""
+        return None
+
+    def _leaf(self, node: Node) -> str | None:
+        if node.op == "const":
+            return None
+        if self.outer and not self.kernel.varies[node] & self.own:
+            return self.outer.value(node)
+        if text := self.skeleton_value(node):
+            return text
+        match node.op:
+            case "load":
+                return self.load(node)
+            case "index":
+                value = node.attrs["value"]
+                return f"i64({value})" if isinstance(value, int) else self.size(value)
+            case "pair":
+                return _call("at.pair", (), *map(self.value, node.operands))
+            case "unpair" if node.attrs["axis"].name not in self.kernel.varies[node.operand]:
+                return self.value(node.operand)
+            case "unpair":
+                parameters = node.attrs["part"], self.columns.after(node.attrs["axis"])
+                return _call("at.unpair", parameters, self.value(node.operand))
+        return None
+
+
+def function(signature: str, lines: Iterable[str]) -> list[str]:
+    return ["", f"{signature} const {{", *indent("\n".join(lines).splitlines()), "}"]
+
+
+def getter(name: str, size: Size) -> str:
+    return f"FW_ANYWHERE i64 {name}() const {{ return {size_text(size)}; }}"
+
+
+def constants(kind: str, **values: object) -> str:
+    listed = (f"k{name} = {str(v).lower() if kind == 'bool' else v}" for name, v in values.items())
+    return f"static constexpr {kind} {', '.join(listed)};"
+
+
+def _fields(kernel: Kernel) -> Iterable[str]:
+    """In the order of a launch's arguments."""
+    for edge, name in edge_names(kernel).items():
+        kind = f"{'const ' * (edge.op == 'load')}{edge.dtype}*"
+        strides = ", ".join(f"{name}_{axis.name}" for axis in kernel.strided(edge))
+        address = f"{'double' if _by_value(edge) else kind} {name};"
+        yield f"{address} i64 {strides};" if strides else address
+    if kernel.symbols:
+        yield f"i64 {', '.join(kernel.symbols)};"
+
+
+def source(kernel: Kernel, skeleton: str, schedule: Iterable[str], functions: Iterable[str]) -> str:
+    """`Schedule` is apart from `Body` so that the skeleton's types can be named inside `Body`."""
+    lines = itertools.chain(
+        [f"// A {kernel.skeleton} kernel, emitted by Fusewright.", ""],
+        [f"#include <fusewright/{skeleton}.cuh>", "", "namespace fw {", ""],
+        ["struct Schedule {", *indent(schedule), "};", ""],
+        ["struct Body : Schedule {", *indent([*_fields(kernel), "", *functions]), "};", ""],
+        ["}  // namespace fw", "", f"FUSEWRIGHT_EXPORT(fw::{skeleton.capitalize()}<fw::Body>)", ""],
+    )
+    return "\n".join(lines)
