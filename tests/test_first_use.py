@@ -1,0 +1,194 @@
+"""On a GPU that we have never run on, a kernel must match the reference before it is used."""
+
+import json
+
+import pytest
+import torch
+from emulator import Emulated, emulated
+from support import bf16, swiglu, swiglu_exactly
+
+import fusewright as fw
+from fusewright.backends.cutlass_cpp import CutlassBackend
+from fusewright.backends.reference import ReferenceKernel
+from fusewright.conformance.case import assert_close
+from fusewright.conformance.cases import CASES
+from fusewright.driver.probes import make_probe
+from fusewright.runtime import first_use, probe
+
+CPU = torch.device("cpu")
+STORED = [
+    [16168, -16525, -16505, -16402],
+    [140, 253, 142, 109],
+    [192, 64, 184, 64],
+    [126, 127, 126, 126],
+]
+
+
+def scaled(x):
+    return fw.rms_norm(x) * 3
+
+
+@pytest.fixture(autouse=True)
+def no_verdicts(monkeypatch, tmp_path):
+    monkeypatch.delenv("FUSEWRIGHT_CHECK", raising=False)
+    monkeypatch.setattr(first_use, "cache_folder", lambda: tmp_path)
+
+
+@pytest.fixture
+def wrong_kernels(monkeypatch):
+    emit = CutlassBackend.emit
+    monkeypatch.setattr(CutlassBackend, "emit", lambda *a: emit(*a).replace("3.0f", "3.5f"))
+
+
+def compiled(target="sm120"):
+    return fw.fuse(scaled, backend="cutlass_cpp").lower(bf16(8, 200), target=target).compile()
+
+
+def first_call(op, source=None):
+    """What a call does before it launches, with the emulator for a GPU. Counts the launches."""
+    launches = []
+
+    def function(*arguments):
+        launches.append(arguments)
+        emulated(source or path.with_suffix(".cu").read_text())(*arguments)
+
+    ((name, path),) = op._libraries.items()
+    op._checks.require({name: function}, CPU)
+    return len(launches)
+
+
+def test_a_right_kernel_is_checked_once(tmp_path):
+    assert [first_call(compiled()) for _ in range(2)] == [1, 0]
+    (record,) = tmp_path.glob("checks/*.json")
+    record.write_text("{")
+    assert first_call(compiled()) == 1
+
+
+def test_a_wrong_kernel_raises_and_is_remembered(wrong_kernels, monkeypatch):
+    op = compiled()
+    message = r"disagrees with the reference.*scaled's row.*of out\.0 are wrong.*FUSEWRIGHT_CHECK=0"
+    with pytest.raises(fw.FusewrightError, match=message):
+        first_call(op)
+    monkeypatch.setattr(first_use, "_verdict", None)
+    for again in (op, compiled()):
+        with pytest.raises(fw.FusewrightError, match=message):
+            first_call(again)
+
+
+def test_the_switch(wrong_kernels, monkeypatch):
+    assert first_call(compiled("sm90")) == 0
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "0")
+    assert first_call(compiled()) == 0
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    with pytest.raises(fw.FusewrightError, match="disagrees"):
+        first_call(compiled("sm90"))
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "off")
+    with pytest.raises(fw.FusewrightError, match="FUSEWRIGHT_CHECK is 'off'"):
+        first_call(compiled())
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
+    (tmp_path / "checks").touch()
+    assert [first_call(compiled()) for _ in range(2)] == [1, 1]
+
+
+def test_a_bundle_carries_its_checks(tmp_path):
+    op = compiled()
+    (source,) = (path.with_suffix(".cu").read_text() for path in op._libraries.values())
+    op.save(tmp_path / "first.fw")
+    fw.load(tmp_path / "first.fw").save(tmp_path / "op.fw")
+    assert first_call(fw.load(tmp_path / "op.fw"), source) == 1
+    next(tmp_path.glob("checks/*.json")).unlink()
+    with pytest.raises(fw.FusewrightError, match="disagrees"):
+        first_call(fw.load(tmp_path / "op.fw"), source.replace("3.0f", "3.5f"))
+
+    manifest = json.loads((tmp_path / "op.fw" / "manifest.json").read_text())
+    (tmp_path / "op.fw" / manifest["checks"]).write_text("{}")
+    with pytest.raises(fw.FusewrightError, match="is damaged"):
+        fw.load(tmp_path / "op.fw")
+
+
+def test_the_inputs_of_stored_checks_do_not_change():
+    def start(dtype, fill):
+        return probe.Region(dtype, 4, fill).make(1, CPU)[:4].tolist()
+
+    kinds = [("bf16", "any"), ("u8", "any"), ("e4m3", "whole"), ("e8m0", "scales")]
+    assert (probe.VERSION, [start(*kind) for kind in kinds]) == (1, STORED)
+
+
+def verdicts(lowered, function):
+    for kernel in lowered._program.kernels:
+        for variant in kernel.variants:
+            problem = make_probe(lowered._program, kernel, variant, lowered._symbols)
+            yield first_use._verdict(function(kernel, variant), problem, CPU)
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("groupwise-128x256", "(depth / 128)", "0"),
+        ("groupwise-128x256", "return 400;", "return 384;"),
+        ("block-scaled-mxfp4", "swizzled(n,", "swizzled(n ^ 32,"),
+        ("grouped-fp8-swiglu", "batch, 1)", "0, 1)"),
+    ],
+)
+def test_faults_in_a_gemm_are_found(name, right, wrong):
+    lowered = CASES[name].lower("sm120")
+
+    def faulty(kernel, variant):
+        source = lowered._source(kernel, variant)
+        assert right in source
+        return emulated(source.replace(right, wrong))
+
+    assert all("are wrong" in verdict for verdict in verdicts(lowered, faulty))
+
+
+def test_rows_that_a_probe_scatters_to_one_place_raise_no_alarm():
+    def append(cache, starts, x):
+        fw.scatter_rows(cache, (starts[:, None] + fw.arange(4)).flatten(), x.flatten(0, 1))
+
+    starts = torch.tensor([0, 8], dtype=torch.int32)
+    lowered = fw.fuse(append).lower(bf16(16, 64), starts, bf16(2, 4, 64), target="sm120")
+    assert set(verdicts(lowered, lambda *pair: emulated(lowered._source(*pair)))) == {"passed"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CASES)
+def test_probes_pass_right_kernels_and_fail_idle_ones(name):
+    lowered = CASES[name].lower("sm120")
+    functions = Emulated(lowered).functions
+    assert set(verdicts(lowered, lambda *pair: functions[lowered._source(*pair)])) == {"passed"}
+    assert "passed" not in verdicts(lowered, lambda *_: lambda *arguments: None)
+
+
+@pytest.mark.parametrize("name", ["gather", "unaligned-pairs", "add-norm-to-two-layouts-4096"])
+def test_probes_keep_the_promises_of_packed_edges(name):
+    assert set(verdicts(CASES[name].lower("sm90"), ReferenceKernel)) == {"passed"}
+
+
+@pytest.mark.gpu
+def test_a_wrong_kernel_never_touches_the_callers_tensors(wrong_kernels, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    op, x = fw.fuse(lambda x: x.copy_(x * 3), backend="cutlass_cpp"), torch.ones(8, 64).cuda()
+    with pytest.raises(fw.FusewrightError, match="disagrees with the reference on NVIDIA"):
+        op(x)
+    assert x.unique().tolist() == [1]
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "0")
+    assert op(x).unique().tolist() == [3.5]
+
+
+@pytest.mark.gpu
+def test_no_check_runs_during_capture(monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    x, w = bf16(300, 256, device="cuda"), bf16(512, 256, device="cuda")
+    op = fw.fuse(swiglu, backend="cutlass_cpp").lower(x, w).compile()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.mul_(1)
+        with pytest.raises(fw.FusewrightError, match=r"not been checked.*Warm up"):
+            op(x, w)
+    op(x[:1], w)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = op(x, w)
+    graph.replay()
+    assert_close(y, swiglu_exactly(x, w))
