@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Without a GPU the tested version of PyTorch is pinned. With one, any CUDA 13 build will do.
 PINS := $(shell command -v nvidia-smi >/dev/null || echo -c constraints.txt)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/fusewright demo
@@ -13,6 +13,9 @@ demo: $(VENV)/.installed
 # The tests make and drop many large tensors, and keeping that memory saves a sixth of their time.
 test: lint
 	MALLOC_TOP_PAD_=268435456 MALLOC_MMAP_THRESHOLD_=1073741824 $(BIN)/pytest -n auto
+
+test-all: lint
+	$(BIN)/pytest -n auto -m ''
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -28,5 +31,5 @@ benchmark: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PINS) --editable '.[cute,dev]'
+	$(BIN)/pip install --quiet $(PINS) --editable '.[cute,cpp,dev]'
 	touch $@

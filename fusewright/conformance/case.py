@@ -14,6 +14,8 @@ from fusewright.conformance.quantization import FP4, Quantization
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.quantized import Quantized
+from fusewright.driver.registry import backend_for
+from fusewright.ir.target import find_target
 
 Value: TypeAlias = Any
 """A traced tensor in a case's function, and a torch tensor in its oracle."""
@@ -77,11 +79,15 @@ class Case:
     """The arguments in other layouts, for the same compiled function."""
 
     def lower(self, target: str, backend: str | None = None) -> Lowered:
-        fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=self.pinned))
+        """The pins and the count of kernels are CuTe's. Another backend need only be right."""
+        name = backend_for(find_target(target), backend).name
+        cute, also = name == "cute", ["pingpong"] * (name == "cutlass_cpp")
+        pinned = {key: pin for key, pin in self.pinned.items() if cute or key in also}
+        fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=pinned))
         lowered = fused.lower(
             *_views(self.args, self.bases(self.args, self.sizes[0])), target=target
         )
-        assert len(lowered.kernels) == self.kernels, (
+        assert len(lowered.kernels) == self.kernels or not cute, (
             f"expected {self.kernels}:\n{lowered.explain()}"
         )
         return lowered

@@ -43,7 +43,8 @@ def _traffic(kernel: Kernel, edges: list[Node], symbols: Mapping[str, int]) -> d
 def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -> Iterator[str]:
     if kernel.skeleton == "gemm":
         points = extent_of((*(() if kernel.offsets else kernel.batch), *kernel.depth))
-        points = points * kernel.height * kernel.width
+        packed = any("e2m1x2" in x.attrs.get("codes", ()) for x in kernel.mainloop_loads)
+        points = points * kernel.height * kernel.width * (1 + packed)
         work = _amount(2 * kernel.parts * sizes.evaluate(points, symbols), "FLOP")
         yield f"does    {work}" + (f", {kernel.parts} parts to a tile" if kernel.parts > 1 else "")
     for verb, edges in (("reads ", kernel.find("load")), ("writes", list(kernel.stores))):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusewright.driver.explain import explain
+from fusewright.driver.probes import make_probe
 from fusewright.driver.tuning import Tuner, with_records
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
@@ -101,6 +102,7 @@ class Lowered:
     def _compile(self, program: Program) -> Compiled:
         backend, target = self._context.backend, self._context.target
         libraries: dict[str, Path] = {}
+        probes = {}
 
         @functools.cache
         def build(kernel: Kernel, variant: Variant) -> str:
@@ -113,6 +115,8 @@ class Lowered:
             )
             if recipe.key not in libraries:
                 libraries[recipe.key] = cache.fetch(recipe)
+                problem = program, kernel, variant, self._symbols
+                probes[recipe.key] = functools.partial(make_probe, *problem)
             return recipe.key
 
-        return Compiled(make_plan(self._interface, program, target.name, build), libraries)
+        return Compiled(make_plan(self._interface, program, target.name, build), libraries, probes)

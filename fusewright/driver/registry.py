@@ -6,13 +6,14 @@ import functools
 import importlib.metadata
 
 from fusewright.backends.cute import CuteBackend
+from fusewright.backends.cutlass_cpp import CutlassBackend
 from fusewright.ir.backend import Backend
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import TARGETS, Target
 
 REFERENCE = "reference"
 
-_BUILT_IN: dict[str, Backend] = {"cute": CuteBackend()}
+_BUILT_IN: dict[str, Backend] = {"cute": CuteBackend(), "cutlass_cpp": CutlassBackend()}
 
 
 @functools.cache

@@ -148,6 +148,10 @@ SCALE_DEPTH = 128
 """A matmul can apply scales that each cover a multiple of this much of its depth."""
 
 
+SWIZZLED_LINES = 128
+"""Rows or columns whose scales share each 512 bytes of the swizzled layout."""
+
+
 def elements_of(operand: Node) -> Node:
     """What the tensor cores get of a matmul's operand: fp32 scales are applied to their sums."""
     return operand.operands[0] if operand.op == "scaled" and operand.dtype == F32 else operand

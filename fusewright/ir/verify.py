@@ -173,16 +173,29 @@ def _scatter(node: Node, *operands: Node) -> None:
         _rows_at(node, node, index, rows)
 
 
-def _scaled(node: Node, x: Node, scales: Node, block: Any) -> None:
+def _coded(node: Node, x: Node, scales: Node, codes: Any) -> None:
+    known = _tuple_of(str, codes) and len(codes) == 2
+    known = known and codes[0] in ("e2m1x2", "e4m3", "e5m2") and codes[1] in ("e4m3", "e8m0")
+    _require(known, "`codes` must name the types of the elements and of the scales", node)
+    _require(node.dtype == F32 and x.dtype.size == scales.dtype.size == 1, "takes bytes", node)
+
+
+def _scaled(
+    node: Node, x: Node, scales: Node, block: Any, codes: Any = None, swizzled: Any = False
+) -> None:
     """x times a scale for each `block` of its last two axes. A scale axis of 1 covers all.
 
     In f32 this is only an operand of a matmul. In a 16-bit type it is rounded, like any value.
+    With `codes`, both are bytes that stand for those types, and `swizzled` scales have a row for
+    each block's rows of the swizzled layout.
     """
     valid = _tuple_of(int, block) and len(block) == 2 and min(block) > 0
     _require(valid, "`block` must be two positive integers", node)
     _require(
         node.shape == x.shape and len(x.shape) == len(scales.shape) >= 2, "keeps a shape", node
     )
+    if codes or swizzled:
+        return _coded(node, x, scales, codes)
     _require(node.dtype in (F32, BF16, F16) and scales.dtype == F32, "takes f32 scales", node)
     _require(x.dtype.kind in ("int", "float"), "takes numbers", node)
     lengths = (*[1] * (len(x.shape) - 2), *block)
@@ -202,11 +215,13 @@ def _matmul(node: Node, a: Node, b: Node, offsets: Node | None = None) -> None:
     and all others give zeros.
     """
     types = elements_of(a).dtype, elements_of(b).dtype
-    _require(multipliable(*types), "takes two f16, two bf16, two i8 or two 8-bit floats", node)
+    coded = {x.attrs["codes"][0] == "e2m1x2" if "codes" in x.attrs else None for x in (a, b)}
+    fit = multipliable(*types) if coded == {None} else len(coded) == 1
+    _require(fit, "takes two f16, two bf16, two i8 or two 8-bit floats", node)
     _require(min(len(a.shape), len(b.shape)) >= 2, "takes matrices", node)
     _require(a.shape[-1] == b.shape[-2], "the inner sizes must match", node)
     for x, depth in ((a, -1), (b, -2)):
-        if elements_of(x) is not x and x.operands[1].shape[depth] != 1:
+        if elements_of(x) is not x and x.operands[1].shape[depth] != 1 and None in coded:
             coarse = x.attrs["block"][depth] % SCALE_DEPTH == 0
             _require(coarse, f"takes f32 scales for multiples of {SCALE_DEPTH} of K", node)
     batch = _broadcast([a.shape[:-2], b.shape[:-2]])

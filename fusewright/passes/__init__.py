@@ -16,6 +16,7 @@ from fusewright.passes.fuse_blocks import fuse_blocks
 from fusewright.passes.pair_columns import pair_columns
 from fusewright.passes.partition import partition
 from fusewright.passes.plan_buffers import plan_buffers
+from fusewright.passes.scale_in_mma import scale_in_mma
 from fusewright.passes.schedule import schedule
 from fusewright.passes.simplify import simplify
 from fusewright.passes.split_exponentials import split_exponentials
@@ -24,6 +25,7 @@ from fusewright.passes.split_reductions import split_reductions
 PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "simplify": (Graph, simplify),
     "absorb_scales": (Graph, absorb_scales),
+    "scale_in_mma": (Graph, scale_in_mma),
     "defer_row_scale": (Graph, defer_row_scale),
     "split_exponentials": (Graph, split_exponentials),
     "partition": (Graph, partition),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.cache import digest
 from fusewright.runtime.manifest import FORMAT, VERSION, migrated, read_plan, write_plan
 from fusewright.runtime.plan import Plan
+from fusewright.runtime.probe import Probe, read_probes, write_probes
 
 _MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError
 _MANIFEST = "manifest.json"
-_LIBRARY = re.compile(r"[0-9a-f]{64}\.so")
+_LIBRARY = re.compile(r"[0-9a-f]{64}\.(so|json)")
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
@@ -31,7 +32,9 @@ def _is_bundle(folder: Path) -> bool:
         return False
 
 
-def write(folder: Path, plan: Plan, libraries: Mapping[str, Path]) -> None:
+def write(
+    folder: Path, plan: Plan, libraries: Mapping[str, Path], probes: Mapping[str, Probe]
+) -> None:
     """The manifest is replaced last, so an older bundle in `folder` stays whole until then."""
     try:
         if (
@@ -45,6 +48,10 @@ def write(folder: Path, plan: Plan, libraries: Mapping[str, Path]) -> None:
         content = {"plan": write_plan(plan), "libraries": files}
         manifest = {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), **content}
         written = {files[name]: data for name, data in code.items()}
+        if probes:
+            checks = write_probes(probes)
+            manifest["checks"] = f"{digest(checks)}.json"
+            written[f"{digest(checks)}.json"] = checks
         written[_MANIFEST] = (json.dumps(manifest, indent=1) + "\n").encode()
 
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +69,7 @@ def write(folder: Path, plan: Plan, libraries: Mapping[str, Path]) -> None:
         ) from problem
 
 
-def read(folder: Path) -> tuple[Plan, dict[str, Path]]:
+def read(folder: Path) -> tuple[Plan, dict[str, Path], dict[str, Callable[[], Probe]]]:
     def damaged(what: str) -> FusewrightError:
         return FusewrightError(f"The bundle {folder} is damaged: {what}. Copy or build it again.")
 
@@ -85,9 +92,11 @@ def read(folder: Path) -> tuple[Plan, dict[str, Path]]:
         libraries = {
             name: (folder / file).absolute() for name, file in manifest["libraries"].items()
         }
-        for path in libraries.values():
-            if not path.is_file() or f"{digest(path.read_bytes())}.so" != path.name:
+        checks = [folder / manifest["checks"]] if "checks" in manifest else []
+        for path in (*libraries.values(), *checks):
+            if not path.is_file() or digest(path.read_bytes()) != path.stem:
                 raise damaged(f"{path.name} is missing or has changed")
-        return read_plan(migrated(manifest["plan"], manifest["version"])), libraries
+        probes = read_probes(checks[0].read_bytes()) if checks else {}
+        return read_plan(migrated(manifest["plan"], manifest["version"])), libraries, probes
     except (OSError, *_MALFORMED) as problem:
         raise damaged(f"{_MANIFEST} cannot be read ({problem!r})") from problem

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime import bundle
+from fusewright.runtime import bundle, first_use
 from fusewright.runtime.call import Call, Dispatcher, Outline, Runner
 from fusewright.runtime.launcher import bind
 from fusewright.runtime.loader import load_function, target_name
 from fusewright.runtime.plan import Plan
+from fusewright.runtime.probe import Probe
 
 
 class Compiled(Dispatcher):
     """Call it like the function, on CUDA tensors. It never compiles."""
 
-    def __init__(self, plan: Plan, libraries: Mapping[str, Path]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        libraries: Mapping[str, Path],
+        probes: Mapping[str, Callable[[], Probe]] | None = None,
+    ) -> None:
         super().__init__()
         self._plan = plan
         self._libraries = libraries
+        self._checks = first_use.Checks(plan.target, libraries, probes or {})
 
     def __repr__(self) -> str:
         return f"<{self._plan.interface.name}, compiled for {self._plan.target}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle: a folder that `fusewright.load` opens without any compiler."""
-        bundle.write(Path(path), self._plan, self._libraries)
+        bundle.write(Path(path), self._plan, self._libraries, self._checks.to_store())
 
     def _outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
         plan = self._plan
@@ -52,6 +59,7 @@ class Compiled(Dispatcher):
                 f"Compile it with target={actual!r}."
             )
         functions = {name: load_function(path) for name, path in self._libraries.items()}
+        self._checks.require(functions, device)
         return bind(self._plan, functions, call, symbols)
 
 

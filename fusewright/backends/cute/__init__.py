@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.backends.cute import toolchain
-from fusewright.backends.cute.gemm_edges import declines
 from fusewright.backends.cute.gemm_module import GemmModule
 from fusewright.backends.cute.gemm_variants import gemm_variants
 from fusewright.backends.cute.row_module import RowModule
 from fusewright.backends.cute.row_variants import row_variants
+from fusewright.backends.tiles import declines
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.program import Kernel, Variant
 from fusewright.ir.target import Target

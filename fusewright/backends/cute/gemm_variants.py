@@ -10,13 +10,11 @@ from dataclasses import replace
 
 from fusewright.backends.cute.gemm_edges import (
     expected_alignment,
-    largest_block,
-    operand_packing,
-    reduces_over_rows,
     scale_grain,
     tile_columns,
     tile_packing,
 )
+from fusewright.backends.tiles import largest_block, operand_packing, reduces_over_rows
 from fusewright.ir.program import (
     ALIGNMENT,
     PAIR,

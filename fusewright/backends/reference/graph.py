@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from fusewright.backends.reference.ops import (
+    decoded,
     fold,
     held_as,
     pointwise,
@@ -15,9 +17,10 @@ from fusewright.backends.reference.ops import (
     segments,
     summable,
     summed,
+    swizzled,
 )
 from fusewright.ir import sizes
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import SWIZZLED_LINES, Graph, Node
 from fusewright.torch_types import TO_TORCH
 
 
@@ -32,6 +35,19 @@ def _scaled(x: torch.Tensor, scales: torch.Tensor, *, block: tuple[int, int]) ->
         if scales.shape[axis] != 1:
             scales = scales.repeat_interleave(block[axis], axis).narrow(axis, 0, x.shape[axis])
     return x.float() * scales
+
+
+def _coded(node: Node, x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Packed FP4 comes out twice as deep as the node's shape, on both sides of its matmul."""
+    (element, scale), (rows, cols) = node.attrs["codes"], node.attrs["block"]
+    if rows not in (1, SWIZZLED_LINES):
+        upright = replace(node, attrs={**node.attrs, "block": (cols, rows)})
+        return _coded(upright, x.mT, scales.mT).mT
+    if "swizzled" in node.attrs:
+        line, index = torch.arange(len(x))[:, None], torch.arange(sizes.ceil_div(x.shape[1], cols))
+        scales = raw(scales)[line // rows, swizzled(line, index)]
+    (scales,) = decoded(scales, scale)
+    return torch.cat([_scaled(half, scales, block=(1, cols)) for half in decoded(x, element)], -1)
 
 
 def _matmul(
@@ -81,6 +97,8 @@ def _evaluate(
             return raw(operands[0])[operands[1].long()].view(held_as(node.dtype))
         case "scatter":
             return _scatter(torch.zeros(shape, dtype=held_as(node.dtype), device="cpu"), operands)
+        case "scaled" if "codes" in node.attrs:
+            return _coded(node, *operands)
         case "scaled":
             return _scaled(*operands, block=node.attrs["block"]).to(held_as(node.dtype))
         case "matmul":

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fusewright.backends.reference.ops import (
+    decoded,
     fold,
     held_as,
     pointwise,
@@ -23,6 +24,7 @@ from fusewright.backends.reference.ops import (
     segments,
     summable,
     summed,
+    swizzled,
 )
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
@@ -170,6 +172,8 @@ class _Tile:
         at = {**self.coordinates, DEPTH_AT: self.flat[_DEPTH] // along}
         if position:
             at[AT] = position[0].long() // across
+        if "swizzled" in edge.attrs:
+            at[DEPTH_AT] = swizzled(position[0], at[DEPTH_AT])
         for axis, stride in memory.strides.items():
             offsets = offsets + at[axis] * stride
         for dim, end in enumerate(self.kernel.ends or (), start=1):
@@ -200,11 +204,17 @@ class _Tile:
         return x
 
     def dot(self, node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
-        sides = {role: summable(x, node.dtype) for role, x in zip("ab", operands, strict=False)}
+        sides = {role: [x] for role, x in zip("ab", operands, strict=False)}
         for edge, scale in zip(node.operands[2:], operands[2:], strict=True):
-            if edge.attrs["role"] in sides:
-                sides[edge.attrs["role"]] = sides[edge.attrs["role"]] * scale
-        a, b = (self.along(x, [_DEPTH]) for x in sides.values())
+            role = edge.attrs["role"]
+            if codes := edge.attrs.get("codes"):
+                sides[role], (scale,) = decoded(sides[role][0], codes[0]), decoded(scale, codes[1])
+            if role in sides:
+                sides[role] = [summable(x, node.dtype) * scale for x in sides[role]]
+        a, b = (
+            torch.cat([self.along(summable(x, node.dtype), [_DEPTH]) for x in side], _DEPTH)
+            for side in sides.values()
+        )
         product = torch.einsum("bmnk...,bmnk...->bmn...", a, b).unsqueeze(_DEPTH)
         product = summed(product, node.dtype)
         return product if self.multiplies else torch.zeros_like(product)

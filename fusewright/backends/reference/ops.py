@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusewright.ir.dtypes import RAW, DType
+from fusewright.ir.dtypes import DTYPES, RAW, DType
 from fusewright.ir.graph import Node
 from fusewright.ir.ops import identity
 from fusewright.torch_types import TO_TORCH
 
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
@@ -114,6 +115,19 @@ def fold(node: Node, x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
 def summable(x: torch.Tensor, dtype: DType) -> torch.Tensor:
     """An operand of a matmul that gives `dtype`. Sums of int8 products are exact in float64."""
     return x.float() if dtype.kind == "float" else x.double()
+
+
+def decoded(x: torch.Tensor, code: str) -> list[torch.Tensor]:
+    """Bytes as the floats that they stand for. Packed FP4 gives the even and the odd ones."""
+    if code != "e2m1x2":
+        return [x.view(TO_TORCH[DTYPES[code]]).float()]
+    table = torch.tensor([*_E2M1, *(-size for size in _E2M1)], device="cpu")
+    return [table[raw(x).long() >> shift & 15] for shift in (0, 4)]
+
+
+def swizzled(line: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Where a scale lies among those of its 128 lines."""
+    return index // 4 * 512 + line % 32 * 16 + line % 128 // 32 * 4 + index % 4
 
 
 def summed(product: torch.Tensor, dtype: DType) -> torch.Tensor:

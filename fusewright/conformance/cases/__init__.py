@@ -2,6 +2,7 @@
 
 from fusewright.conformance.cases import (
     attention,
+    block_scaled,
     blocks,
     decode,
     epilogues,
@@ -21,6 +22,6 @@ _GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, heads, decode
 
 CASES = {
     case.name: case
-    for module in (*_GEMMS, rows, norms, formats, attention)
+    for module in (*_GEMMS, block_scaled, rows, norms, formats, attention)
     for case in module.CASES
 }

@@ -15,8 +15,8 @@ _ROW_WORK = frozenset({"pad", "gather", "scatter"})
 
 _OPERAND = "a GEMM reads its operands from memory"
 _DEQUANTISED = (
-    f"the tensor cores here apply scales every {SCALE_DEPTH} of K at best, so a dequantising "
-    "kernel first makes this operand 16-bit, exactly"
+    f"for these operands the tensor cores here apply scales every {SCALE_DEPTH} of K at best, so a "
+    "dequantising kernel first makes this one 16-bit, exactly"
 )
 
 
@@ -132,7 +132,7 @@ def find_homes(
         if node.op == "matmul":
             # Products of one A with equal-sized weights can be the parts of one tile.
             a, b, *offsets = node.operands
-            kind = [(x.type, x.attrs.get("block")) for x in (b, *_stored_parts(b))]
+            kind = [(x.type, *map(x.attrs.get, ("block", "codes"))) for x in (b, *_stored_parts(b))]
             given = homes.base(elements_of(b)).op == "input"
             family = (a, *kind, *offsets) if given else node
             homes.gemm[node] = siblings.setdefault(family, len(siblings))

@@ -18,10 +18,9 @@ def dot(matmul: Node, index: Shape, loads: Sequence[Node]) -> Node:
     for role, x, at, order in zip("ab", matmul.operands, index[-2:], (1, -1), strict=False):
         if elements_of(x) is not x:
             scale = rest.pop(0)
-            position = [Node("index", (), I64, attrs={"value": at})] * len(
-                access_of(scale).among([AT])
-            )
-            attrs = {**scale.attrs, "role": role, "block": x.attrs["block"][::order]}
+            moves = bool(access_of(scale).among([AT])) or "swizzled" in x.attrs
+            position = [Node("index", (), I64, attrs={"value": at})] * moves
+            attrs = {**scale.attrs, **x.attrs, "role": role, "block": x.attrs["block"][::order]}
             more.append(replace(scale, operands=tuple(position), attrs=attrs))
     more += [replace(offsets, attrs={**offsets.attrs, "role": "offsets"}) for offsets in rest]
     return Node("dot", (a, b, *more), matmul.dtype, origin=matmul.origin)
