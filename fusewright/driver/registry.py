@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
+import tomllib
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 
 from fusewright.backends.cute import CuteBackend
-from fusewright.backends.cutlass_cpp import CutlassBackend
-from fusewright.ir.backend import Backend
+from fusewright.ir.backend import Backend, JitBackend, NativeBackend
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import TARGETS, Target
 
 REFERENCE = "reference"
 
-_BUILT_IN: dict[str, Backend] = {"cute": CuteBackend(), "cutlass_cpp": CutlassBackend()}
+_GROUP = "fusewright.backends"
+_BUILT_IN: dict[str, Backend] = {"cute": CuteBackend()}
+
+
+def _of_this_checkout() -> list[EntryPoint]:
+    """A source tree may be run without being installed, or have changed since."""
+    try:
+        text = (Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8")
+        project = tomllib.loads(text)["project"]
+        declared = project["entry-points"][_GROUP] if project["name"] == "fusewright" else {}
+    except (OSError, ValueError, KeyError):
+        return []
+    return [EntryPoint(name, value, _GROUP) for name, value in declared.items()]
 
 
 @functools.cache
-def _installed() -> dict[str, importlib.metadata.EntryPoint]:
+def _installed() -> dict[str, EntryPoint]:
     """Reading entry points takes longer than loading a cached kernel, so it is done on demand."""
-    return {
-        point.name: point for point in importlib.metadata.entry_points(group="fusewright.backends")
-    }
+    return {point.name: point for point in (*entry_points(group=_GROUP), *_of_this_checkout())}
 
 
 def find_backend(name: str) -> Backend:
@@ -30,17 +42,37 @@ def find_backend(name: str) -> Backend:
     if name not in _installed():
         known = ", ".join(sorted({REFERENCE, *_BUILT_IN, *_installed()}))
         raise FusewrightError(f"There is no backend {name!r}. Choose one of {known}.")
-    backend: Backend = _installed()[name].load()()
+    point = _installed()[name]
+    try:
+        backend: Backend = point.load()()
+    except (ImportError, AttributeError) as problem:
+        raise FusewrightError(
+            f"The backend {name!r} cannot be loaded from {point.value} ({problem}). "
+            "Install its package again."
+        ) from problem
     return backend
+
+
+def device_of(backend: Backend) -> str:
+    """The type of device whose tensors its kernels take."""
+    return backend.device() if isinstance(backend, JitBackend) else "cuda"
+
+
+def _defaults() -> Iterator[Backend]:
+    """Ours, the native ones first. Another package's is only ever used by name."""
+    yield from _BUILT_IN.values()
+    ours = (name for name, point in _installed().items() if point.module.startswith(f"{_GROUP}."))
+    yield from sorted(map(find_backend, ours), key=lambda b: not isinstance(b, NativeBackend))
 
 
 def backend_for(target: Target, name: str | None = None) -> Backend:
     if name == REFERENCE:
         raise FusewrightError("The reference backend makes no kernels. Leave `backend=` out.")
-    choices = [find_backend(name)] if name else list(_BUILT_IN.values())
-    for backend in choices:
+    tried = []
+    for backend in [find_backend(name)] if name else _defaults():
         if backend.serves(target):
             return backend
-    served = ", ".join(t.name for t in TARGETS.values() if any(b.serves(t) for b in choices))
+        tried.append(backend)
+    served = ", ".join(t.name for t in TARGETS.values() if any(b.serves(t) for b in tried))
     who = f"The backend {name!r} does not serve" if name else "No backend serves"
     raise FusewrightError(f"{who} {target.name}. Use a GPU or a target among: {served}.")

@@ -1,17 +1,20 @@
-"""What the passes and the driver ask of a backend."""
+"""What the passes and the driver ask of a backend. Each is a `NativeBackend` or a `JitBackend`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias, runtime_checkable
 
 from fusewright.ir.program import Kernel, Variant
 from fusewright.ir.target import Target
 
+Function: TypeAlias = Callable[..., object]
+"""One variant of a kernel, which is called as `Kernel` says."""
+
 
 class Backend(Protocol):
-    """Only `build` may need a compiler."""
+    """All that lowering needs. None of it may need a compiler."""
 
     name: str
     source_suffix: str
@@ -26,6 +29,11 @@ class Backend(Protocol):
 
     def emit(self, kernel: Kernel, variant: Variant, target: Target) -> str: ...
 
+
+@runtime_checkable
+class NativeBackend(Backend, Protocol):
+    """Makes shared libraries, which are cached, can be bundled, and run without a compiler."""
+
     def fingerprint(self, target: Target) -> str:
         """Everything besides the source that shapes a library: skeletons, flags, architecture."""
 
@@ -34,3 +42,14 @@ class Backend(Protocol):
 
     def build(self, source: Path, library: Path, target: Target) -> None:
         """Make a shared library whose TVM FFI function `launch` is called as `Kernel` says."""
+
+
+@runtime_checkable
+class JitBackend(Backend, Protocol):
+    """Makes functions that live in this process. Any caching on disk is its own."""
+
+    def device(self) -> str:
+        """Where its functions take their tensors: "cuda", or "cpu" if it interprets."""
+
+    def load(self, source: str, target: Target) -> Function:
+        """Compile now, so that no call has to."""

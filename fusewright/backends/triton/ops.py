@@ -1,0 +1,309 @@
+"""The device functions that emitted kernels call. Only they import this module."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+
+Value: TypeAlias = tl.tensor
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+"""A float32 sum with this has no bits below 1."""
+
+
+def _device(function: Any) -> Any:
+    """The interpreter can call a plain function, and many times faster than one of its own."""
+    return function if _INTERPRETED else triton.jit(function)
+
+
+@_device
+def ceil_div(size: Value, by: tl.constexpr) -> Value:
+    return (size + (by - 1)) // by
+
+
+@_device
+def place(program: Value, down: Value, across: Value, band: tl.constexpr) -> Value:
+    """A program's matrix and tile. Tiles go across bands of rows, which share operands in L2."""
+    within = program % (down * across)
+    top = within // (band * across) * band
+    rows, rest = tl.minimum(down - top, band), within - top * across
+    return program // (down * across), top + rest % rows, rest // rows
+
+
+@_device
+def _boundary(offsets: Value, stride: Value, count: Value, rows: Value, at: Value) -> Value:
+    """Where a segment starts. The first is before all groups, and the last is after them."""
+    given = tl.load(offsets + (at - 1) * stride, (at > 0) & (at <= count + 1), 0).to(tl.int64)
+    return tl.where(at > count + 1, rows, tl.minimum(tl.maximum(given, 0), rows))
+
+
+@_device
+def find_group(
+    offsets: Value, stride: Value, count: Value, rows: Value, slot: Value, height: tl.constexpr
+) -> Value:
+    """The nearest group of a tile, whether the tile is in it, and the tile's first and last rows.
+
+    The tiles of segment s take the slots from `start // height + s` on, so no prefix sum is needed.
+    """
+    segment, start = tl.full([], 0, tl.int64), 0
+    while start <= count:
+        at = start + 1 + tl.arange(0, 128).to(tl.int64)
+        begun = _boundary(offsets, stride, count, rows, at) // height + at <= slot
+        segment += tl.sum((begun & (at <= count + 1)).to(tl.int64))
+        start += 128
+    top = _boundary(offsets, stride, count, rows, segment)
+    first = top + tl.maximum(slot - segment - top // height, 0) * height
+    group = tl.minimum(tl.maximum(segment - 1, 0), count - 1)
+    end = _boundary(offsets, stride, count, rows, segment + 1)
+    return group, (group == segment - 1).to(tl.int64), first, end
+
+
+@_device
+def pointer(address: Value, dtype: tl.constexpr) -> Value:
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
+
+
+@_device
+def _addresses(
+    base: Value, offsets: Value, inside: Value, down: tl.constexpr, across: tl.constexpr
+) -> Value:
+    """And their mask, with the promise that runs of `down` or `across` lanes move as one."""
+    if _INTERPRETED or down * across == 1:
+        addresses, mask = base + offsets, inside != 0
+    else:
+        shape: tl.constexpr = (offsets.shape[0], offsets.numel // offsets.shape[0])
+        size: tl.constexpr = (base.dtype.element_ty.primitive_bitwidth + 7) // 8
+        offsets = tl.reshape(offsets, shape)
+        addresses = tl.multiple_of(base + offsets, (down * size, across * size))
+        addresses = tl.max_contiguous(addresses, (down, across))
+        # A promise sticks to the operation that made a value, so the mask needs one of its own.
+        mask = tl.where(tl.reshape(inside, shape), offsets, -1) >= 0
+        mask = tl.max_constancy(mask, (down, across))
+    return addresses, mask
+
+
+@_device
+def load(
+    base: Value, offsets: Value, inside: Value, down: tl.constexpr = 1, across: tl.constexpr = 1
+) -> Value:
+    offsets, inside = tl.broadcast(tl.cast(offsets, tl.int64), tl.cast(inside, tl.int1))
+    addresses, mask = _addresses(base, offsets, inside, down, across)
+    x = tl.load(addresses, mask, None if _INTERPRETED else tl.full([], 0, base.dtype.element_ty))
+    return tl.reshape(x, offsets.shape) if len(x.shape) < len(offsets.shape) else x
+
+
+@_device
+def store(x: Value, base: Value, offsets: Value, inside: Value, across: tl.constexpr = 1) -> None:
+    offsets, x = tl.broadcast(tl.cast(offsets, tl.int64), x)
+    offsets, inside = tl.broadcast(offsets, tl.cast(inside, tl.int1))
+    addresses, mask = _addresses(base, offsets, inside, 1, across)
+    if len(addresses.shape) < len(offsets.shape):
+        x = tl.reshape(tl.broadcast_to(x, offsets.shape), addresses.shape)
+    tl.store(addresses, x, mask)
+
+
+@_device
+def accumulate(a: Value, b: Value, sums: Value, depth: tl.constexpr, scale: Value) -> Value:
+    a = tl.broadcast_to(a, (sums.shape[0], depth))
+    b = tl.broadcast_to(b, (depth, sums.shape[1]))
+    if _INTERPRETED:
+        a, b = _widen(a).to(tl.float32), _widen(b).to(tl.float32)
+    if scale is not None:
+        sums += tl.dot(a, b).to(tl.float32) * scale
+    elif _INTERPRETED or a.dtype.is_fp8():
+        # Tensor cores keep few bits of FP8 sums. The limit stops Triton from moving the add in.
+        sums += tl.dot(a, b, max_num_imprecise_acc=depth).to(sums.dtype)
+    else:
+        sums = tl.dot(a, b, sums, out_dtype=sums.dtype)
+    return sums
+
+
+@_device
+def maximum(a: Value, b: Value) -> Value:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@_device
+def minimum(a: Value, b: Value) -> Value:
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@_device
+def combine(kind: tl.constexpr, a: Value, b: Value) -> Value:
+    return a + b if kind == "sum" else maximum(a, b) if kind == "max" else minimum(a, b)
+
+
+@_device
+def _fold_dimension(kind: tl.constexpr, x: Value, dim: tl.constexpr) -> Value:
+    if kind == "sum":
+        folded = tl.sum(x, dim, keep_dims=True)
+    elif _INTERPRETED:
+        # It is only quick with Triton's own reductions, which skip NaN.
+        nan = x != x
+        folded = (tl.max if kind == "max" else tl.min)(tl.where(nan, 0, x), dim, keep_dims=True)
+        if x.dtype.is_floating():
+            folded += tl.sum(tl.where(nan, x, 0), dim, keep_dims=True)
+    elif kind == "max":
+        folded = tl.reduce(x, dim, maximum, keep_dims=True)
+    else:
+        folded = tl.reduce(x, dim, minimum, keep_dims=True)
+    return folded
+
+
+@_device
+def fold(kind: tl.constexpr, x: Value, shape: tl.constexpr) -> Value:
+    """Over the dimensions in which `shape` is not 1."""
+    x, _ = tl.broadcast(x, tl.full(shape, 0, tl.int1))
+    for dim in tl.static_range(len(shape) - 1, -1, -1):
+        if shape[dim] > 1:
+            x = _fold_dimension(kind, x, dim)
+    return x
+
+
+@_device
+def pick(x: Value, chosen: Value, dim: tl.constexpr) -> Value:
+    """The one lane along `dim` that is chosen. Its bits are summed with zeros, which is exact."""
+    raw: tl.constexpr = tl.core.get_int_dtype(x.dtype.primitive_bitwidth, False)
+    bits = tl.where(chosen, x.to(raw, bitcast=True), tl.full([], 0, raw))
+    return tl.sum(bits, dim, keep_dims=True).to(raw).to(x.dtype, bitcast=True)
+
+
+@_device
+def tanh(x: Value) -> Value:
+    """The hardware's is too coarse for a soft cap. Near 0 the quotient would cancel."""
+    y = x * x
+    series = x * (1 + y * (-1 / 3 + y * (2 / 15 - y * (17 / 315))))
+    return tl.where(y < 1 / 16, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@_device
+def mod(a: Value, b: Value) -> Value:
+    """Triton's has the sign of `a`."""
+    rest = a % tl.where(b == 0, 1, b)
+    return tl.where((rest != 0) & ((rest ^ b) < 0), rest + b, rest)
+
+
+@_device
+def floordiv(a: Value, b: Value) -> Value:
+    divisor = tl.where(b == 0, 1, b)
+    rounded_up = (a % divisor != 0) & ((a ^ b) < 0)
+    return tl.where(b == 0, 0, a // divisor - rounded_up.to(a.dtype))
+
+
+@_device
+def shl(a: Value, b: Value) -> Value:
+    return tl.where((b >= 0) & (b < a.dtype.primitive_bitwidth), a << b, 0)
+
+
+@_device
+def shr(a: Value, b: Value) -> Value:
+    last: tl.constexpr = a.dtype.primitive_bitwidth - 1
+    return a >> tl.where((b >= 0) & (b < last), b, last)
+
+
+@_device
+def _e2m1(x: Value) -> Value:
+    """The codes are evenly spaced up to 2, then up to 4, then up to 6."""
+    size = tl.minimum(tl.abs(x), 6.0)
+    code = tl.minimum(
+        tl.minimum(2 * size + _ROUNDER, size + (2 + _ROUNDER)), size * 0.5 + (4 + _ROUNDER)
+    )
+    sign = x.to(tl.int32, bitcast=True) >> 28 & 8
+    return tl.where(x == x, code.to(tl.int32, bitcast=True) & 7 | sign, 0)
+
+
+@_device
+def pack_e2m1(low: Value, high: Value) -> Value:
+    return (_e2m1(low) | _e2m1(high) << 4).to(tl.uint8)
+
+
+@_device
+def _widen(x: Value) -> Value:
+    """To the type that arithmetic is done in."""
+    if _INTERPRETED and (x.dtype.is_bf16() or x.dtype.is_fp8()):
+        wide = _decode(x)
+    elif x.dtype.is_floating():
+        wide = x.to(tl.float32)
+    elif x.dtype.primitive_bitwidth < 32:
+        wide = x.to(tl.int32)
+    else:
+        wide = x
+    return wide
+
+
+@_device
+def _to_integer(x: Value, dtype: tl.constexpr) -> Value:
+    """Narrow types round to even, and wide ones towards zero. Floats saturate, and NaN gives 0."""
+    low: tl.constexpr = dtype.get_int_min_value()
+    high: tl.constexpr = dtype.get_int_max_value()
+    if x.dtype.is_floating():
+        x = tl.where(x == x, x, 0.0)
+    if dtype.primitive_bitwidth < 32:
+        x = tl.minimum(tl.maximum(x, low), high)
+        if x.dtype.is_floating():
+            x = x + _ROUNDER - _ROUNDER
+    elif x.dtype.is_floating():
+        whole = tl.maximum(x, low * 1.0).to(dtype)
+        x = tl.where(x >= low * -1.0, tl.full([], high, dtype), whole)
+    return x.to(dtype)
+
+
+@_device
+def cast(x: Value, dtype: tl.constexpr) -> Value:
+    wide = _widen(x)
+    if dtype == tl.int1:
+        result = wide != 0
+    elif dtype.is_int():
+        result = _to_integer(wide, dtype)
+    elif _INTERPRETED and (dtype.is_bf16() or dtype.is_fp8()):
+        result = _encode(wide.to(tl.float32), dtype)
+    elif dtype.is_fp8():
+        # On sm89 Triton's own conversion truncates to float16 first, and so rounds twice.
+        name: tl.constexpr = "e5m2" if dtype == tl.float8e5 else "e4m3"
+        code: tl.constexpr = "cvt.rn.satfinite." + name + "x2.f32 $0, $1, $1;"
+        both = tl.inline_asm_elementwise(code, "=h,f", [wide.to(tl.float32)], tl.int16, True, 1)
+        result = both.to(tl.int8).to(dtype, bitcast=True)
+    else:
+        result = wide.to(tl.float32).to(dtype)
+    return result
+
+
+@_device
+def bitcast(x: Value, dtype: tl.constexpr) -> Value:
+    """A bool is a byte in memory, and a bit to Triton."""
+    if x.dtype == tl.int1:
+        x = x.to(tl.uint8)
+    return x.to(tl.uint8, bitcast=True) != 0 if dtype == tl.int1 else x.to(dtype, bitcast=True)
+
+
+# The interpreter truncates to bfloat16, multiplies it as integers, and rounds FP8's ties and
+# overflows wrongly. So there these two do what a GPU's conversions do.
+
+
+@_device
+def _decode(x: Value) -> Value:
+    if x.dtype.is_bf16():
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    byte = x.to(tl.uint8, bitcast=True).to(tl.uint16)
+    if x.dtype == tl.float8e5:
+        return (byte << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    half = ((byte & 128) << 8 | (byte & 127) << 7).to(tl.float16, bitcast=True)
+    return tl.where(byte & 127 == 127, float("nan"), half.to(tl.float32) * 256)
+
+
+@_device
+def _encode(x: Value, dtype: tl.constexpr) -> Value:
+    bits = x.to(tl.uint32, bitcast=True)
+    if dtype.is_bf16():
+        rounded = (bits.to(tl.uint64) + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return tl.where(x == x, rounded, 0x7FFF).to(tl.uint16).to(dtype, bitcast=True)
+    kept, bias = dtype.fp_mantissa_width, dtype.exponent_bias
+    size = tl.minimum(tl.abs(x), 57344.0 if dtype == tl.float8e5 else 448.0)
+    power = (size.to(tl.uint32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    rounder = tl.maximum(power, 2.0 ** (1 - bias)) * 2.0 ** (23 - kept)
+    code = ((size + rounder - rounder) * 2.0 ** (bias - 127)).to(tl.uint32, bitcast=True)
+    byte = tl.where(x == x, code >> (23 - kept) | bits >> 24 & 128, 127)
+    return byte.to(tl.uint8).to(dtype, bitcast=True)

@@ -1,0 +1,233 @@
+"""A body's values as Triton tensors.
+
+A tile has a dimension for its rows, one for its columns, and one more for each axis of a block or a
+pair. A value has size 1 along those that it does not vary with, so each value is computed once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusewright.backends import body
+from fusewright.backends.triton.variants import end_limits, limits_of, moving, padded
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import BOOL, DType
+from fusewright.ir.graph import Node, postorder
+from fusewright.ir.ops import identity
+from fusewright.ir.program import AT, Axes, Axis, Kernel, Variant, access_of, extent_of
+from fusewright.ir.sizes import Size
+
+_INFIX = ("add", "sub", "mul", "bitand", "bitor", "lt", "le")
+"""After these a bare number takes the type of the tensor before them."""
+
+
+def type_name(dtype: DType) -> str:
+    special = {"bool": "int1", "e4m3": "float8e4nv", "e5m2": "float8e5"}
+    return "tl." + ("uint8" if dtype.kind == "bits" else special.get(dtype.name, dtype.torch_name))
+
+
+def text(size: Size | str) -> str:
+    """In brackets, if it is more than a name or a number."""
+    spelled = size if isinstance(size, str) else body.size_text(size)
+    return spelled if spelled.isidentifier() or spelled.isdigit() else f"({spelled})"
+
+
+def filled(shape: Sequence[int], value: float, dtype: DType) -> str:
+    if value == 0 and math.copysign(1, value) < 0:  # Triton would drop the sign.
+        return f"({filled(shape, 0.0, dtype)} * -1)"
+    return f"tl.full({list(shape)}, {body.python_literal(value)}, {type_name(dtype)})"
+
+
+@dataclass(frozen=True)
+class Dim:
+    """Some axes, as one flat range along one dimension of a tile."""
+
+    axes: Axes
+    place: int
+    lanes: int
+    inside: str | None
+    """The mask of the lanes that exist, unless all do."""
+
+
+class Tile(body.Scope):
+    """The lines of one block of code. Each axis in reach is a variable of its own name."""
+
+    expressions = body.op_table("ops.") | {
+        **{op: f"tl.{op}({{}})" for op in ("exp", "exp2", "log", "rsqrt", "erf", "abs")},
+        "sqrt": "tl.sqrt_rn({})",
+        "div": "tl.div_rn({}, {})",
+        "rcp": "1.0 / {}",
+        "neg": "{} * -1",  # Triton's minus subtracts from 0, which never gives -0.0.
+        "invert": "~{}",
+        "ne": "{} != {}",
+        "select": "tl.where({}, {}, {})",
+        "pair": "tl.where(p == 0, {}, {})",
+    }
+
+    def __init__(self, kernel: Kernel, variant: Variant, rank: int) -> None:
+        super().__init__(lambda node, tile: tile.from_skeleton(node))
+        self.kernel, self.rank, self.edges = kernel, rank, body.edge_names(kernel)
+        self.packings = dict(zip(kernel.edges, variant.packings, strict=True))
+        self.dims: dict[str | Axis, Dim] = {}
+        """Flat ranges under a word for their role, and each axis of a block under itself."""
+
+    def constant(self, node: Node) -> str:
+        return filled((), node.attrs["value"], node.dtype)
+
+    def expression(self, node: Node, operands: list[str]) -> str:
+        """Narrow values keep their own types here."""
+        if node.op == "unpair":
+            axis, part = node.attrs["axis"], node.attrs["part"]
+            return f"ops.pick({operands[0]}, {axis.name} == {part}, {self.dims[axis].place})"
+        last = node.operands[-1]
+        if node.op in _INFIX and last.op == "const" and last.attrs["value"] not in (0, True):
+            operands[-1] = body.python_literal(last.attrs["value"])
+        if node.op in ("cast", "bitcast"):
+            spelled = f"ops.{node.op}({operands[0]}, {type_name(node.dtype)})"
+        else:
+            spelled = super().expression(node, operands)
+        # The interpreter gives a comparison of scalars its operands' type.
+        scalar = node.dtype == BOOL and not self._along(self.kernel.varies[node])
+        return f"tl.where({spelled}, True, False)" if scalar else spelled
+
+    def from_skeleton(self, node: Node) -> str | None:
+        if node.op == "index":
+            return f"tl.cast({body.size_text(node.attrs['value'])}, tl.int64)"
+        if node.op != "load":
+            return self.fold(node) if node.op in ("reduce", "block_reduce") else None
+        if access_of(node).buffer.role == "scalar":
+            return f"tl.full([], {self.edges[node]}, tl.float32)"
+        at = self._at(map(self.value, node.operands))
+        loaded = self.load(node, self._along(self.kernel.varies[node]), at)
+        if "over" not in node.attrs:
+            return loaded
+        total, (axis,), kind = self.total(node), node.attrs["over"], node.attrs["kind"]
+        with self.block(f"for {axis.name} in range({body.size_text(axis.extent)})") as step:
+            step.lines.append(f'{total} = ops.combine("{kind}", {total}, {loaded})')
+        return total
+
+    def unravel(self, axes: Axes, flat: str) -> None:
+        for number, axis in enumerate(axes):
+            after = extent_of(axes[number + 1 :]) or 1
+            whole = flat if after == 1 else f"{flat} // {text(after)}"
+            wrapped = f"{whole} % {text(axis.extent or 1)}" if number else whole
+            self.lines += [f"{axis.name} = {wrapped}"] * (wrapped != axis.name)
+
+    def bind(
+        self, role: str | Axis, axes: Axes, place: int, lanes: int, start: str, end: Size | str
+    ) -> Dim:
+        """Lay `axes` along a dimension. `start` is a multiple of `lanes`, unless `end` is text."""
+        name = axes[0].name if len(axes) == 1 else str(role)
+        slots = ", ".join(":" if n == place else "None" for n in range(self.rank))
+        steps = f"tl.arange(0, {lanes}).to(tl.int64)[{slots}]"
+        self.lines.append(f"{name} = {start} + {steps}" if start else f"{name} = {steps}")
+        self.unravel(axes, name)
+        whole = not isinstance(end, str) and end != 0 and sizes.divide(end, lanes) is not None
+        self.dims[role] = Dim(axes, place, lanes, None if whole else f"{name}_inside")
+        self.lines += [] if whole else [f"{name}_inside = {name} < {text(end)}"]
+        return self.dims[role]
+
+    def bind_blocks(self, axes: Axes, first_place: int) -> None:
+        for place, axis in enumerate(axes, first_place):
+            self.bind(axis, (axis,), place, padded(axis.extent), "", axis.extent)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[Tile]:
+        """What is computed inside is forgotten afterwards."""
+        inner = copy.copy(self)
+        inner.lines, inner.names, inner.dims = [], dict(self.names), dict(self.dims)
+        yield inner
+        self.lines += [f"{header}:", *body.indent(inner.lines or ["pass"])]
+
+    @contextlib.contextmanager
+    def walk(
+        self, axes: Axes, lanes: int, needs: Iterable[Node], shared: bool = False
+    ) -> Iterator[Tile]:
+        """A loop, after all that `needs` does not get from it. Programs may share its steps."""
+        names, varies = {axis.name for axis in axes}, self.kernel.varies
+        for node in postorder(needs, lambda n: n.operands if varies[n] & names else ()):
+            if not varies[node] & names:
+                self.value(node)
+        extent, start = extent_of(axes), self.fresh("start")
+        lanes = padded(extent, lanes)
+        first, step = (f"program * {lanes}", f"programs * {lanes}") if shared else (0, lanes)
+        with self.block(f"for {start} in range({first}, {body.size_text(extent)}, {step})") as tile:
+            tile.bind("walked", axes, 1, lanes, start, extent)
+            yield tile
+
+    def _along(self, names: Iterable[str]) -> list[Dim]:
+        return [dim for dim in self.dims.values() if any(a.name in names for a in dim.axes)]
+
+    @staticmethod
+    def _mask(dims: Iterable[Dim], limits: Iterable[Size], tests: Iterable[str] = ()) -> str:
+        tests = [*(f"{body.size_text(limit)} >= 0" for limit in limits), *tests]
+        parts = [*(dim.inside for dim in dims if dim.inside), *map(text, tests)]
+        return " & ".join(dict.fromkeys(parts)) or "True"
+
+    def _shape(self, dims: Iterable[Dim]) -> tuple[int, ...]:
+        lanes = {dim.place: dim.lanes for dim in dims}
+        return tuple(lanes.get(place, 1) for place in range(self.rank))
+
+    def total(self, node: Node) -> str:
+        """A variable in which a loop gathers a reduction."""
+        name, shape = self.fresh("total"), self._shape(self._along(self.kernel.varies[node]))
+        nothing = identity(node.attrs["kind"], node.dtype)
+        self.lines.append(f"{name} = {filled(shape, nothing, node.dtype)}")
+        return name
+
+    def fold(self, node: Node) -> str:
+        """Over the lanes of this tile. A flat range may hold more axes than are folded."""
+        kind, over, term = node.attrs["kind"], node.attrs["over"], self.value(node.operand)
+        dims = self._along(names := {axis.name for axis in over})
+        once = [f"{axis.name} == 0" for dim in dims for axis in dim.axes if axis not in over]
+        ends = end_limits(self.kernel, names) if node.op == "reduce" else []
+        if (mask := self._mask(dims, ends, once)) != "True":
+            term = f"tl.where({mask}, {term}, {filled((), identity(kind, node.dtype), node.dtype)})"
+        return f'ops.fold("{kind}", {term}, {self._shape(dims)})'
+
+    def _access(self, edge: Node, mask: str, at: Mapping[Axis, str], vectors: bool = True) -> str:
+        """The arguments that `ops.load` and `ops.store` share."""
+        name, packing = self.edges[edge], self.packings[edge]
+        dense = packing.groups[0] if packing else ()
+        strides = {axis: f"{name}_{axis.name}" for axis in self.kernel.strided(edge)}
+        strides |= {axis: text(extent_of(dense[i + 1 :])) for i, axis in enumerate(dense)}
+        steps = [f"{at.get(a, a.name)} * {n}".removesuffix(" * 1") for a, n in strides.items()]
+        given = f"{name}, {' + '.join(steps) or 0}, {mask}"
+        if not (packing and dense and vectors):
+            return given
+        dims = self._along({axis.name for axis in dense})
+        count = min(packing.alignment // edge.dtype.size, math.prod(dim.lanes for dim in dims))
+        return f"{given}, {'down' if dims[0].place == 0 else 'across'}={count}"
+
+    def load(
+        self, edge: Node, dims: Iterable[Dim], at: Mapping[Axis, str], vectors: bool = True
+    ) -> str:
+        """`at` spells the coordinates that are no variables."""
+        mask = self._mask(dims, limits_of(self.kernel, edge))
+        return f"ops.load({self._access(edge, mask, at, vectors)})"
+
+    def store(self, edges: Sequence[Node], without: Axes = (), tests: Sequence[str] = ()) -> None:
+        """Of the points that share an element, the first writes it. All reads come before."""
+        kernel = self.kernel
+        values = [[self.value(node) for node in edge.operands] for edge in edges]
+        read = {access_of(node).buffer for node in kernel.find("load")}
+        self.lines += ["tl.debug_barrier()"] * any(access_of(e).buffer in read for e in edges)
+        for edge, (value, *position) in zip(edges, values, strict=True):
+            names = moving(kernel, edge)
+            gone = {*without, *edge.operands[0].attrs.get("over", ())}
+            flat = [dim for role, dim in self.dims.items() if isinstance(role, str)]
+            flat = [dim for dim in flat if not (dim.axes and gone.issuperset(dim.axes))]
+            batch = () if kernel.offsets or "over" in edge.attrs else kernel.batch
+            axes = (*batch, *(axis for dim in flat for axis in dim.axes))
+            once = [f"{axis.name} == 0" for axis in axes if axis.name not in names]
+            more = [*once, *tests, *(f"{at} >= 0" for at in position)]
+            mask = self._mask([*flat, *self._along(names)], limits_of(kernel, edge), more)
+            self.lines.append(f"ops.store({value}, {self._access(edge, mask, self._at(position))})")
+
+    @staticmethod
+    def _at(position: Iterable[str]) -> dict[Axis, str]:
+        return dict(zip([AT], (f"{value}.to(tl.int64)" for value in position), strict=False))
