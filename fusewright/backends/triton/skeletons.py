@@ -22,6 +22,7 @@ from fusewright.ir.program import (
     access_of,
     extent_of,
     in_role,
+    position,
 )
 from fusewright.ir.sizes import Size
 
@@ -137,12 +138,12 @@ def _scale(step: Tile, edge: Node, side: Dim) -> str:
     (across, along), dims = edge.attrs["block"], [side]
     at = {DEPTH_AT: f"start // {along}"}
     for index in edge.operands:
-        position = index.attrs["value"]
-        first = position - sizes.ravel([a.symbol for a in side.axes], [a.extent for a in side.axes])
+        where = index.attrs["value"]
+        first = where - position(side.axes)
         aligned = isinstance(first, int) and math.gcd(first, across) % side.lanes == 0
         if side.place == 1 and aligned and not access_of(edge).among(side.axes):
-            position, dims = sizes.symbol("tn") * side.lanes + first, []
-        at[AT] = f"{text(position)} // {across}".removesuffix(" // 1")
+            where, dims = sizes.symbol("tn") * side.lanes + first, []
+        at[AT] = f"{text(where)} // {across}".removesuffix(" // 1")
     return step.load(edge, dims, at)
 
 

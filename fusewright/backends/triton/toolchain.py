@@ -16,6 +16,8 @@ from fusewright.ir.backend import Function
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import Target
 
+_FLOATS = {"enable_fp_fusion": True, "enable_reflect_ftz": False}
+"""Contract to FMAs, and keep subnormals."""
 _INTERPRETER_LOCK = threading.Lock()
 
 
@@ -56,7 +58,7 @@ def _compile(module: Any, target: Target) -> Any:
     gpu = triton.backends.compiler.GPUTarget("cuda", int(target.name.removeprefix("sm")), 32)
     # Only the compiler knows how much shared memory an epilogue adds to the stages.
     for stages in range(module.STAGES, 0, -1):
-        options = {"num_warps": module.WARPS, "num_stages": stages, "enable_reflect_ftz": False}
+        options = {"num_warps": module.WARPS, "num_stages": stages, **_FLOATS}
         compiled = triton.compile(source, gpu, options)
         if compiled.metadata.shared <= target.shared_memory:
             return compiled
@@ -66,6 +68,7 @@ def _compile(module: Any, target: Target) -> Any:
     )
 
 
+@functools.cache
 def load(source: str, target: Target) -> Function:
     interpreted, module = interprets(), _module(source)
 

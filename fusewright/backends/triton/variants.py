@@ -20,6 +20,7 @@ from fusewright.ir.program import (
     Variant,
     access_of,
     extent_of,
+    position,
 )
 from fusewright.ir.sizes import Size
 from fusewright.ir.target import Target
@@ -73,13 +74,9 @@ def limits_of(kernel: Kernel, edge: Node) -> list[Size]:
     """An element is touched if it is inside for any of the points that share it."""
     names, limits = moving(kernel, edge), []
     for limit in access_of(edge).limits:
-        best = {
-            axis.name: 0
-            if sizes.at_most(sizes.coefficient(limit, axis.name), 0)
-            else axis.extent - 1
-            for axis in kernel.axes
-            if axis.name not in names
-        }
+        others = (axis for axis in kernel.axes if axis.name not in names)
+        rising = {a: sizes.at_most(1, sizes.coefficient(limit, a.name)) for a in others}
+        best = {axis.name: (axis.extent - 1) * rises for axis, rises in rising.items()}
         limits.append(sizes.substitute(limit, best))
     ends = [] if edge in kernel.mainloop_loads else end_limits(kernel, names)
     return list(dict.fromkeys([*limits, *ends]))
@@ -121,8 +118,7 @@ def _stops_between_vectors(limit: Size, dense: Axes, count: int) -> bool:
         dense = dense[1:]
     names = {axis.name for axis in dense}
     step = -sizes.coefficient(limit, dense[-1].name)
-    flat = sizes.ravel([a.symbol for a in dense], [a.extent for a in dense])
-    end = limit + int(sizes.at_most(1, step)) + step * flat
+    end = limit + int(sizes.at_most(1, step)) + step * position(dense)
     whole = step == 0 or sizes.divide(end, step * count) is not None
     return whole and not sizes.symbols(end) & names
 
@@ -131,20 +127,15 @@ def _vector_packing(kernel: Kernel, edge: Node) -> Packing | None:
     """The widest vectors in which an edge is expected to be aligned, and each is masked whole."""
     access, dense, size = access_of(edge), _dense_axes(kernel, edge), edge.dtype.size
     positions, names = edge.operands[edge.op == "store" :], {axis.name for axis in dense}
-    shared = kernel.varies[edge] - {axis.name for axis in kernel.strided(edge)}
     if not dense or any(kernel.varies[at] & names for at in positions):
         return None
-    if shared & {axis.name for axis in kernel.cols}:
-        return None
-    others = [(axis,) for axis in kernel.strided(edge) if axis not in dense]
+    others: list[Axes] = [(axis,) for axis in kernel.strided(edge) if axis not in dense]
     if kernel.skeleton == "gemm" and edge.op == "load":
         # It is copied if it turns out otherwise, which takes whole groups of axes.
-        if not kernel.rows or not {*kernel.rows, *kernel.cols} <= {
-            *dense,
-            *access.among(kernel.rows),
-        }:
-            return None
         others = [kernel.rows, *filter(None, [access.among(kernel.batch)])]
+        tile = kernel.rows and access.among(kernel.rows) == kernel.rows
+        if not tile or dense[: len(kernel.cols)] != kernel.cols:
+            return None
     checked = dense == kernel.cols and _checks_width(kernel)
     for count in (16, 8, 4, 2):
         packing = Packing((dense, *others), alignment=count * size)
@@ -185,14 +176,15 @@ def row_variants(kernel: Kernel, large: bool) -> list[Variant]:
 
 
 def _gemm_packing(kernel: Kernel, edge: Node) -> Packing | None:
-    if own := edge in kernel.operands and (kernel.operands[edge], kernel.depth):
-        is_a = edge in kernel.sides["a"]
-        length = kernel.height if is_a else kernel.width * (1 + (PAIR in own[0]))
+    if edge in kernel.operands:
+        own, is_a = kernel.operands[edge], edge in kernel.sides["a"]
+        length = kernel.height if is_a else kernel.width * (1 + (PAIR in own))
         # Only 16-bit elements are cheap to transpose, and a group starts at any row.
-        across = edge.dtype.size == 2 and access_of(edge).stride(own[0]) == 1
+        across = edge.dtype.size == 2 and access_of(edge).stride(own) == 1
         across &= sizes.divide(length, ALIGNMENT // 2) is not None and not (is_a and kernel.offsets)
         batch = tuple(axis for axis in kernel.batch if axis in kernel.strided(edge))
-        return Packing((*(own if across else own[::-1]), *filter(None, [batch])))
+        groups = (own, kernel.depth) if across else (kernel.depth, own)
+        return Packing((*groups, batch) if batch else groups)
     partial = edge.op == "store" and edge.operands[0].op == "reduce"
     if partial or edge in kernel.mainloop_loads or edge.operands[edge.op == "store" :]:
         return None
@@ -212,9 +204,8 @@ def gemm_variants(kernel: Kernel, target: Target, large: bool) -> list[Variant]:
         for edge, packing in zip(kernel.edges, packings, strict=True)
         if access_of(edge).among(kernel.rows) and access_of(edge).among(kernel.cols)
     ]
-    roomy = (
-        len(tiles) <= 1 and all(tiles) and not kernel.promotes and target.shared_memory > 1 << 17
-    )
+    roomy = len(tiles) <= 1 and all(tiles) and not kernel.promotes
+    roomy &= target.shared_memory >= 3 * STEP_BYTES * sum(_GEMM_TILES[0])
     schedules = []
     for rows, cols in _GEMM_TILES[not roomy : 2 if large else None]:
         rows = max(rows, down)
