@@ -32,11 +32,11 @@ def promises_are_kept(monkeypatch):
     """The interpreter moves single elements, so it would not notice a false promise of vectors."""
     from fusewright.backends.triton import ops
 
-    def checked(base, offsets, inside, down, across):
-        addresses, mask = plain(base, offsets, inside, down, across)
-        if (count := down * across) > 1:
+    def checked(base, offsets, inside, vector):
+        addresses, mask = plain(base, offsets, inside, vector)
+        if (count := math.prod(vector or ())) > 1:
             at, on = (x.handle.data.reshape(len(x.handle.data), -1) for x in (addresses, mask))
-            at, on = ((x.T if down > 1 else x).reshape(-1, count) for x in (at, on))
+            at, on = ((x.T if vector[0] > 1 else x).reshape(-1, count) for x in (at, on))
             size = (base.dtype.element_ty.primitive_bitwidth + 7) // 8
             assert (on == on[:, :1]).all(), "a vector is masked in part"
             at = at[on[:, 0]]

@@ -67,39 +67,43 @@ def pointer(address: Value, dtype: tl.constexpr) -> Value:
 
 
 @_device
-def _addresses(
-    base: Value, offsets: Value, inside: Value, down: tl.constexpr, across: tl.constexpr
-) -> Value:
-    """And their mask, with the promise that runs of `down` or `across` lanes move as one."""
-    if _INTERPRETED or down * across == 1:
+def _addresses(base: Value, offsets: Value, inside: Value, vector: tl.constexpr) -> Value:
+    """And their mask, with the promise that each `vector` of rows and columns moves as one."""
+    if _INTERPRETED or len(offsets.shape) < 2:
         addresses, mask = base + offsets, inside != 0
+    elif vector is None:
+        # Told nothing, Triton 3.6 would give neighbouring threads neighbouring rows.
+        if offsets.numel != offsets.shape[0] and offsets.numel != offsets.shape[-1]:
+            offsets, inside = tl.ravel(offsets), tl.ravel(inside)
+        addresses, mask = base + offsets, inside
     else:
         shape: tl.constexpr = (offsets.shape[0], offsets.numel // offsets.shape[0])
         size: tl.constexpr = (base.dtype.element_ty.primitive_bitwidth + 7) // 8
-        offsets = tl.reshape(offsets, shape)
-        addresses = tl.multiple_of(base + offsets, (down * size, across * size))
-        addresses = tl.max_contiguous(addresses, (down, across))
-        # A promise sticks to the operation that made a value, so the mask needs one of its own.
-        mask = tl.where(tl.reshape(inside, shape), offsets, -1) >= 0
-        mask = tl.max_constancy(mask, (down, across))
+        offsets, mask = tl.reshape(offsets, shape), tl.reshape(inside, shape)
+        addresses = base + offsets
+        if vector[0] * vector[1] > 1:
+            addresses = tl.multiple_of(addresses, (vector[0] * size, vector[1] * size))
+            addresses = tl.max_contiguous(addresses, (vector[0], vector[1]))
+            # A promise sticks to the operation that made a value, so the mask needs its own.
+            mask = tl.max_constancy(tl.where(mask, offsets, -1) >= 0, (vector[0], vector[1]))
     return addresses, mask
 
 
 @_device
-def load(
-    base: Value, offsets: Value, inside: Value, down: tl.constexpr = 1, across: tl.constexpr = 1
-) -> Value:
+def load(base: Value, offsets: Value, inside: Value, vector: tl.constexpr = None) -> Value:
     offsets, inside = tl.broadcast(tl.cast(offsets, tl.int64), tl.cast(inside, tl.int1))
-    addresses, mask = _addresses(base, offsets, inside, down, across)
+    addresses, mask = _addresses(base, offsets, inside, vector)
     x = tl.load(addresses, mask, None if _INTERPRETED else tl.full([], 0, base.dtype.element_ty))
     return tl.reshape(x, offsets.shape) if len(x.shape) < len(offsets.shape) else x
 
 
 @_device
-def store(x: Value, base: Value, offsets: Value, inside: Value, across: tl.constexpr = 1) -> None:
+def store(
+    x: Value, base: Value, offsets: Value, inside: Value, vector: tl.constexpr = None
+) -> None:
     offsets, x = tl.broadcast(tl.cast(offsets, tl.int64), x)
     offsets, inside = tl.broadcast(offsets, tl.cast(inside, tl.int1))
-    addresses, mask = _addresses(base, offsets, inside, 1, across)
+    addresses, mask = _addresses(base, offsets, inside, vector)
     if len(addresses.shape) < len(offsets.shape):
         x = tl.reshape(tl.broadcast_to(x, offsets.shape), addresses.shape)
     tl.store(addresses, x, mask)

@@ -214,6 +214,8 @@ def gemm_source(kernel: Kernel, variant: Variant) -> str:
         rows, depth = ("first", "end"), f"multiplies * {text(depth)}"
     else:
         tile.unravel(kernel.batch, "matrix")
+    # Adds 0. Where ptxas 12.8 can unroll the whole mainloop, it sometimes drops the MMAs.
+    depth += " + program // programs"
 
     columns = kernel.operands[dots[0].operands[1]]
     pair = 1 + (PAIR in columns)

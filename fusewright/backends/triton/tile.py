@@ -197,11 +197,12 @@ class Tile(body.Scope):
         strides |= {axis: text(extent_of(dense[i + 1 :])) for i, axis in enumerate(dense)}
         steps = [f"{at.get(a, a.name)} * {n}".removesuffix(" * 1") for a, n in strides.items()]
         given = f"{name}, {' + '.join(steps) or 0}, {mask}"
-        if not (packing and dense and vectors):
+        if not (packing and dense):
             return given
         dims = self._along({axis.name for axis in dense})
-        count = min(packing.alignment // edge.dtype.size, math.prod(dim.lanes for dim in dims))
-        return f"{given}, {'down' if dims[0].place == 0 else 'across'}={count}"
+        lanes = math.prod(dim.lanes for dim in dims) if vectors else 1
+        count = min(packing.alignment // edge.dtype.size, lanes)
+        return f"{given}, vector={(1, count) if dims[0].place else (count, 1)}"
 
     def load(
         self, edge: Node, dims: Iterable[Dim], at: Mapping[Axis, str], vectors: bool = True
