@@ -31,5 +31,5 @@ benchmark: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PINS) --editable '.[cute,cpp,dev]'
+	$(BIN)/pip install --quiet $(PINS) --editable '.[cute,cpp,triton,dev]'
 	touch $@

@@ -12,6 +12,8 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,13 @@ import torch
 
 from benchmarks import block, experts, fp8, gemm, rows
 from benchmarks.report import OURS, RESULTS, VERSION, tables
-from benchmarks.workload import Function, Workload
+from benchmarks.workload import Function, Peer, Workload
+from fusewright.driver.fused import Fused
 from fusewright.driver.trials import Trials
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 
 WORKLOADS = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
+TRITON = "our Triton backend"
 COPY = "copy of as many bytes"
 ROUNDS = 21
 _CALLS_PER_GRAPH, _CALLS_PER_LATENCY_GRAPH = 8, 200
@@ -45,6 +49,11 @@ def _check(
     if not error < workload.tolerance:
         raise SystemExit(f"{name} is wrong: its relative error is {error:.2e}")
     return error
+
+
+def _on_triton(workload: Workload) -> Fused:
+    importlib.import_module("triton")
+    return Fused(workload.ours._fn, replace(workload.ours._options, backend="triton"))
 
 
 def _copier(traffic: int, sets: int) -> Function:
@@ -93,7 +102,8 @@ def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
     inputs = _rotating(workload)
     contenders = {OURS: workload.ours}
     error = _check(OURS, workload.ours, workload.oracle, inputs[0], workload)
-    for name, peer in workload.peers.items():
+    others = {**workload.peers, TRITON: Peer(lambda: _on_triton(workload))}
+    for name, peer in others.items():
         if name in skipped:
             continue
         try:
@@ -107,7 +117,7 @@ def _measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
     times = _race(contenders, inputs)
     peers = {
         name: _entry(times[name], times[OURS]) if name in times else None
-        for name in dict.fromkeys([*workload.peers, *contenders])
+        for name in dict.fromkeys([*others, *contenders])
         if name != OURS
     }
     return {
@@ -148,6 +158,10 @@ def main() -> None:
         lowered.compile_candidates() if options.tune else lowered.compile()
     if options.build:
         return
+    if TRITON not in options.skip and _version("triton"):
+        with ThreadPoolExecutor() as pool:
+            planned = [_on_triton(w).lower(*w.inputs("meta")) for w in chosen]
+            list(pool.map(lambda each: each.compile(), planned))
 
     card = torch.cuda.get_device_name()
     path = options.output / (re.sub(r"\W+", "-", card).lower() + ".json")

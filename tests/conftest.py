@@ -2,9 +2,12 @@ import os
 
 import pytest
 import torch
-from support import on_kernels, on_program, on_reference
+from support import on_kernels, on_program, on_reference, on_triton
 
 from fusewright.conformance.suite import gpu_target
+
+# Triton reads this when it is imported.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 
 def pytest_runtest_setup(item):
@@ -26,13 +29,14 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "program", "sm90"])
+@pytest.fixture(params=["reference", "program", "sm90", "triton"])
 def run(request):
     """Calls a function on CPU tensors: as a Graph, as a Program, and as kernels.
 
-    Without a GPU the kernels are compiled, and the Program gives the result.
+    Without a GPU CuTe's are compiled and the Program gives the result. Triton's are interpreted.
     """
-    return {"reference": on_reference, "program": on_program, "sm90": on_kernels}[request.param]
+    ways = {"reference": on_reference, "program": on_program, "sm90": on_kernels}
+    return ways.get(request.param, on_triton)
 
 
 @pytest.fixture

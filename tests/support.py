@@ -56,7 +56,15 @@ def on_kernels(fn, *args):
     op = fw.fuse(fn).lower(*args).compile()
     if gpu_target() != "sm90":
         return on_program(fn, *args)
-    moved = map_leaves(args, lambda value: _moved(value, "cuda"))
+    return _on_device(op, args, "cuda")
+
+
+def on_triton(fn, *args):
+    return _on_device(fw.fuse(fn, backend="triton"), args, "cuda" if gpu_target() else "cpu")
+
+
+def _on_device(op, args, device):
+    moved = map_leaves(args, lambda value: _moved(value, device))
     with poisoned():
         result = op(*moved)
     for here, there in zip(_tensors(args), _tensors(moved), strict=True):

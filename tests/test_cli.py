@@ -78,3 +78,14 @@ def test_demo_says_what_ran(capsys):
 def test_bad_input(arguments, message, capsys):
     assert main(arguments) == 1
     assert message in capsys.readouterr().err
+
+
+def test_doctor_says_what_is_missing_and_the_fix(monkeypatch, capsys):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr("fusewright.backends.cute.toolchain.version", lambda: None)
+    assert main(["doctor"]) == 0
+    lines = {line[:20].strip(): line[21:] for line in capsys.readouterr().out.splitlines()}
+    assert lines["cute backend"].startswith("missing") and "`cute`" in lines["cute backend"]
+    assert lines["gcc"].startswith("missing") and "set CC" in lines["gcc"]
+    assert lines["triton backend"][0].isdigit()
+    assert ("GPU 0" if torch.cuda.is_available() else "GPU") in lines

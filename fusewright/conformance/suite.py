@@ -16,9 +16,10 @@ import torch
 from fusewright.conformance.case import Case
 from fusewright.conformance.cases import CASES
 from fusewright.driver.fused import Fused, Options
-from fusewright.driver.registry import REFERENCE
+from fusewright.driver.registry import REFERENCE, backend_for, device_of
 from fusewright.driver.simulated import Simulated
 from fusewright.ir.errors import FusewrightError
+from fusewright.ir.target import find_target
 from fusewright.runtime.compiled import load
 from fusewright.runtime.loader import target_name
 
@@ -51,6 +52,9 @@ def run_case(case: Case, job: Job) -> str:
         op = case.lower(job.target, job.backend).compile()
         if job.save_to:
             op.save(job.save_to / f"{case.name}.fw")
+        elif device_of(backend_for(find_target(job.target), job.backend)) == "cpu":
+            case.check(op, "cpu")
+            return "passed on the CPU"
         if job.save_to or gpu_target() != job.target:
             return "compiled, not run"
     case.check(op, "cuda")

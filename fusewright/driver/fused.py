@@ -14,7 +14,7 @@ import torch
 
 from fusewright.backends.reference import run_graph
 from fusewright.driver.lowered import Lowered
-from fusewright.driver.registry import REFERENCE, backend_for, find_backend
+from fusewright.driver.registry import REFERENCE, backend_for, device_of, find_backend
 from fusewright.driver.trials import Trials
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.tensor import Tensor
@@ -61,6 +61,10 @@ class _Trace:
             t is None or major_axis(t) == major or t.stride(major) == 1 or t.shape[major] <= 1
             for t, major in tensors
         )
+
+
+def _target_for(device: torch.device) -> str:
+    return target_name(device) if device.type == "cuda" else "sm90"
 
 
 def _on_reference(found: _Trace, call: Call, symbols: Mapping[str, int]) -> Runner:
@@ -149,8 +153,7 @@ class Fused(Dispatcher):
     ) -> Lowered:
         call = Call(self._name, self._signature, args, kwargs)
         if target is None:
-            device = call.device()
-            target = target_name(device) if device.type == "cuda" else "sm90"
+            target = _target_for(call.device())
         with self._lock:
             return self._lower(*self._trace(call), target)
 
@@ -190,9 +193,9 @@ class Fused(Dispatcher):
 
         call = Call(self._name, self._signature, args, kwargs)
         device, backend = call.device(), self._options.backend
-        wanted = (
-            ("cpu", "cuda") if backend is None else ("cpu" if backend == REFERENCE else "cuda",)
-        )
+        wanted = ["cpu", "cuda"]
+        if backend is not None:
+            wanted = ["cpu" if backend == REFERENCE else device_of(find_backend(backend))]
         if device.type not in wanted:
             who = f"the backend {backend!r}" if backend else "a fused function"
             raise FusewrightError(
@@ -201,11 +204,11 @@ class Fused(Dispatcher):
             )
         with self._lock:
             found, symbols = self._trace(call)
-            if device.type == "cpu":
+            if device.type == "cpu" and backend in (None, REFERENCE):
                 return _on_reference(found, call, symbols)
-            target = target_name(device)
+            target = _target_for(device)
             if target not in found.compiled:
-                if torch.cuda.is_current_stream_capturing():
+                if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                     raise FusewrightError(
                         f"{self._name} has no kernels for these arguments yet, and cannot get them "
                         "during CUDA graph capture. Warm up: call it once before capturing."
@@ -232,7 +235,7 @@ def fuse(
     `reassociate` lets a norm's scale move past the rounding and the matmul that follow it.
     `batch_invariant` makes the bits of a row independent of how many rows there are.
     `dynamic={"x": [-1]}` keeps axes symbolic that would otherwise be fixed when compiling.
-    `backend` insists on one: "cute" for CUDA tensors, "reference" for CPU tensors.
+    `backend` insists on one: "cute" or "triton" for CUDA tensors, "reference" for CPU tensors.
     """
     if backend not in (None, REFERENCE):
         find_backend(str(backend))

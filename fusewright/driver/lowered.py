@@ -6,22 +6,27 @@ import functools
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fusewright.driver.explain import explain
 from fusewright.driver.probes import make_probe
 from fusewright.driver.tuning import Tuner, with_records
+from fusewright.ir.backend import Function, JitBackend, NativeBackend
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.interface import Interface
 from fusewright.ir.printer import format_graph, format_ir
 from fusewright.ir.program import Kernel, Program, Variant
+from fusewright.ir.target import Target
 from fusewright.passes import run_passes
 from fusewright.passes.context import Context
 from fusewright.runtime import cache
-from fusewright.runtime.compiled import Compiled
+from fusewright.runtime.compiled import Compiled, InProcess
 from fusewright.runtime.plan import make_plan
+from fusewright.runtime.probe import Probe
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,22 @@ class _Dump:
                 f"Cannot write to {self.folder}: {problem.strerror}. "
                 "Set FUSEWRIGHT_DUMP to a folder that you can write to."
             ) from problem
+
+
+def _maker(
+    backend: NativeBackend | JitBackend, source: str, target: Target
+) -> tuple[str, Callable[[], Path | Function]]:
+    """A name for a variant's code, and what makes its library or its function."""
+    if isinstance(backend, JitBackend):
+        return source, functools.partial(backend.load, source, target)
+    recipe = cache.Recipe(
+        source,
+        backend.source_suffix,
+        backend.fingerprint(target),
+        backend.toolchain(),
+        lambda path, library: backend.build(path, library, target),
+    )
+    return recipe.key, functools.partial(cache.fetch, recipe)
 
 
 class Lowered:
@@ -101,22 +122,25 @@ class Lowered:
 
     def _compile(self, program: Program) -> Compiled:
         backend, target = self._context.backend, self._context.target
-        libraries: dict[str, Path] = {}
-        probes = {}
+        if not isinstance(backend, NativeBackend | JitBackend):
+            raise FusewrightError(
+                f"The backend {backend.name!r} can only emit source. Give it `fingerprint`, "
+                "`toolchain` and `build`, or else `device` and `load`."
+            )
+        made: dict[str, Any] = {}
+        probes: dict[str, Callable[[], Probe]] = {}
 
         @functools.cache
         def build(kernel: Kernel, variant: Variant) -> str:
-            recipe = cache.Recipe(
-                self._source(kernel, variant),
-                backend.source_suffix,
-                backend.fingerprint(target),
-                backend.toolchain(),
-                lambda source, library: backend.build(source, library, target),
-            )
-            if recipe.key not in libraries:
-                libraries[recipe.key] = cache.fetch(recipe)
-                problem = program, kernel, variant, self._symbols
-                probes[recipe.key] = functools.partial(make_probe, *problem)
-            return recipe.key
+            name, make = _maker(backend, self._source(kernel, variant), target)
+            if name not in made:
+                made[name] = make()
+                probes[name] = functools.partial(
+                    make_probe, program, kernel, variant, self._symbols
+                )
+            return name
 
-        return Compiled(make_plan(self._interface, program, target.name, build), libraries, probes)
+        plan = make_plan(self._interface, program, target.name, build)
+        if isinstance(backend, JitBackend):
+            return InProcess(plan, made, probes, backend.name, backend.device())
+        return Compiled(plan, made, probes)

@@ -7,9 +7,10 @@ from typing import Any
 
 from fusewright.backends.reference import ReferenceKernel
 from fusewright.driver.lowered import Lowered
+from fusewright.ir.backend import Function
 from fusewright.ir.program import Kernel, Variant
 from fusewright.runtime.call import Call, Dispatcher, Runner
-from fusewright.runtime.launcher import Function, bind
+from fusewright.runtime.launcher import bind
 from fusewright.runtime.plan import make_plan
 
 

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fusewright.ir.backend import Function
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime import bundle, first_use
 from fusewright.runtime.call import Call, Dispatcher, Outline, Runner
@@ -44,10 +47,15 @@ class Compiled(Dispatcher):
         )
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
-        interface, target = self._plan.interface, self._plan.target
+        interface = self._plan.interface
         call = Call(interface.name, interface.signature, args, kwargs)
         symbols = call.fit(interface)
-        device = call.device()
+        functions = self._functions(call.device())
+        self._checks.require(functions, call.device())
+        return bind(self._plan, functions, call, symbols)
+
+    def _check_gpu(self, device: torch.device) -> None:
+        interface, target = self._plan.interface, self._plan.target
         if device.type != "cuda":
             raise FusewrightError(
                 f"`{interface.name}` was compiled for {target}, and the tensors are on {device}. "
@@ -58,9 +66,41 @@ class Compiled(Dispatcher):
                 f"`{interface.name}` was compiled for {target}, and {device} is {actual}. "
                 f"Compile it with target={actual!r}."
             )
-        functions = {name: load_function(path) for name, path in self._libraries.items()}
-        self._checks.require(functions, device)
-        return bind(self._plan, functions, call, symbols)
+
+    def _functions(self, device: torch.device) -> Mapping[str, Function]:
+        self._check_gpu(device)
+        return {name: load_function(path) for name, path in self._libraries.items()}
+
+
+class InProcess(Compiled):
+    """Its kernels are functions that a backend made in this process, and no libraries."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        functions: Mapping[str, Function],
+        probes: Mapping[str, Callable[[], Probe]],
+        backend: str,
+        device: str,
+    ) -> None:
+        super().__init__(plan, {}, probes)
+        self._loaded, self._backend, self._device = functions, backend, device
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise FusewrightError(
+            f"The {self._backend} backend cannot save bundles, since its kernels need their "
+            "compiler to run. Ship the function itself, or use a native backend and its target."
+        )
+
+    def _functions(self, device: torch.device) -> Mapping[str, Function]:
+        if self._device == "cuda":
+            self._check_gpu(device)
+        elif device.type != self._device:
+            raise FusewrightError(
+                f"The {self._backend} backend is set to run on {self._device}, and the tensors are "
+                f"on {device}. Move them there."
+            )
+        return self._loaded
 
 
 def load(path: str | os.PathLike[str]) -> Compiled:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from fusewright.ir import sizes
+from fusewright.ir.backend import Function
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.program import Axis, Buffer
 from fusewright.ir.sizes import Size
@@ -15,8 +16,6 @@ from fusewright.runtime.call import Call, Runner, returner
 from fusewright.runtime.overlap import overlap_check
 from fusewright.runtime.plan import Choice, Edge, Launch, Plan
 from fusewright.torch_types import TO_TORCH
-
-Function: TypeAlias = Callable[..., object]
 
 _WORKSPACE_ALIGNMENT = 256
 _CACHE_LINE = 128

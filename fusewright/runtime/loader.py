@@ -11,8 +11,8 @@ from types import ModuleType
 
 import torch
 
+from fusewright.ir.backend import Function
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime.launcher import Function
 
 _CUDART = "libcudart.so.13"
 _FORK_SAFE = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -33,7 +33,7 @@ tvm_ffi = _import_ffi()
 
 
 @functools.cache
-def _cuda_runtime() -> ctypes.CDLL:
+def cuda_runtime() -> ctypes.CDLL:
     """Kernels leave the CUDA runtime's symbols undefined, and find them in the global scope."""
     wheel = Path(torch.__file__).parent.parent / "nvidia" / "cu13" / "lib" / _CUDART
     try:
@@ -46,7 +46,7 @@ def _cuda_runtime() -> ctypes.CDLL:
 
 @functools.cache
 def load_function(library: Path) -> Function:
-    _cuda_runtime()
+    cuda_runtime()
     function: Function = tvm_ffi.load_module(str(library))["launch"]
     return function
 

@@ -96,9 +96,8 @@ class GemmModel:
         by_threads, copies = 0.0, []
         for extent, (edges, number) in zip(schedule.tile, self.sides, strict=True):
             packing = variant.packings[number]
-            assert packing is not None
-            copies.append(self._copied(edges[0], packing))
-            if (unit := packing.alignment) < ALIGNMENT:
+            copies.append(packing is not None and self._copied(edges[0], packing))
+            if (unit := packing.alignment if packing else edges[0].dtype.size) < ALIGNMENT:
                 by_threads += _LINE * extent / (unit * _THREAD_ACCESSES_PER_CYCLE[unit])
         least = max(self._multiplying(schedule), by_threads)
         intake = _LINE * (tile_m + tile_n) / _INTAKE_BYTES_PER_CYCLE
