@@ -37,10 +37,10 @@ _SUBTILE_WAIT = 400
 _LAUNCH = 3000
 _PREFETCH_GAIN = 2000
 """A swapped tile's first weights arrive while the kernel before it ends."""
-_TALL_SWAPPED_TILE = 20
-"""For each row, present or not. Measured on 16 rows, where a tile of 64 is 1 µs slower."""
-_CLUSTER_OVERHEAD, _SPLIT_OVERHEAD = 400, 600
-"""For each block after the first."""
+_ABSENT_SWAPPED_ROW = 20
+"""Measured on 16 rows, where a swapped tile of 64 is 1 µs slower than one of 32."""
+_CLUSTER_OVERHEAD = 600
+"""For each block after the first. Ping-pong hides a third of it."""
 _LINE = 128
 """Bytes of depth in a stage."""
 _SM_GROUPS = 8
@@ -121,8 +121,8 @@ class GemmModel:
         blocks = cluster_m * cluster_n * split
         resident = (self.sm_count - (_SM_GROUPS * (blocks - 1) if blocks > 2 else 0)) // blocks
         across = self.batch * ceil_div(self.width * self.parts, tile_n * cluster_n)
-        start = _LAUNCH + (_SPLIT_OVERHEAD if swapped else _CLUSTER_OVERHEAD) * (blocks - 1)
-        start += _TALL_SWAPPED_TILE * tile_m - _PREFETCH_GAIN if swapped else 0
+        start = _LAUNCH + _CLUSTER_OVERHEAD * (blocks - 1) * (1 - schedule.pingpong / 3)
+        start -= _PREFETCH_GAIN * swapped
         weights = self.b_bytes * self.width * self.parts
 
         def cycles(rows: int) -> float:
@@ -144,6 +144,6 @@ class GemmModel:
             streaming: float = (busy**4 + (read / self.bandwidth) ** 4) ** 0.25
             copied = copies[0] * self.a_bytes * rows + copies[1] * weights
             padding = _LAUNCH + 2.2 * copied / self.bandwidth if copied else 0
-            return start + padding + streaming + tail
+            return start + padding + streaming + tail + _ABSENT_SWAPPED_ROW * absent * swapped
 
         return cycles
