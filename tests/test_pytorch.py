@@ -59,9 +59,9 @@ def test_one_graph_serves_every_row_count(backend):
     assert counter.frame_count == 1
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_writes_and_quantised_results_survive_compilation():
-    op, counter = fw.fuse(add_norm), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(op, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(fw.fuse(add_norm), backend="aot_eager", fullgraph=True, dynamic=True)
     for rows in (5, 70):
         x, residual = data(rows, 256), data(rows, 256)
         total = x.double() + residual.double()
@@ -72,7 +72,6 @@ def test_writes_and_quantised_results_survive_compilation():
         normed = torch.nn.functional.rms_norm(residual.double(), [256], eps=1e-6)
         values = q.data.double() * q.scale.repeat_interleave(128, 1)
         assert (values - normed).norm() < 2**-4 * normed.norm()
-    assert counter.frame_count == 1
 
 
 def test_quantised_arguments_and_nested_calls_compile():

@@ -32,7 +32,7 @@ _MISSING_ROW = 4
 """Cycles that the copy engine takes to fill one row past the matrix's end with zeros."""
 _TILE_OVERHEAD = 1500
 """Cycles to drain the MMAs and start the next tile."""
-_SUBTILE_WAIT = 400
+_SUBTILE_WAIT = 600
 """For a subtile of an input, where it has one buffer and so cannot be fetched ahead."""
 _LAUNCH = 3000
 _PREFETCH_GAIN = 2000
@@ -101,6 +101,9 @@ class GemmModel:
                 by_threads += _LINE * extent / (unit * _THREAD_ACCESSES_PER_CYCLE[unit])
         least = max(self._multiplying(schedule), by_threads)
         intake = _LINE * (tile_m + tile_n) / _INTAKE_BYTES_PER_CYCLE
+        if schedule.pingpong and cluster_m * cluster_n > 1 and not self.grouped:
+            # Measured: its loads never pause for an epilogue, and so come closer to the peak.
+            intake *= 0.94
         missing = 0 if self.grouped else _MISSING_ROW / cluster_n
         power = _LINE * (tile_m / cluster_n + tile_n / cluster_m) * _CYCLES_PER_L2_BYTE
         if self.grouped and not schedule.pingpong and cluster_m * cluster_n > 1:
@@ -114,7 +117,7 @@ class GemmModel:
         work = (self.instructions + 20 * (not schedule.buffers)) * tile_n / self.parts
         # However few the rows of a swapped tile, one warp takes all their columns.
         finish = _TILE_OVERHEAD / 2 + 2 * work if swapped else _TILE_OVERHEAD + tile_m * work / 96
-        if self.reads_tiles and schedule.buffers == 1 and not swapped:
+        if self.reads_tiles and schedule.buffers == 1 and not (swapped or schedule.pingpong):
             finish += _SUBTILE_WAIT * tile_m / 128 * tile_n / self.parts / schedule.subtile
         exchange = swapped * tile_n * (1 + 2 * (split > 1)) / 12
 
