@@ -8,7 +8,7 @@ from support import bf16, swiglu
 
 import fusewright as fw
 from fusewright.backends.cute import CuteBackend
-from fusewright.backends.cute.gemm_variants import shared_bytes
+from fusewright.backends.cute.gemm_variants import Needs
 from fusewright.conformance.cases import CASES
 from fusewright.ir.parser import parse_graph
 from fusewright.ir.printer import format_ir
@@ -57,7 +57,7 @@ def test_every_candidate_fits_shared_memory():
     (kernel, *_) = CASES["gated-interleaved-with-everything"].lower("sm90")._program.kernels
     offered = CONTEXT.backend.candidates(kernel, CONTEXT.target)
     assert len(offered) > 10
-    assert max(shared_bytes(kernel, variant) for variant in offered) <= 227 * 1024
+    assert max(Needs(kernel).shared_bytes(variant) for variant in offered) <= 227 * 1024
 
 
 def test_explain_says_that_fine_scales_are_dequantised():

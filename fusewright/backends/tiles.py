@@ -65,6 +65,13 @@ def declines(kernel: Kernel) -> str | None:
     return None
 
 
+def has_scaled_mma(elements: tuple[str, str], scale: str, block: int) -> bool:
+    """Whether Blackwell's tensor cores take those types of A and B, with such scales."""
+    if elements == ("e2m1x2", "e2m1x2"):
+        return (scale, block) in (("e4m3", 16), ("e8m0", 32))
+    return "e2m1x2" not in elements and (scale, block) == ("e8m0", 32)
+
+
 def batch_groups(kernel: Kernel, edge: Node) -> tuple[Axes, ...]:
     return (kernel.batch,) if set(kernel.batch) & set(kernel.strided(edge)) else ()
 

@@ -79,10 +79,12 @@ class Case:
     """The arguments in other layouts, for the same compiled function."""
 
     def lower(self, target: str, backend: str | None = None) -> Lowered:
-        """The pins and the count of kernels are CuTe's. Another backend need only be right."""
+        """The pins and the count of kernels are CuTe's on Hopper. Others need only be right."""
         name = backend_for(find_target(target), backend).name
         cute, also = name == "cute", ["pingpong"] * (name == "cutlass_cpp")
         pinned = {key: pin for key, pin in self.pinned.items() if cute or key in also}
+        if cute and target != "sm90":
+            pinned, cute = sm100_pins(pinned), False
         fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=pinned))
         lowered = fused.lower(
             *_views(self.args, self.bases(self.args, self.sizes[0])), target=target
@@ -124,6 +126,19 @@ class Case:
                         assert_close(first[0], want, where)
                     same = map(torch.equal, map(_bits, first), map(_bits, second))
                     assert all(same), f"{where} differs between two runs"
+
+
+def sm100_pins(pinned: Pinned) -> dict[str, object]:
+    """The nearest schedule: 128 rows unless swapped, and a cluster only along them."""
+    pins: dict[str, Any] = {key: pin for key, pin in pinned.items() if key != "pingpong"}
+    if "pingpong" in pinned or "tile" in pinned:
+        pins.setdefault("swapped", "split" in pinned)
+    if pins.get("cluster") == (1, 2):
+        pins["cluster"] = (1, 1)
+    if "tile" in pins and not pins.get("swapped"):
+        widest = 128 if pins.get("threaded") else 256
+        pins["tile"] = 128, min(pins["tile"][1], widest)
+    return pins
 
 
 def _on_cpu(value: Any) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from typing import Any
 from fusewright.driver.explain import explain
 from fusewright.driver.probes import make_probe
 from fusewright.driver.tuning import Tuner, with_records
-from fusewright.ir.backend import Function, JitBackend, NativeBackend
+from fusewright.ir.backend import Function, JitBackend, NativeBackend, TakesConstants
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.interface import Interface
@@ -130,17 +130,20 @@ class Lowered:
         made: dict[str, Any] = {}
         probes: dict[str, Callable[[], Probe]] = {}
 
+        def constants(kernel: Kernel) -> dict[str, int]:
+            return backend.constants(kernel, target) if isinstance(backend, TakesConstants) else {}
+
         @functools.cache
         def build(kernel: Kernel, variant: Variant) -> str:
             name, make = _maker(backend, self._source(kernel, variant), target)
             if name not in made:
                 made[name] = make()
                 probes[name] = functools.partial(
-                    make_probe, program, kernel, variant, self._symbols
+                    make_probe, program, kernel, variant, self._symbols, constants(kernel).values()
                 )
             return name
 
-        plan = make_plan(self._interface, program, target.name, build)
+        plan = make_plan(self._interface, program, target.name, build, constants)
         if isinstance(backend, JitBackend):
             return InProcess(plan, made, probes, backend.name, backend.device())
         return Compiled(plan, made, probes)

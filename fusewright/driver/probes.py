@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -142,7 +142,11 @@ class _SomeTiles(ReferenceKernel):
 
 
 def make_probe(
-    program: Program, kernel: Kernel, variant: Variant, example: Mapping[str, int]
+    program: Program,
+    kernel: Kernel,
+    variant: Variant,
+    example: Mapping[str, int],
+    constants: Iterable[int] = (),
 ) -> Probe:
     symbols = _symbols(program, kernel, example)
     for axis, extent, grain in kernel.tile_counts(variant.schedule):
@@ -166,4 +170,4 @@ def make_probe(
         if len(offsets):
             name = access_of(store).buffer.name
             samples.append(Sample(name, region, offsets.tolist(), memory[region][offsets].tolist()))
-    return replace(probe, samples=samples)
+    return replace(probe, arguments=[*probe.arguments, *constants], samples=samples)

@@ -53,3 +53,11 @@ class JitBackend(Backend, Protocol):
 
     def load(self, source: str, target: Target) -> Function:
         """Compile now, so that no call has to."""
+
+
+@runtime_checkable
+class TakesConstants(Protocol):
+    """A backend that leaves some facts to the launch, so that one build serves several kernels."""
+
+    def constants(self, kernel: Kernel, target: Target) -> dict[str, int]:
+        """By name, the numbers that follow the kernel's symbols among its arguments."""

@@ -30,6 +30,7 @@ TARGETS = {
         Target("sm89", "sm_89", 128, 101_376),
         Target("sm90", "sm_90a", 132, 232_448, proven=True),
         Target("sm100", "sm_100a", 148, 232_448, converts_fp4=True),
+        Target("sm103", "sm_103a", 148, 232_448, converts_fp4=True),
         Target("sm120", "sm_120a", 170, 101_376, converts_fp4=True),
         Target("sm121", "sm_121a", 48, 101_376, converts_fp4=True),
     )

@@ -13,6 +13,7 @@ from typing import Any, Protocol, runtime_checkable
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import E2M1X2, E4M3, E8M0, F32, FP8, U8
 from fusewright.ir.graph import SWIZZLED_LINES, Graph, Node
+from fusewright.ir.target import Target
 from fusewright.passes.context import Context
 
 _ANY = "x"
@@ -31,7 +32,9 @@ _E8M0 = ("select", ("eq", _BYTE, 255), math.nan, _POWER)
 class ScalesInMma(Protocol):
     """A backend that has such an MMA."""
 
-    def scales_in_mma(self, elements: tuple[str, str], scale: str, block: int) -> bool:
+    def scales_in_mma(
+        self, target: Target, elements: tuple[str, str], scale: str, block: int
+    ) -> bool:
         """For those types of A and B, with a scale of that type for each `block` of the depth."""
 
 
@@ -119,7 +122,7 @@ def scale_in_mma(graph: Graph, context: Context) -> Graph:
             return node
         elements, scales = zip(a.attrs["codes"], b.attrs["codes"], strict=True)
         if scales[0] != scales[1] or not backend.scales_in_mma(
-            elements, scales[0], left.attrs["block"][1]
+            context.target, elements, scales[0], left.attrs["block"][1]
         ):
             return node
         operands = tuple(map(_transposed, b.operands))

@@ -71,7 +71,11 @@ class Plan:
 
 
 def make_plan(
-    interface: Interface, program: Program, target: str, build: Callable[[Kernel, Variant], str]
+    interface: Interface,
+    program: Program,
+    target: str,
+    build: Callable[[Kernel, Variant], str],
+    constants: Callable[[Kernel], Mapping[str, int]] = lambda kernel: {},
 ) -> Plan:
     """`build` makes a variant launchable and returns a name for it."""
 
@@ -93,7 +97,7 @@ def make_plan(
             tuple(edges),
             variant.max_rows,
             variant.cols_multiple,
-            counts,
+            (*counts, *((name, value, 1) for name, value in constants(kernel).items())),
             variant.min_rows,
             variant.gpu,
         )
@@ -111,7 +115,7 @@ def make_plan(
             extent_of(kernel.cols),
             work,
             tuple(map(extent_of, groups)),
-            tuple(kernel.symbols),
+            (*kernel.symbols, *constants(kernel)),
             choices,
         )
 

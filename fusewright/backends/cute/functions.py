@@ -5,7 +5,7 @@ A value has its own if a skeleton calls it, if it is shared, or if it spans seve
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 from fusewright.backends.cute.body import Scope, before_store
 from fusewright.backends.cute.module import indent
@@ -30,10 +30,10 @@ def store_inputs(kernel: Kernel, store: Node) -> list[Node]:
 
 
 def find_functions(
-    kernel: Kernel, among: Container[Node], level: Callable[[Node], int]
+    kernel: Kernel, among: Container[Node], level: Callable[[Node], int], also: Iterable[Node] = ()
 ) -> set[Node]:
     stored = [node for store in kernel.stores for node in store_inputs(kernel, store)]
-    live, called = reachable(stored), set(stored)
+    live, called = reachable(stored), {*stored, *also}
     for node in live:
         whole = kernel.skeleton == "gemm" and node.attrs.get("axis") == PAIR
         if node.op in ("reduce", "block_reduce", "unpair") and not whole:

@@ -7,7 +7,7 @@ import math
 from fusewright.backends.cute.body import Scope, size_text, type_name
 from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
 from fusewright.backends.cute.gemm_edges import coalesced_count, scale_grain
-from fusewright.backends.cute.gemm_variants import shared_bytes
+from fusewright.backends.cute.gemm_variants import Needs
 from fusewright.backends.cute.module import DEVICE, Module, group, indent, items
 from fusewright.backends.tiles import block_shape
 from fusewright.ir import chunks
@@ -27,15 +27,19 @@ from fusewright.ir.target import Target
 
 class GemmModule(Module):
     skeleton = "sm90"
-    imports = (
-        f"from {DEVICE} import bulk, coalesced, direct, ops, partials, sm90",
-        f"from {DEVICE}.problem import Gemm, Operand, Scales",
-    )
+    needs_of: type[Needs] = Needs
 
     def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
         assert isinstance(variant.schedule, GemmSchedule)
         self.schedule, self.dots = variant.schedule, kernel.find("dot")
+        self.needs = self.needs_of(kernel)
+        self.imports = (
+            f"from {DEVICE} import bulk, coalesced, direct, ops, partials, {self.skeleton}",
+            f"from {DEVICE}.problem import Gemm, Operand, Scales",
+        )
+        self.packed: set[Node] = set()
+        """Arithmetic that is done for two neighbouring columns at once."""
         self.defined: dict[Node, str] = {}
         self.read: dict[Node, str] = {}
 
@@ -48,6 +52,8 @@ class GemmModule(Module):
     def leaf(self, node: Node, scope: Scope) -> str | None:
         if node in self.defined and not is_free(node):
             return f"{self.defined[node]}(at)"
+        if node in self.packed:
+            return f'at.packed("{node.op}", {", ".join(self.defined[x] for x in node.operands)})'
         if node.op == "dot":
             paired = PAIR.name in self.kernel.varies[node]
             return "at.sum(0), at.sum(1)" if paired else f"at.sum({self.dots.index(node)})"
@@ -118,6 +124,9 @@ class GemmModule(Module):
             grain = scale_grain(self.kernel, role, self.schedule.tile)
             given = [self.memory(scale), str(scale.attrs["block"]), f"grain={grain}"]
             given += [f"position=lambda at: {self.size(x.attrs['value'])}" for x in scale.operands]
+            given += [
+                f"{key}={scale.attrs[key]}" for key in ("codes", "swizzled") if key in scale.attrs
+            ]
             fields.append(f"scales=Scales({', '.join(given)})")
         return f"Operand({', '.join(fields)})"
 
@@ -132,9 +141,13 @@ class GemmModule(Module):
             lines.append(f"{name}={group(axes)}{ending}")
         return lines
 
+    def mainloop(self) -> list[str]:
+        return ["promotes=True"] * self.needs.promotes
+
     def description(self) -> list[str]:
         kernel, functions = self.kernel, []
-        wanted = find_functions(kernel, set(kernel.body) - kernel.mainloop_loads, self.level)
+        terms = [operand for node in self.packed for operand in node.operands]
+        wanted = find_functions(kernel, set(kernel.body) - kernel.mainloop_loads, self.level, terms)
         for node in (node for node in kernel.body if node in wanted):
             scope = Scope(self.leaf, self.target, self.numbers)
             self.defined[node], lines = definition(node, scope, self.level(node))
@@ -144,7 +157,7 @@ class GemmModule(Module):
         fills = [edge for edge in kernel.stores if kernel.for_whole_launch(edge)]
         fields = [
             "schedule=SCHEDULE,",
-            f"shared_bytes={shared_bytes(kernel, self.variant)},",
+            f"shared_bytes={self.needs.shared_bytes(self.variant)},",
             *(f"{line}," for line in self.groups()),
             f"a={self.operand(self.dots[0], 'a')},",
             *items("b=[", (self.operand(dot, "b") for dot in self.dots), "],"),
@@ -156,6 +169,5 @@ class GemmModule(Module):
             fields += items("fills=[", map(self.output, fills), "],")
         if kernel.offsets:
             fields.append(f"offsets={self.memory(kernel.offsets)},")
-        if kernel.promotes:
-            fields.append("promotes=True,")
+        fields += [f"{field}," for field in self.mainloop()]
         return [*inputs, *[""] * bool(inputs), *functions, "return Gemm(", *indent(fields), ")"]

@@ -1,4 +1,4 @@
-"""The GEMM variants that the skeleton can run: what fits Hopper's registers and shared memory."""
+"""The GEMM variants that the skeleton can run: what fits a block's registers and shared memory."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ _MOST_STAGES = 8
 _BAND_ROWS = 2048
 """With these, a wave of tiles is about square."""
 
-_EPILOGUE_WARPS, _STRIP_ROWS, _STAGE_ROW_BYTES, _NARROWEST_SWIZZLE = 8, 16, 128, 32
+_EPILOGUE_WARPS, _STRIP_ROWS, _NARROWEST_SWIZZLE = 8, 16, 32
+STAGE_ROW_BYTES = 128
 _BLOCK_SCRATCH = 256
 _SPARE_REGISTERS = 208
 """Of 240, for accumulators and for what else lives through the mainloop."""
@@ -51,12 +52,8 @@ _THREADED_REGISTERS = 40
 """What each of those threads gives up to a loader that moves operands itself."""
 
 
-def _ring_bytes(schedule: GemmSchedule, stages: int) -> int:
-    return stages * sum(schedule.tile) * _STAGE_ROW_BYTES
-
-
-class _Needs:
-    """What a kernel's edges take of a block's shared memory and registers."""
+class Needs:
+    """What a kernel's edges take of a block's shared memory and registers, on Hopper."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.parts, self.promotes = kernel, kernel.parts, kernel.promotes
@@ -90,13 +87,34 @@ class _Needs:
         """In a stage, for A and for B."""
         dot = self.kernel.find("dot")[0]
         return [
-            extent // scale_grain(self.kernel, role, tile) if in_role(dot, role) else 0
+            extent // scale_grain(self.kernel, role, tile)
+            if self.promotes and in_role(dot, role)
+            else 0
             for role, extent in zip("ab", tile, strict=True)
         ]
 
+    def shapes(self) -> Iterator[GemmSchedule]:
+        """Schedules whose stages and buffers are still open."""
+        tall = largest_block(self.kernel)[0] > 1
+        for pingpong, tiles in ((False, _COOPERATIVE_TILES), (True, _PINGPONG_TILES)):
+            for tile, cluster in itertools.product(tiles, _CLUSTERS):
+                # A lone warpgroup would leave the tensor cores idle while it promotes.
+                if not (pingpong and (self.promotes or tall)) and (tile[0] == 128 or not tall):
+                    yield open_schedule(tile, cluster, pingpong=pingpong)
+        yield from swapped_shapes(self.kernel)
+
+    def operand_bytes(self, schedule: GemmSchedule) -> int:
+        """In one stage."""
+        return sum(schedule.tile) * STAGE_ROW_BYTES
+
+    def most_stages(self, schedule: GemmSchedule) -> int:
+        return _MOST_STAGES
+
     def stage_bytes(self, schedule: GemmSchedule, stages: int) -> int:
         small = (8, 8, *(4 * count for count in self.scales(schedule.tile)))
-        return _ring_bytes(schedule, stages) + sum(round_up(stages * n, ALIGNMENT) for n in small)
+        return stages * self.operand_bytes(schedule) + sum(
+            round_up(stages * n, ALIGNMENT) for n in small
+        )
 
     def epilogue_bytes(
         self, schedule: GemmSchedule, packings: Sequence[Packing | None], subtile: int, buffers: int
@@ -110,31 +128,51 @@ class _Needs:
             used += 8 * _EPILOGUE_WARPS * buffers * (self.kernel.edges[number].op == "load")
         return used
 
+    def beside_sums(self, schedule: GemmSchedule, strips: int) -> int:
+        """Registers for the vectors that are loaded ahead of the mainloop."""
+        by_row = self.by_row + self.folds * (_PARTIALS_IN_FLIGHT - 1) * (not schedule.pingpong)
+        return strips * 2 * by_row + self.by_col * schedule.tile[1] // self.parts // 32
+
+    def for_body(self) -> int:
+        """A body with many tiles or outputs needs registers for a subtile of each."""
+        return 4 * min(self.full, 8) + _GROUP_REGISTERS * bool(self.kernel.offsets)
+
     def registers(self, schedule: GemmSchedule) -> tuple[int, int]:
         """A thread's accumulators, and what else lives through the mainloop."""
         height, width = schedule.tile[::-1] if schedule.swapped else schedule.tile
         strips = height // (64 if schedule.pingpong else 128)
-        by_row = self.by_row + self.folds * (_PARTIALS_IN_FLIGHT - 1) * (not schedule.pingpong)
-        others = strips * 2 * by_row + self.by_col * schedule.tile[1] // self.parts // 32
+        others = self.beside_sums(schedule, strips)
         if self.promotes:
             piece = width if (strips + 1) * width <= 384 else width // 2
             others += piece // 2 + min(self.scales(schedule.tile)[not schedule.swapped], piece // 4)
         else:
-            # A body with many tiles or outputs needs room for a subtile of each.
-            others += 4 * min(self.full, 8) + _GROUP_REGISTERS * bool(self.kernel.offsets)
+            others += self.for_body()
         return strips * width // 2, others
+
+    def rules_out(self, schedule: GemmSchedule, *, may_spill: bool) -> bool:
+        sums, others = self.registers(schedule)
+        others += _THREADED_REGISTERS * (bool(schedule.threaded) and not schedule.swapped)
+        return sums + others > _SPARE_REGISTERS and sums > (128 if may_spill else 64)
+
+    def shared_bytes(self, variant: Variant) -> int:
+        schedule = variant.schedule
+        assert isinstance(schedule, GemmSchedule)
+        epilogue = self.epilogue_bytes(
+            schedule, variant.packings, schedule.subtile, schedule.buffers
+        )
+        return self.stage_bytes(schedule, schedule.stages) + epilogue
 
     def depths(
         self, shape: GemmSchedule, packings: Sequence[Packing | None], subtile: int, room: int
     ) -> tuple[int, int] | None:
         """Stages of the mainloop come first, and the epilogue's buffers get what is left."""
-        height, width = shape.tile
+        (height, width), each = shape.tile, self.operand_bytes(shape)
         strips = 1 if shape.swapped else height // (64 if shape.pingpong else 128)
         subtiles = strips * width // (self.parts * subtile)
         # A swapped tile's sums, in rows with 16 bytes of padding, take the place of the stages.
-        fewest = max(2, ceil_div(shape.swapped * height * (4 * width + 16), _ring_bytes(shape, 1)))
+        fewest = max(2, ceil_div(shape.swapped * height * (4 * width + 16), each))
         for choices in ([n for n in (4, 3, 2, 1) if subtiles % n == 0], [0]):
-            for stages in range(min(_MOST_STAGES, room // _ring_bytes(shape, 1)), fewest - 1, -1):
+            for stages in range(min(self.most_stages(shape), room // each), fewest - 1, -1):
                 left = room - self.stage_bytes(shape, stages)
                 for buffers in choices:
                     if self.epilogue_bytes(shape, packings, subtile, buffers) <= left:
@@ -142,29 +180,21 @@ class _Needs:
         return None
 
 
-def shared_bytes(kernel: Kernel, variant: Variant) -> int:
-    schedule, needs = variant.schedule, _Needs(kernel)
-    assert isinstance(schedule, GemmSchedule)
-    epilogue = needs.epilogue_bytes(schedule, variant.packings, schedule.subtile, schedule.buffers)
-    return needs.stage_bytes(schedule, schedule.stages) + epilogue
+def open_schedule(
+    tile: tuple[int, int], cluster: tuple[int, int], *, pingpong: bool = False
+) -> GemmSchedule:
+    return GemmSchedule(
+        tile, cluster, pingpong, 0, ceil_div(_BAND_ROWS, tile[0] * cluster[0]), 0, 0
+    )
 
 
-def _shapes(kernel: Kernel) -> Iterator[GemmSchedule]:
-    """Schedules whose stages and buffers are still open."""
-    tall, promotes = largest_block(kernel)[0] > 1, kernel.promotes
-    for pingpong, tiles in ((False, _COOPERATIVE_TILES), (True, _PINGPONG_TILES)):
-        for tile, cluster in itertools.product(tiles, _CLUSTERS):
-            # A lone warpgroup would leave the tensor cores idle while it promotes.
-            if not (pingpong and (promotes or tall)) and (tile[0] == 128 or not tall):
-                band = ceil_div(_BAND_ROWS, tile[0] * cluster[0])
-                yield GemmSchedule(tile, cluster, pingpong, 0, band, 0, 0)
+def swapped_shapes(kernel: Kernel) -> Iterator[GemmSchedule]:
     depth = extent_of(kernel.depth) * next(iter(kernel.operands)).dtype.size
-    steps = ceil_div(depth, _STAGE_ROW_BYTES) if isinstance(depth, int) else 1
-    lowest = 64 if reduces_over_rows(kernel) else 0
+    steps = ceil_div(depth, STAGE_ROW_BYTES) if isinstance(depth, int) else 1
+    lowest, tall = 64 if reduces_over_rows(kernel) else 0, largest_block(kernel)[0] > 1
     for tile, split in itertools.product(_SWAPPED_TILES, _SPLITS):
         if not tall and split <= steps and tile[0] >= lowest:
-            band = _BAND_ROWS // tile[0]
-            yield GemmSchedule(tile, (1, 1), False, 0, band, 0, 0, swapped=True, split=split)
+            yield replace(open_schedule(tile, (1, 1)), swapped=True, split=split)
 
 
 def _loaders(kernel: Kernel) -> dict[str, tuple[Packing | None, ...]]:
@@ -196,16 +226,14 @@ def _loaders(kernel: Kernel) -> dict[str, tuple[Packing | None, ...]]:
     }
 
 
-def _variants(kernel: Kernel, target: Target, *, may_spill: bool) -> Iterator[Variant]:
-    needs, widest = _Needs(kernel), largest_block(kernel)[1]
+def _variants(needs: Needs, target: Target, *, may_spill: bool) -> Iterator[Variant]:
+    kernel, widest = needs.kernel, largest_block(needs.kernel)[1]
     narrowest = _NARROWEST_SWIZZLE / min(needs.tiles.values(), default=1)
     subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
     subtiles = [n for n in subtiles if not any(seam % n for seam in kernel.seams)]
-    for shape, (threaded, packings) in itertools.product(_shapes(kernel), _loaders(kernel).items()):
-        sums, others = needs.registers(shape)
-        others += _THREADED_REGISTERS * (bool(threaded) and not shape.swapped)
-        crowded = sums + others > _SPARE_REGISTERS and sums > (128 if may_spill else 64)
-        if crowded or (threaded and shape.cluster != (1, 1)):
+    for tiled, (threaded, packings) in itertools.product(needs.shapes(), _loaders(kernel).items()):
+        shape = replace(tiled, threaded=threaded)
+        if needs.rules_out(shape, may_spill=may_spill) or (threaded and shape.cluster != (1, 1)):
             continue
         fitting = (
             (depths, subtile)
@@ -219,12 +247,9 @@ def _variants(kernel: Kernel, target: Target, *, may_spill: bool) -> Iterator[Va
             kept = tuple(
                 p if buffers or n not in needs.tiles else None for n, p in enumerate(packings)
             )
-            yield Variant(
-                replace(shape, stages=stages, subtile=subtile, buffers=buffers, threaded=threaded),
-                kept,
-            )
+            yield Variant(replace(shape, stages=stages, subtile=subtile, buffers=buffers), kept)
 
 
-def gemm_variants(kernel: Kernel, target: Target) -> list[Variant]:
-    roomy = list(_variants(kernel, target, may_spill=False))
-    return roomy or list(_variants(kernel, target, may_spill=True))
+def gemm_variants(needs: Needs, target: Target) -> list[Variant]:
+    roomy = list(_variants(needs, target, may_spill=False))
+    return roomy or list(_variants(needs, target, may_spill=True))

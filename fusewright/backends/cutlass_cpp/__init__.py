@@ -10,6 +10,7 @@ from fusewright.backends.cutlass_cpp.gemm_source import gemm_source
 from fusewright.backends.cutlass_cpp.gemm_variants import declines, gemm_variants
 from fusewright.backends.cutlass_cpp.row_source import row_source
 from fusewright.backends.cutlass_cpp.row_variants import row_variant
+from fusewright.backends.tiles import has_scaled_mma
 from fusewright.ir.program import GemmSchedule, Kernel, Variant
 from fusewright.ir.target import Target
 
@@ -21,10 +22,10 @@ class CutlassBackend:
     def serves(self, target: Target) -> bool:
         return target.name in ("sm120", "sm121", "sm90")
 
-    def scales_in_mma(self, elements: tuple[str, str], scale: str, block: int) -> bool:
-        if elements == ("e2m1x2", "e2m1x2"):
-            return (scale, block) in (("e4m3", 16), ("e8m0", 32))
-        return "e2m1x2" not in elements and (scale, block) == ("e8m0", 32)
+    def scales_in_mma(
+        self, target: Target, elements: tuple[str, str], scale: str, block: int
+    ) -> bool:
+        return has_scaled_mma(elements, scale, block)
 
     def declines(self, kernel: Kernel) -> str | None:
         return declines(kernel)

@@ -74,6 +74,14 @@ class GemmModel:
             self._copies[key] = not (hoped or packing.expected(access_of(edge)))
         return self._copies[key]
 
+    def _overlaps(self, schedule: GemmSchedule) -> bool:
+        """Whether one tile's epilogue runs during the next one's mainloop."""
+        return schedule.pingpong
+
+    def _lines(self, schedule: GemmSchedule) -> int:
+        """That a block takes in for one stage."""
+        return sum(schedule.tile)
+
     def _multiplying(self, schedule: GemmSchedule) -> float:
         """For one stage."""
         down, across = schedule.tile[::-1] if schedule.swapped else schedule.tile
@@ -100,7 +108,7 @@ class GemmModel:
             if (unit := packing.alignment if packing else edges[0].dtype.size) < ALIGNMENT:
                 by_threads += _LINE * extent / (unit * _THREAD_ACCESSES_PER_CYCLE[unit])
         least = max(self._multiplying(schedule), by_threads)
-        intake = _LINE * (tile_m + tile_n) / _INTAKE_BYTES_PER_CYCLE
+        intake = _LINE * self._lines(schedule) / _INTAKE_BYTES_PER_CYCLE
         if schedule.pingpong and cluster_m * cluster_n > 1 and not self.grouped:
             # Measured: its loads never pause for an epilogue, and so come closer to the peak.
             intake *= 0.94
@@ -135,9 +143,10 @@ class GemmModel:
             waves, absent = math.ceil(down * across / resident), max(0, tile_m - rows)
             mainloop = steps * (max(least, intake + missing * absent) + power)
             epilogue = finish + exchange * (tile_m - absent)
-            if schedule.pingpong:
-                # One warpgroup's epilogue hides behind the other's mainloop, with half the threads.
-                busy, tail = mainloop + (waves - 1) * max(mainloop, epilogue), 2 * epilogue
+            if self._overlaps(schedule):
+                # An epilogue hides behind the next mainloop. In ping-pong it has half the threads.
+                busy = mainloop + (waves - 1) * max(mainloop, epilogue)
+                tail = (1 + schedule.pingpong) * epilogue
             else:
                 busy, tail = waves * (mainloop + epilogue) - epilogue, epilogue
 

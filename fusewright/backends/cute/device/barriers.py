@@ -30,12 +30,22 @@ class Barriers:
     def __getitem__(self, index: Value) -> cute.Pointer:
         return self.first + index
 
-    def initialise(self, count: int, arrivals: int) -> None:
+    def initialise(self, count: int, arrivals: Value) -> None:
         """One warp calls this. Others may use the barriers after synchronising with it."""
         with cute.arch.elect_one():
             for index in range(count):
                 cute.arch.mbarrier_init(self[index], arrivals)
         cute.arch.mbarrier_init_fence()
+
+    def arrive(self, index: Value) -> None:
+        """For the warp."""
+        cute.arch.sync_warp()
+        with when(cute.arch.lane_idx() == 0):
+            cute.arch.mbarrier_arrive(self[index])
+
+    @staticmethod
+    def wait(barrier: cute.Pointer, parity: Value) -> None:
+        cute.arch.mbarrier_wait(barrier, parity)
 
     def include_copies(self, index: Value) -> None:
         """Hold the phase open for each lane's `cp.async` so far. The warp must arrive next."""
@@ -46,6 +56,24 @@ class Barriers:
         """Arrive for a warp that is about to request `length` bytes."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(self[index], length)
+
+
+class ClusterBarriers(Barriers):
+    """Another block arrives on these. They order only shared memory, which spares the caches."""
+
+    @staticmethod
+    def wait(barrier: cute.Pointer, parity: Value) -> None:
+        test = "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;"
+        code = f"{{ .reg .pred done; again: {test} @!done bra again; }}"
+        ptx(code, (), Int32(barrier.toint()), Int32(parity))
+        ptx("fence.acquire.sync_restrict::shared::cluster.cluster;", ())
+
+    def arrive(self, index: Value) -> None:
+        """For the warp, and in the cluster's first block. It releases no memory."""
+        there = ptx("mapa.shared::cluster.u32 %0, %1, 0;", Int32, Int32(self[index].toint()))
+        cute.arch.sync_warp()
+        code = "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];"
+        ptx(code, (), there, only_if=cute.arch.lane_idx() == 0)
 
 
 class Cursor:
@@ -75,25 +103,27 @@ class Ring:
     It takes the whole cluster because a multicast load writes to that stage of every block.
     """
 
-    def __init__(self, shared: SharedMemory, stages: int, blocks: int) -> None:
+    def __init__(
+        self, shared: SharedMemory, stages: int, blocks: int, kind: type[Barriers] = Barriers
+    ) -> None:
         self.stages, self.blocks = stages, blocks
-        self.full = Barriers(shared.take_small(8 * stages))
-        self.empty = Barriers(shared.take_small(8 * stages))
+        self.full = kind(shared.take_small(8 * stages))
+        self.empty = kind(shared.take_small(8 * stages))
 
-    def initialise(self, loading_warps: int, reading_warps: int) -> None:
+    def initialise(self, loading_warps: Value, reading_warps: int) -> None:
         self.full.initialise(self.stages, loading_warps)
         self.empty.initialise(self.stages, reading_warps * self.blocks)
 
     def await_empty(self, cursor: Cursor) -> Value:
         stage, lap = cursor.peek()
         # A new barrier counts as having completed an odd phase, so the first lap does not wait.
-        cute.arch.mbarrier_wait(self.empty[stage], lap ^ 1)
+        self.empty.wait(self.empty[stage], lap ^ 1)
         cursor.advance()
         return stage
 
     def await_full(self, cursor: Cursor) -> Value:
         stage, lap = cursor.peek()
-        cute.arch.mbarrier_wait(self.full[stage], lap)
+        self.full.wait(self.full[stage], lap)
         cursor.advance()
         return stage
 

@@ -21,7 +21,6 @@ from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_wo
 from fusewright.backends.cute.device.staging import Staging
 
 _CACHE_LINE = 128
-_ACCESSES_IN_FLIGHT = 16
 
 
 class _Coalesced(Edge):
@@ -79,7 +78,7 @@ class _Coalesced(Edge):
         cute.arch.sync_warp()
         fits = self.count == 1 or self._as_expected()
         with when(fits):
-            self._walk(subtile, self.count, _ACCESSES_IN_FLIGHT)
+            self._walk(subtile, self.count, self.warp.gemm.accesses_in_flight[1])
         if self.count > 1:
             with when(fits ^ True):
                 self._walk(subtile, 1, 1)

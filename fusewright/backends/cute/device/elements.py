@@ -83,6 +83,14 @@ class Element:
         offset = self.offset + (part - self.offset // step % 2) * step
         return next(at for at in self.among.rows[self.row] if at.offset == offset)
 
+    def packed(self, op: str, *terms: Function) -> Value:
+        """`op` of the terms, by one instruction for this element and its neighbour in the run."""
+        first, own = divmod(self.column, 2)
+        if (key := (op, terms, first)) not in self.memo:
+            both = self.among.rows[self.row][2 * first : 2 * first + 2]
+            self.memo[key] = ops.packed(op, *([term(at) for at in both] for term in terms))
+        return self.memo[key][own]
+
     def reduce_block(
         self, shape: tuple[int, int], kind: str, dtype: DType, term: Function
     ) -> Value:

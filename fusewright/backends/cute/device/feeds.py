@@ -25,7 +25,6 @@ from fusewright.ir.dtypes import F32
 from fusewright.ir.program import AT, DEPTH_AT
 
 _SMALLEST_ASYNC_COPY = 4
-_ACCESSES_IN_FLIGHT = 64
 
 
 class Feed:
@@ -79,7 +78,7 @@ class ThreadFeed(Feed):
         line, byte = split(self.thread * unit, width)
         origin = memory.at(gemm.batch.point(self.batch)).address + (top + line) * pitch
         at_once = WARPGROUP * unit // width
-        batch = math.gcd(lines, _ACCESSES_IN_FLIGHT * at_once)
+        batch = math.gcd(lines, gemm.accesses_in_flight[0] * at_once)
 
         for panel in range(elements * size // width):
             skipped, present = panel * width + byte, unit

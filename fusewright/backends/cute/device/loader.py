@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import cutlass.cute as cute
 
 from fusewright.backends.cute.device.barriers import Cursor, Ring
+from fusewright.backends.cute.device.block_scales import BlockScales
 from fusewright.backends.cute.device.control import (
     WARP,
     WARPGROUP,
@@ -27,22 +28,29 @@ from fusewright.ir.program import ALIGNMENT
 
 
 class Side:
-    """A or B, in all stages. The parts of B lie together, each straight from its own weights."""
+    """A or B, in all stages. The parts of B lie together, each straight from its own weights.
+
+    Where two blocks share each MMA, each holds its half of every part of B, and all of its scales.
+    """
 
     def __init__(
         self, gemm: Gemm, parts: Sequence[Operand], group: Group, mode: int, threads: int
     ) -> None:
         self.gemm, self.extent = gemm, gemm.schedule.tile[mode]
         self.dtype, self.major = parts[0].memory.dtype, parts[0].major
-        self.each, sharers = self.extent // len(parts), gemm.schedule.cluster[1 - mode]
-        self.length = self.extent * WIDEST_SWIZZLE
+        self.parts, holders = parts, gemm.mma_blocks if mode else 1
+        self.each, sharers = self.extent // len(parts), gemm.schedule.cluster[1 - mode] // holders
+        self.held = self.each // holders
+        self.length = len(parts) * self.held * WIDEST_SWIZZLE
         self.feeds = [
-            BoxFeed(gemm, part, group, self.each, sharers)
+            BoxFeed(gemm, part, group, self.held, sharers)
             if part.alignment == ALIGNMENT
-            else ThreadFeed(gemm, part, group, self.each)
+            else ThreadFeed(gemm, part, group, self.held)
             for part in parts
         ]
-        self.scales = [ScaleFeed(gemm, p, group, self.each, threads) for p in parts if p.scales]
+        self.codes = BlockScales(self, group, threads) if gemm.block_scaled else None
+        promoted = [part for part in parts if part.scales and not self.codes]
+        self.scales = [ScaleFeed(gemm, part, group, self.each, threads) for part in promoted]
         self.grain = self.scales[0].scales.grain if self.scales else None
 
     def allocate(self, shared: SharedMemory) -> None:
@@ -51,8 +59,16 @@ class Side:
         self.scales_length = sum(feed.count for feed in self.scales) * F32.size
         self.scales_address = shared.take_small(stages * self.scales_length)
 
+    def place(self, line: Value) -> Value:
+        """Where a line of the tile lies in the MMA, which takes one block's lines first."""
+        if self.held == self.each or len(self.parts) == 1:
+            return line
+        part, line = split(line, self.each)
+        holder, line = split(line, self.held)
+        return (holder * len(self.parts) + part) * self.held + line
+
     def part_address(self, stage: Value, part: int) -> Value:
-        return self.address + stage * self.length + part * self.each * WIDEST_SWIZZLE
+        return self.address + stage * self.length + part * self.held * WIDEST_SWIZZLE
 
     def scale_address(self, stage: Value, position: Value) -> Value:
         slot = split(position, self.grain)[0]
@@ -73,13 +89,13 @@ class Side:
 
 class Loader:
     """Its last warp drives the copy engine. Scales add a warp, and threads that load an operand
-    make it a warpgroup.
+    make it a warpgroup. Scales that the MMA applies add two warps.
     """
 
     def __init__(self, gemm: Gemm) -> None:
         self.gemm, self.threaded = gemm, bool(gemm.schedule.threaded)
         scaled = bool(gemm.a.scales or gemm.b[0].scales)
-        self.copiers = WARPGROUP if self.threaded else WARP * scaled
+        self.copiers = WARPGROUP if self.threaded else WARP * (2 if gemm.block_scaled else scaled)
         self.threads = WARPGROUP if self.threaded else self.copiers + WARP
         self.a = Side(gemm, [gemm.a], gemm.rows, 0, self.copiers)
         self.b = Side(gemm, gemm.b, gemm.cols_of(gemm.b[0].memory), 1, self.copiers)
@@ -90,11 +106,15 @@ class Loader:
         self.address = shared.take(0, shared.ALIGNMENT)
         self.a.allocate(shared)
         self.b.allocate(shared)
+        for codes in filter(None, (self.a.codes, self.b.codes)):
+            codes.allocate(shared)
 
     def _copy(self, stage: Value, k: Value, *, short: bool) -> None:
         for side in (self.a, self.b):
             for part, scales in enumerate(side.scales):
                 scales.load(side.scale_address(stage, part * side.each), k)
+            if side.codes:
+                side.codes.load(stage, k, short=short)
         for side, part, feed in self.parts:
             if isinstance(feed, ThreadFeed):
                 feed.load(side.part_address(stage, part), k, short=short)
@@ -121,14 +141,19 @@ class Loader:
                     if isinstance(feed, BoxFeed):
                         feed.boxes.prefetch(self.address, box, tile.batch)
 
-    def run(self, ring: Ring, scheduler: Scheduler, thread: Value) -> None:
+    def run(self, ring: Ring, scheduler: Scheduler, thread: Value, *, drains: bool) -> None:
         self.thread, rank, cursor = thread, scheduler.rank(), Cursor(ring.stages)
         for tile in scheduler.tiles():
             for side, first in ((self.a, tile.first_row), (self.b, tile.n * self.b.each)):
-                for feed in (*side.feeds, *side.scales):
-                    feed.begin_tile(tile.batch, first, thread)
+                own = first + rank * side.held if side.held < side.each else first
+                for feed in side.feeds:
+                    feed.begin_tile(tile.batch, own, thread)
+                for scales in side.scales:
+                    scales.begin_tile(tile.batch, first, thread)
+                if side.codes:
+                    side.codes.begin_tile(tile.batch, first, thread)
             end = tile.first_step + tile.steps
-            if self.threaded or self.gemm.remainder:
+            if self.threaded or self.gemm.remainder or self.a.codes:
                 # The step that may be short goes first, so the loop has no bounds along K.
                 end = end - 1
                 self._fill(ring, ring.await_empty(cursor), end, rank, short=True)
@@ -137,5 +162,5 @@ class Loader:
         if self.copiers:
             cute.arch.cp_async_commit_group()
             cute.arch.cp_async_wait_group(0)
-        if ring.blocks > 1:
+        if drains:
             ring.drain(cursor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
@@ -40,6 +40,15 @@ def div(a: Value, b: Value) -> Value:
 
 def fma(a: Value, b: Value, c: Value) -> Value:
     return Float32(cute.math.fma(a, b, c))
+
+
+def packed(op: str, *operands: Sequence[Value]) -> Sequence[Value]:
+    """Blackwell's "add", "sub", "mul" or "fma.rn" of two floats at once."""
+    names = "abc"[: len(operands)]
+    moves = " ".join(f"mov.b64 {x}, {{ %{2 * i + 2}, %{2 * i + 3} }};" for i, x in enumerate(names))
+    work = f"{op}.f32x2 d, {', '.join(names)}; mov.b64 {{ %0, %1 }}, d;"
+    values = (Float32(value) for two in operands for value in two)
+    return tuple(ptx(f"{{ .reg .b64 a, b, c, d; {moves} {work} }}", (Float32, Float32), *values))
 
 
 def log(x: Value) -> Value:

@@ -25,6 +25,9 @@ class Scales:
     """Each run of this many of a tile's rows or columns has one scale."""
     position: Callable[[Point], Value] = lambda at: 0
     """Which of the operand's own rows or columns a point is."""
+    codes: tuple[str, str] | None = None
+    """If the MMA applies them: the types that the bytes of the operand and of these stand for."""
+    swizzled: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,20 @@ class Gemm:
     offsets: Memory | None = None
     """With these, the batch is of groups that each have their own range of the rows."""
     promotes: bool = False
+    accesses_in_flight: tuple[int, int] = 64, 16
+    """Of each thread that loads an operand, and of each that moves an epilogue's tile."""
+    mma_blocks: int = 1
+    """Blocks that share each MMA."""
+    accumulators: int = 1
+    """Tiles of sums in tensor memory."""
+    formats: Value = None
+    """If the launch says which FP8 the operands are: bit 0 is set for E5M2 in A, and bit 1 in B."""
 
     def __post_init__(self) -> None:
         groups = self.batch, self.rows, self.cols, self.depth
         self.batch, self.rows, self.cols, self.depth = (group.narrowed() for group in groups)
         self.paired = PAIR.name in self.b[0].memory.strides
+        self.block_scaled = bool(self.a.scales and self.a.scales.codes)
         self.parts = 2 if self.paired else len(self.b)
         self.tile_cols = self.schedule.tile[1] // self.parts
         self.tile_depth = WIDEST_SWIZZLE // self.a.memory.dtype.size

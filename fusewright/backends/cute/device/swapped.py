@@ -13,9 +13,9 @@ from cutlass import Int32
 
 from fusewright.backends.cute.device.control import WARP, Value, loop, ptx, split, when
 from fusewright.backends.cute.device.epilogue import Epilogue, Subtile, Values
+from fusewright.backends.cute.device.mainloop import Mainloop
 from fusewright.backends.cute.device.memory import load_run, store_run
 from fusewright.backends.cute.device.scheduler import Tile
-from fusewright.backends.cute.device.wgmma import FRAGMENT, STRIP, Mainloop
 from fusewright.ir.dtypes import F32, I8, I32
 
 _VECTOR = 4
@@ -26,6 +26,7 @@ class Exchange:
     def __init__(self, epilogue: Epilogue, address: Value, rank: Value) -> None:
         self.epilogue, self.address, self.rank = epilogue, address, rank
         self.gemm = gemm = epilogue.gemm
+        self.fragment = epilogue.fragment
         self.dtype = I32 if gemm.a.memory.dtype == I8 and not gemm.promotes else F32
         self.shares, (self.height, self.width) = gemm.schedule.split, gemm.schedule.tile
         self.together = max(output.together for output in gemm.outputs)
@@ -36,19 +37,25 @@ class Exchange:
     def owns(self, tile: Tile, strip: Value) -> Value:
         """Whether this block runs the epilogue of that strip of rows."""
         team = split(strip, self.together)[0]
-        top = team * (self.together * FRAGMENT.height)
+        top = team * (self.together * self.fragment.height)
         exists = (top < self.height) & (tile.first_row + top < tile.row_end)
         return exists & (split(team, self.shares)[1] == self.rank)
 
     def _write(self, mainloop: Mainloop, tile: Tile) -> None:
-        lane, each = self.epilogue.lane, FRAGMENT.height // FRAGMENT.lanes_per_row
-        origin = self._at(FRAGMENT.col(lane, 0), mainloop.strip_row(0) + FRAGMENT.row(lane, 0))
-        for first in range(0, self.height // FRAGMENT.lanes_per_row, each):
-            with when(tile.first_row + FRAGMENT.col(0, first) < tile.row_end):
+        fragment = self.fragment
+        lane, each = self.epilogue.lane, fragment.height // fragment.lanes_per_row
+        origin = self._at(fragment.col(lane, 0), mainloop.strip_row(0) + fragment.row(lane, 0))
+        for first in range(0, self.height // fragment.lanes_per_row, each):
+            with when(tile.first_row + fragment.col(0, first) < tile.row_end):
                 for strip, row, column in itertools.product(
-                    range(mainloop.strips), range(2), range(first, first + each)
+                    range(mainloop.strips),
+                    range(fragment.rows_per_thread),
+                    range(first, first + each),
                 ):
-                    down, across = FRAGMENT.col(0, column), STRIP * strip + FRAGMENT.row(0, row)
+                    down, across = (
+                        fragment.col(0, column),
+                        mainloop.pitch * strip + fragment.row(0, row),
+                    )
                     offset = (down * (self.width + _VECTOR) + across) * self.dtype.size
                     store_run(
                         "shared", origin + offset, self.dtype, [mainloop.at(strip, row, column)]
@@ -57,12 +64,12 @@ class Exchange:
     def _add_up(self, tile: Tile) -> None:
         threads = self.epilogue.warps * WARP
         thread = self.epilogue.number * WARP + self.epilogue.lane
-        for strip in loop(0, self.height // FRAGMENT.height):
+        for strip in loop(0, self.height // self.fragment.height):
             with when(self.owns(tile, strip)):
                 places, runs = [], []
-                for skip in range(0, FRAGMENT.height * self.width, threads * _VECTOR):
+                for skip in range(0, self.fragment.height * self.width, threads * _VECTOR):
                     row, col = split(thread * _VECTOR + skip, self.width)
-                    places.append(self._at(strip * FRAGMENT.height + row, col))
+                    places.append(self._at(strip * self.fragment.height + row, col))
                     runs.append([self._from_block(rank, places[-1]) for rank in range(self.shares)])
                 for place, parts in zip(places, runs, strict=True):
                     sums = [sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)]
@@ -86,16 +93,16 @@ class Exchange:
         self.epilogue.synchronise()
 
     def read(self, subtile: Subtile, part: int) -> Values:
-        gemm, lane = self.gemm, self.epilogue.lane
+        gemm, lane, fragment = self.gemm, self.epilogue.lane, self.fragment
 
         def run(row: Value, col: Value) -> list[Value]:
             if gemm.paired:
                 return load_run("shared", self._at(row, 2 * col), self.dtype, 4)[part::2]
             return load_run("shared", self._at(row, part * gemm.tile_cols + col), self.dtype, 2)
 
-        top = self.epilogue.number * FRAGMENT.height
-        cols = [FRAGMENT.col(lane, number) for number in subtile.columns[:: FRAGMENT.run]]
-        rows = (top + FRAGMENT.row(lane, number) for number in range(FRAGMENT.rows_per_thread))
+        top = self.epilogue.number * fragment.height
+        cols = [fragment.col(lane, number) for number in subtile.columns[:: fragment.run]]
+        rows = (top + fragment.row(lane, number) for number in range(fragment.rows_per_thread))
         return [[value for col in cols for value in run(row, col)] for row in rows]
 
     def finish(self) -> None:

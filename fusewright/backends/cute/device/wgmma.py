@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -25,21 +24,20 @@ from fusewright.backends.cute.device.control import (
 )
 from fusewright.backends.cute.device.epilogue import Fragment
 from fusewright.backends.cute.device.loader import Side
+from fusewright.backends.cute.device.mainloop import STEP_BYTES, Mainloop
 from fusewright.backends.cute.device.tma import element_type
 from fusewright.ir.dtypes import FP8, I8
 
 STRIP = 64
 FRAGMENT = Fragment(lanes_per_row=4, rows_per_thread=2, run=2)
 
-_STEP_BYTES = 32
-"""The depth of one instruction."""
 _MOST_ACCUMULATORS = 192
 """A thread's registers for the totals and for the piece in flight."""
 
 
 def _instruction(left: Side, right: Side, width: int) -> Any:
     modes = {"k": OperandMajorMode.K, "mn": OperandMajorMode.MN}
-    shape = STRIP, width, _STEP_BYTES // left.dtype.size
+    shape = STRIP, width, STEP_BYTES // left.dtype.size
     rest = shape, warpgroup.OperandSource.SMEM, modes[left.major], modes[right.major]
     a, b = element_type(left.dtype), element_type(right.dtype)
     if left.dtype == I8:
@@ -79,34 +77,28 @@ class _Product:
             cute.arch.fence_proxy("async.shared", space="cta")
         warpgroup.fence()
         depth = (first and gemm.remainder) or gemm.tile_depth
-        for k in range(ceil_div(depth * self.left.dtype.size, _STEP_BYTES)):
+        for k in range(ceil_div(depth * self.left.dtype.size, STEP_BYTES)):
             mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not first)
             at = (None, None, k, stage)
             cute.gemm(mma, self.registers, a[at], b[at], self.registers)
         warpgroup.commit_group()
 
 
-class Mainloop:
-    """`strips` of the side `left`, from `first_row` on, by all of the side `right`."""
+class _Warpgroup(Mainloop):
+    """Its strips start at `first_row`."""
+
+    fragment, pitch = FRAGMENT, STRIP
 
     def __init__(self, left: Side, right: Side, first_row: Value, strips: int) -> None:
-        self.left, self.right, self.first_row, self.strips = left, right, first_row, strips
-        self.lane = cute.arch.lane_idx()
+        super().__init__(left, right, strips)
+        self.first_row = first_row
         self.warp = split(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[1]
 
     def strip_row(self, strip: int) -> Value:
-        """This warp's first row of a strip."""
         return self.first_row + strip * STRIP + self.warp * FRAGMENT.height
 
-    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
-        """`issued` is called once the tensor cores have all of this tile's work."""
-        raise NotImplementedError
 
-    def at(self, strip: int, row: int, column: int) -> Value:
-        raise NotImplementedError
-
-
-class Accumulating(Mainloop):
+class Accumulating(_Warpgroup):
     """The tensor cores keep the sums, and one stage's MMAs are always in flight."""
 
     def __init__(self, left: Side, right: Side, first_row: Value, strips: int) -> None:
@@ -131,7 +123,7 @@ class Accumulating(Mainloop):
         return self.product.registers[_index(strip, row, column)]
 
 
-class Promoting(Mainloop):
+class Promoting(_Warpgroup):
     """Each stage's products are scaled and added in fp32, a piece of the tile at a time.
 
     While one warpgroup does that, the other has the tensor cores.
@@ -148,32 +140,6 @@ class Promoting(Mainloop):
         }
         self.totals = cute.make_rmem_tensor((right.extent // 2, strips, 1), Float32)
 
-    def _scales(self, stage: Value) -> Callable[[int, int, int], Value]:
-        """From an accumulator's place to its scale. Those that are known to be equal load once."""
-        left, right = self.left, self.right
-        period = FRAGMENT.lanes_per_row * FRAGMENT.run
-
-        @functools.cache
-        def of_row(strip: int, row: int) -> Value:
-            return left.scale_run(stage, self.strip_row(strip) + FRAGMENT.row(self.lane, row), 1)[0]
-
-        @functools.cache
-        def of_run(start: int) -> list[Value]:
-            if right.grain != 1:
-                return right.scale_run(stage, start, 1) * FRAGMENT.run
-            return right.scale_run(stage, start + FRAGMENT.col(self.lane, 0), FRAGMENT.run)
-
-        def scales(strip: int, row: int, column: int) -> Value:
-            found = []
-            if left.grain:
-                found.append(of_row(strip, row * (left.grain < FRAGMENT.height)))
-            if right.grain:
-                each = max(right.grain, period)
-                found.append(of_run(FRAGMENT.col(0, column) // each * each)[column % FRAGMENT.run])
-            return found[0] * found[1] if found[1:] else found[0] if found else Float32(1)
-
-        return scales
-
     def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
         self.totals.fill(0.0)
         count = self.piece.width // FRAGMENT.lanes_per_row
@@ -181,7 +147,7 @@ class Promoting(Mainloop):
         upcoming = Variable(ring.await_full(cursor))
         for step in loop(0, steps):
             stage = upcoming.get()
-            scales = self._scales(stage)
+            scales = self.scales(stage)
             for number, ((strip, first), operands) in enumerate(self.pieces.items(), start=1):
                 self.piece.multiply(operands, stage, first=True)
                 start = first // FRAGMENT.lanes_per_row

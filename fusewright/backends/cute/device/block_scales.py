@@ -1,0 +1,164 @@
+"""The one-byte scales of a block-scaled MMA, on their way to shared memory.
+
+A stage holds them as `tcgen05.cp` takes them: in chunks of the swizzled layout, each with a word of
+four scales for 128 lines. Those of one word of the depth lie together.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cutlass import Int32
+
+from fusewright.backends.cute.device.control import (
+    WARP,
+    Value,
+    ceil_div,
+    greatest,
+    least,
+    loop,
+    select,
+    split,
+    when,
+)
+from fusewright.backends.cute.device.memory import (
+    Group,
+    Memory,
+    SharedMemory,
+    copy_async,
+    load_or_zero,
+    store_words,
+)
+from fusewright.backends.cute.device.problem import Scales
+from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
+from fusewright.ir.dtypes import I32, U8
+from fusewright.ir.program import ALIGNMENT, AT, DEPTH_AT
+
+if TYPE_CHECKING:
+    from fusewright.backends.cute.device.loader import Side
+
+PER_WORD, CHUNK_LINES = 4, 128
+CHUNK_BYTES = PER_WORD * CHUNK_LINES
+CHUNK_COLUMNS = CHUNK_LINES // WARP
+"""Of tensor memory."""
+
+
+def _in_chunk(line: Value) -> Value:
+    return (line & 31) * 16 + (line >> 5 & 3) * PER_WORD
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What one thread moves for each word of the depth: a line's word, or 16 bytes of a chunk."""
+
+    source: Value
+    target: Value
+    wanted: Value
+
+
+class BlockScales:
+    """They take any strides. How many bytes move at a time is decided for each tile."""
+
+    def __init__(self, side: Side, group: Group, threads: int) -> None:
+        self.side, self.gemm, self.group, self.threads = side, side.gemm, group, threads
+        self.parts = [part.scales for part in side.parts if part.scales]
+        assert self.parts[0].codes is not None
+        self.types, self.block = self.parts[0].codes, self.parts[0].block[1]
+        self.words = WIDEST_SWIZZLE // (self.block * PER_WORD)
+        self.chunks = ceil_div(side.extent, CHUNK_LINES)
+        self.columns = self.words * self.chunks * CHUNK_COLUMNS
+        self.length = self.words * self.chunks * CHUNK_BYTES
+        together = len(self.parts) == 1 or side.held == side.each
+        self.whole = together and all(p.swizzled and p.grain == CHUNK_LINES for p in self.parts)
+        """Whether the tile's chunks are chunks in global memory too."""
+
+    def allocate(self, shared: SharedMemory) -> None:
+        self.address = shared.take(self.gemm.schedule.stages * self.length, CHUNK_BYTES)
+
+    def at(self, stage: Value) -> Value:
+        return self.address + stage * self.length
+
+    def begin_tile(self, batch: Value, first: Value, thread: Value) -> None:
+        self.batch, self.first, self.thread = batch, first, thread
+        self.lines = [
+            [self._line(part, thread + skip) for skip in range(0, self.side.each, self.threads)]
+            for part in range(len(self.parts))
+        ]
+        self.aligned = [
+            self._dense(scales, lines, PER_WORD)
+            for scales, lines in zip(self.parts, self.lines, strict=True)
+        ]
+        if self.whole:
+            self.shares = [
+                [self._share(part, line) for line in range(0, self.side.each, CHUNK_LINES)]
+                for part in range(len(self.parts))
+            ]
+
+    def _locate(self, scales: Scales, line: Value) -> tuple[Memory, Value]:
+        """The scales that a line is among, and its position. Past the edge, the last line's."""
+        own = least(self.first + line, self.group.size - 1)
+        point = {**self.gemm.batch.point(self.batch), **self.group.point(own)}
+        position = scales.position(point)
+        return scales.memory.at({**point, AT.name: split(position, scales.block[0])[0]}), position
+
+    def _line(self, part: int, line: Value) -> _Run:
+        scales, place = self.parts[part], self.side.place(part * self.side.each + line)
+        memory, position = self._locate(scales, line)
+        if scales.swizzled:
+            memory = memory.at({DEPTH_AT.name: _in_chunk(position)})
+        wanted = self.side.each % self.threads == 0 or line < self.side.each
+        return _Run(memory.address, (place >> 7) * CHUNK_BYTES + _in_chunk(place), wanted)
+
+    def _share(self, part: int, line: int) -> _Run:
+        """Each warp takes other words of the chunk that starts at `line`."""
+        warp, lane = split(self.thread, WARP)
+        source = self._locate(self.parts[part], line)[0].address + warp * CHUNK_BYTES
+        target = (warp * self.chunks + (part * self.side.each + line) // CHUNK_LINES) * CHUNK_BYTES
+        return _Run(source + lane * ALIGNMENT, target + lane * ALIGNMENT, warp < self.words)
+
+    def _dense(self, scales: Scales, runs: list[_Run], unit: int) -> Value:
+        fits = scales.memory.strides.get(DEPTH_AT.name, 1) == 1
+        for run in runs:
+            fits = ((run.source & (unit - 1)) == 0) & fits
+        return fits
+
+    def load(self, stage: Value, k: Value, *, short: bool) -> None:
+        """Past the depth the scales are zeros, since NaN times nothing is still NaN."""
+        address, first = self.at(stage), split(k, self.block * PER_WORD)[0]
+        for part, scales in enumerate(self.parts):
+            by_line: Value = True
+            if self.whole and not short:
+                # Alignment to 16 bytes is the same for all threads, which must agree here.
+                fits = self._dense(scales, self.shares[part], ALIGNMENT)
+                with when(fits):
+                    self._copy_chunks(self.shares[part], address, first)
+                by_line = fits ^ True
+            with when(by_line):
+                for word in loop(0, self.words):
+                    target = address + word * (self.chunks * CHUNK_BYTES)
+                    self._copy_word(part, target, first + word)
+
+    def _copy_chunks(self, runs: list[_Run], address: Value, first: Value) -> None:
+        for run in runs:
+            with when(run.wanted):
+                for word in range(0, self.words, self.threads // WARP):
+                    target = address + run.target + word * self.chunks * CHUNK_BYTES
+                    copy_async(target, run.source + (first + word) * CHUNK_BYTES, ALIGNMENT)
+
+    def _copy_word(self, part: int, address: Value, word: Value) -> None:
+        scales = self.parts[part]
+        left = ceil_div(self.gemm.depth.size, self.block) - word * PER_WORD
+        present = least(greatest(left, 0), PER_WORD)
+        start = select(left > 0, word, 0) * (CHUNK_BYTES if scales.swizzled else PER_WORD)
+        stride = scales.memory.strides.get(DEPTH_AT.name, 1)
+        for run in self.lines[part]:
+            with when(run.wanted):
+                target, source = address + run.target, run.source + start * stride
+                with when(self.aligned[part]):
+                    copy_async(target, source, PER_WORD, present)
+                with when(self.aligned[part] ^ True):
+                    bits = Int32(0)
+                    for byte in range(PER_WORD):
+                        bits |= load_or_zero(source + byte * stride, U8, present > byte) << 8 * byte
+                    store_words("shared", target, I32, 1, [bits])

@@ -1,0 +1,88 @@
+"""What the warps of the epilogue get from any mainloop: a tile's sums, in their registers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import cutlass.cute as cute
+from cutlass import Float32
+
+from fusewright.backends.cute.device.barriers import Cursor, Ring
+from fusewright.backends.cute.device.control import Value, select
+from fusewright.backends.cute.device.epilogue import Fragment, Subtile, Values
+from fusewright.backends.cute.device.loader import Side
+
+STEP_BYTES = 32
+"""The depth of one instruction."""
+
+
+def _unpaired(low: Value, high: Value) -> list[Value]:
+    """Two neighbouring columns of one part, from a tile whose columns alternate parts.
+
+    Lane q of a quad has the part's columns q and 4 + q, and needs 2q and 2q + 1.
+    """
+    lane = cute.arch.lane_idx()
+    odd, upper = (lane & 1) != 0, (lane & 2) != 0
+    source = (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1
+    first = cute.arch.shuffle_sync(select(odd, high, low), source)
+    second = cute.arch.shuffle_sync(select(odd, low, high), source ^ 1)
+    return [select(upper, second, first), select(upper, first, second)]
+
+
+class Mainloop:
+    """One warp's `strips` of the side `left`, by all of the side `right`."""
+
+    fragment: Fragment
+    pitch: int
+    """Rows from one of a warp's strips to the next."""
+
+    def __init__(self, left: Side, right: Side, strips: int) -> None:
+        self.left, self.right, self.strips = left, right, strips
+        self.lane = cute.arch.lane_idx()
+
+    def strip_row(self, strip: int) -> Value:
+        """This warp's first row of a strip."""
+        raise NotImplementedError
+
+    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
+        """`issued` is called once the tensor cores have all of this tile's work."""
+        raise NotImplementedError
+
+    def at(self, strip: int, row: int, column: int) -> Value:
+        raise NotImplementedError
+
+    def read(self, subtile: Subtile, part: int) -> Values:
+        gemm, at = self.left.gemm, functools.partial(self.at, subtile.strip)
+        rows, columns = range(self.fragment.rows_per_thread), subtile.columns
+        if gemm.paired:
+            starts = [2 * column + part for column in columns[::2]]
+            return [[v for c in starts for v in _unpaired(at(r, c), at(r, c + 2))] for r in rows]
+        start = part * gemm.tile_cols // self.fragment.lanes_per_row
+        return [[at(row, start + column) for column in columns] for row in rows]
+
+    def scales(self, stage: Value) -> Callable[[int, int, int], Value]:
+        """From an accumulator's place to its scale. Those that are known to be equal load once."""
+        left, right, fragment = self.left, self.right, self.fragment
+        period = fragment.lanes_per_row * fragment.run
+
+        @functools.cache
+        def of_row(strip: int, row: int) -> Value:
+            return left.scale_run(stage, self.strip_row(strip) + fragment.row(self.lane, row), 1)[0]
+
+        @functools.cache
+        def of_run(start: int) -> list[Value]:
+            if right.grain != 1:
+                return right.scale_run(stage, start, 1) * fragment.run
+            return right.scale_run(stage, start + fragment.col(self.lane, 0), fragment.run)
+
+        def scales(strip: int, row: int, column: int) -> Value:
+            found = []
+            if left.grain:
+                found.append(of_row(strip, row * (left.grain < fragment.height)))
+            if right.grain:
+                each = max(right.grain, period)
+                found.append(of_run(fragment.col(0, column) // each * each)[column % fragment.run])
+            return found[0] * found[1] if found[1:] else found[0] if found else Float32(1)
+
+        return scales

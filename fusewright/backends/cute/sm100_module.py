@@ -1,0 +1,62 @@
+"""What the module of a GEMM kernel says differently for SM100."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from fusewright.backends.cute.body import type_name
+from fusewright.backends.cute.gemm_module import GemmModule
+from fusewright.backends.cute.sm100_variants import Sm100Needs
+from fusewright.ir.dtypes import E5M2, F32, FP8
+from fusewright.ir.graph import Node
+from fusewright.ir.program import PAIR, Axis, Kernel, Variant
+from fusewright.ir.target import Target
+
+_FORMATS = "fp8_formats"
+_ACCESSES_IN_FLIGHT = 16, 8
+"""With Hopper's numbers, the addresses spill."""
+_MOST_PACKED = 64
+"""Each is a function that calls its operands', and Python's stack is only so deep."""
+
+
+def fp8_formats(kernel: Kernel) -> dict[str, int]:
+    """The launch says which FP8 each operand is, so one build serves all four pairs."""
+    if kernel.skeleton != "gemm":
+        return {}
+    a, b, *rest = kernel.find("dot")[0].operands
+    if a.dtype not in FP8 or any("codes" in scale.attrs for scale in rest):
+        return {}
+    return {_FORMATS: (a.dtype == E5M2) | (b.dtype == E5M2) << 1}
+
+
+class Sm100Module(GemmModule):
+    skeleton = "sm100"
+    needs_of = Sm100Needs
+    needs: Sm100Needs
+
+    def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
+        super().__init__(kernel, variant, target)
+        self.formats = fp8_formats(kernel)
+        self.packed = set([node for node in kernel.body if self._packs(node)][:_MOST_PACKED])
+
+    def _packs(self, node: Node) -> bool:
+        plain = node.op in ("add", "sub", "mul") and PAIR.name not in self.kernel.varies[node]
+        return plain and node.dtype == F32 and self.level(node) == 1
+
+    def parameters(self) -> Iterator[list[tuple[str, str]]]:
+        yield from super().parameters()
+        yield from ([(name, "Int64")] for name in self.formats)
+
+    def memory(self, edge: Node, known: Mapping[Axis, int] | None = None) -> str:
+        text = super().memory(edge, known)
+        either = self.formats and edge in self.kernel.operands
+        return text.replace(type_name(edge), "dtypes.E4M3") if either else text
+
+    def mainloop(self) -> list[str]:
+        return [
+            *super().mainloop(),
+            f"mma_blocks={self.schedule.cluster[0]}",
+            f"accumulators={self.needs.accumulators(self.schedule)}",
+            f"accesses_in_flight={_ACCESSES_IN_FLIGHT}",
+            *(f"formats={name}" for name in self.formats),
+        ]

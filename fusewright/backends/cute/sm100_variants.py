@@ -1,0 +1,82 @@
+"""SM100's GEMM schedules, and what they take of shared memory, tensor memory and registers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from fusewright.backends.cute.gemm_variants import (
+    STAGE_ROW_BYTES,
+    Needs,
+    open_schedule,
+    swapped_shapes,
+)
+from fusewright.ir.program import ALIGNMENT, GemmSchedule, Kernel, in_role
+from fusewright.ir.sizes import ceil_div, round_up
+
+TENSOR_COLUMNS = 512
+_LANES = 128
+_WIDTHS = (256, 192, 128, 64)
+_CLUSTERS = ((2, 1), (1, 1))
+"""Two blocks along the rows share each MMA."""
+_MOST_ACCUMULATORS = 4
+_CHUNK_BYTES, _CHUNK_COLUMNS = 512, 4
+"""Four block scales for each of 128 lines, in shared and in tensor memory."""
+_RESERVED_REGISTERS = 32
+"""Of the epilogue's, for what no estimate counts."""
+
+
+class Sm100Needs(Needs):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        scales = [x for role in "ab" if (x := in_role(kernel.find("dot")[0], role))]
+        coded = [scale.attrs["block"][1] for scale in scales if "codes" in scale.attrs]
+        self.words = STAGE_ROW_BYTES // (4 * coded[0]) if coded else 0
+        """Of four block scales, for each line of a stage."""
+        # Tensor memory holds full fp32 sums, so FP8 alone is no reason.
+        self.promotes = bool(scales) and not coded
+
+    def shapes(self) -> Iterator[GemmSchedule]:
+        for width, cluster in itertools.product(_WIDTHS, _CLUSTERS):
+            yield open_schedule((_LANES, width), cluster)
+        yield from swapped_shapes(self.kernel)
+
+    def _chunks(self, schedule: GemmSchedule) -> int:
+        """Of block scales, in one stage."""
+        return self.words * sum(ceil_div(extent, _LANES) for extent in schedule.tile)
+
+    def _sum_columns(self, schedule: GemmSchedule) -> int:
+        return schedule.tile[0] * schedule.tile[1] // _LANES
+
+    def accumulators(self, schedule: GemmSchedule) -> int:
+        """A swapped block has one tile, and so needs more than one only to promote."""
+        left = TENSOR_COLUMNS - schedule.stages * self._chunks(schedule) * _CHUNK_COLUMNS
+        wanted = _MOST_ACCUMULATORS if self.promotes else 1 if schedule.swapped else 2
+        return min(wanted, left // self._sum_columns(schedule))
+
+    def tensor_columns(self, schedule: GemmSchedule) -> int:
+        scales = schedule.stages * self._chunks(schedule) * _CHUNK_COLUMNS
+        return self.accumulators(schedule) * self._sum_columns(schedule) + scales
+
+    def operand_bytes(self, schedule: GemmSchedule) -> int:
+        return (schedule.tile[0] + schedule.tile[1] // schedule.cluster[0]) * STAGE_ROW_BYTES
+
+    def most_stages(self, schedule: GemmSchedule) -> int:
+        most, each = super().most_stages(schedule), self._chunks(schedule) * _CHUNK_COLUMNS
+        return min(most, (TENSOR_COLUMNS - self._sum_columns(schedule)) // each) if each else most
+
+    def stage_bytes(self, schedule: GemmSchedule, stages: int) -> int:
+        """With the accumulators' barriers, and the slot for their address."""
+        scales = round_up(stages * self._chunks(schedule) * _CHUNK_BYTES, 1024)
+        return super().stage_bytes(schedule, stages) + scales + 16 * _MOST_ACCUMULATORS + ALIGNMENT
+
+    def rules_out(self, schedule: GemmSchedule, *, may_spill: bool) -> bool:
+        sums, others = self.registers(schedule)
+        usual = 208 if self.words else 224 if self.kernel.offsets else 232
+        spare = (184 if schedule.threaded else usual) - _RESERVED_REGISTERS
+        return sums + others > spare and sums > (128 if may_spill else 64)
+
+    def registers(self, schedule: GemmSchedule) -> tuple[int, int]:
+        """Promotion takes a few columns at a time, and not half a tile as on Hopper."""
+        sums = self._sum_columns(schedule) // 2
+        return sums, self.beside_sums(schedule, 1) + self.for_body() + 16 * self.promotes

@@ -1,0 +1,87 @@
+"""`sentryward`'s verdict on the PTX of a kernel whose MMAs belong to one block."""
+
+import json
+import re
+from unittest import mock
+
+import sentryward
+from sm100_build import Built, Keeping
+
+from fusewright.backends.cute.device import gemm, sm100
+from fusewright.backends.cute.device.control import ptx
+from fusewright.driver.probes import make_probe
+
+
+class Checked:
+    """Every argument is kept as a parameter, so that their numbers are known."""
+
+    def __init__(self, lowered, kernel, variant, folder):
+        self.lowered, self.kernel, self.variant, self.folder = lowered, kernel, variant, folder
+        (source := folder / "kernel.py").write_text(lowered._source(kernel, variant))
+        with mock.patch.object(sm100, "launch", self._launch):
+            Keeping().build(source, folder / "kernel.so", lowered._context.target)
+        self.ptx = Built(folder).ptx
+
+    def _launch(self, describe, arguments, sm_count, stream):
+        def described(*given):
+            self.given = given
+            return describe(*given)
+
+        def kernel(problem):
+            self.skeleton = skeleton = sm100.Kernel(problem)
+            run = skeleton.run
+            skeleton.run = lambda: (ptx("/* kept */", (), *self.given), run())
+            return skeleton
+
+        gemm.launcher(kernel)(described, arguments, sm_count, stream)
+
+    def _configuration(self):
+        """The problem of the check at first use. One persistent block takes all of its tiles."""
+        lowered, skeleton = self.lowered, self.skeleton
+        constants = lowered._context.backend.constants(self.kernel, lowered._context.target)
+        problem = lowered._program, self.kernel, self.variant, lowered._symbols, constants.values()
+        arguments = list(enumerate(make_probe(*problem).arguments))
+        maps = [
+            {
+                "parameter": len(arguments) + 2 * number,
+                "object": f"matrix{number}",
+                "element_type": f"u{8 * (size := boxes.memory.dtype.size)}",
+                "global_shape": [1024, 1024],
+                "coordinate_strides_bytes": [size, 1024 * size],
+                "box_shape": boxes.shape[::-1],
+                "swizzle": f"{boxes.shape[1] * size}B",
+                "element_strides": [1, 1],
+                "interleave": "none",
+                "oob_fill": "zero",
+            }
+            for number, boxes in enumerate(skeleton.boxes)
+        ]
+        return {
+            "schema": "spverify.kernel-input/v1",
+            "launch": {
+                "grid_dim": [1, 1, 1],
+                "cluster_dim": [1, 1, 1],
+                "block_dim": [skeleton.threads, 1, 1],
+                "dynamic_shared_bytes": skeleton.gemm.shared_bytes,
+            },
+            "declarations": [
+                {"parameter": number, "type": "pointer", "object": f"buffer{number}"}
+                for number, value in arguments
+                if not isinstance(value, int)
+            ],
+            "arguments": [
+                {"parameter": number, "type": "u64", "value": value}
+                for number, value in arguments
+                if isinstance(value, int)
+            ],
+            "tma_descriptors": maps,
+        }
+
+    def verdict(self, text):
+        (self.folder / "input.json").write_text(json.dumps(self._configuration()))
+        # It loses track of the address of tensor memory in a shuffle that only makes it uniform.
+        address = re.search(r"ld\.shared\.b32 (%r\d+)", text)[1]
+        shuffle = rf"shfl\.sync\.idx\.b32\s+(%r\d+), {address}, 0, 31, -1"
+        (self.folder / "checked.ptx").write_text(re.sub(shuffle, rf"mov.b32 \1, {address}", text))
+        files = self.folder / "checked.ptx", self.folder / "input.json"
+        return sentryward.verify(files[0], input=files[1], timeout_seconds=300)
