@@ -12,7 +12,6 @@ import fusewright as fw
 from fusewright.backends.cute import CuteBackend
 from fusewright.conformance.cases import CASES
 from fusewright.driver import registry
-from fusewright.ir.backend import NativeBackend
 from fusewright.ir.target import TARGETS
 
 NAMES = list(CASES)[:: 1 if os.environ.get("FUSEWRIGHT_TEST_SEEDS") else 7]
@@ -55,14 +54,18 @@ def test_a_backend_from_another_package_passes_conformance(tmp_path):
     assert done.stdout.splitlines()[-1] == f"{len(NAMES)} passed on the CPU", done.stdout
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+DEFAULTS = {
+    **dict.fromkeys(["sm80", "sm86", "sm89"], "triton"),
+    **dict.fromkeys(["sm90", "sm100", "sm103"], "cute"),
+    **dict.fromkeys(["sm120", "sm121"], "cutlass_cpp"),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_triton_is_the_default_only_where_no_native_backend_serves(target, register):
     register("tiny", TINY)
-    backends = map(registry.find_backend, registry._installed())
-    native = [b.name for b in backends if isinstance(b, NativeBackend) and b.serves(target)]
-    first_line = fw.fuse(double).lower(bf16(4, 8), target=target.name).explain().splitlines()[0]
-    assert first_line.endswith(f"for {target.name}, by the {[*native, 'triton'][0]} backend")
-    assert native == {"sm80": [], "sm89": [], "sm90": ["cute"]}.get(target.name, native)
+    first_line = fw.fuse(double).lower(bf16(4, 8), target=target).explain().splitlines()[0]
+    assert first_line.endswith(f"for {target}, by the {DEFAULTS[target]} backend")
 
 
 def test_a_checkout_has_its_backends_without_being_installed(monkeypatch):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from fusewright.backends import body
-from fusewright.backends.body import size_text as size_text
 from fusewright.ir.dtypes import BF16, BOOL, E4M3, F16, F32, I32, I64
 from fusewright.ir.graph import Node
 from fusewright.ir.target import Target

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
 
+from fusewright.backends.body import indent
 from fusewright.backends.cute.body import Scope, before_store
-from fusewright.backends.cute.module import indent
 from fusewright.ir.graph import Node, reachable
 from fusewright.ir.program import PAIR, Kernel
 

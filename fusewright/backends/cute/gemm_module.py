@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from fusewright.backends.cute.body import Scope, size_text, type_name
+from fusewright.backends.body import indent, items, size_text
+from fusewright.backends.cute.body import Scope, type_name
 from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
 from fusewright.backends.cute.gemm_edges import coalesced_count, scale_grain
 from fusewright.backends.cute.gemm_variants import Needs
-from fusewright.backends.cute.module import DEVICE, Module, group, indent, items
+from fusewright.backends.cute.module import DEVICE, Module, group
 from fusewright.backends.tiles import block_shape
 from fusewright.ir import chunks
 from fusewright.ir.graph import Node

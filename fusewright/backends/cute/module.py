@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from fusewright.backends.cute.body import size_text, type_name
+from fusewright.backends.body import edge_names, indent, items, size_text
+from fusewright.backends.cute.body import type_name
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node
 from fusewright.ir.printer import format_schedule
@@ -15,14 +15,6 @@ from fusewright.ir.sizes import Size
 from fusewright.ir.target import Target
 
 DEVICE = "fusewright.backends.cute.device"
-
-
-def indent(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" if line else line for line in lines]
-
-
-def items(opening: str, items: Iterable[str], closing: str) -> list[str]:
-    return [opening, *indent(f"{item}," for item in items), closing]
 
 
 def group(axes: Axes) -> str:
@@ -39,11 +31,7 @@ class Module:
         self.kernel, self.variant, self.target = kernel, variant, target
         self.packings = dict(zip(kernel.edges, variant.packings, strict=True))
         self.numbers = itertools.count()
-        self.names: dict[Node, str] = {}
-        for number, edge in enumerate(kernel.edges):
-            # Users' names only get in as far as they are plain, and the number keeps them apart.
-            stem = re.sub(r"[^A-Za-z]+", "_", access_of(edge).buffer.name).strip("_")[:24]
-            self.names[edge] = f"{stem or 'arg'}_{number}"
+        self.names = edge_names(kernel)
 
     def by_value(self, edge: Node) -> bool:
         return access_of(edge).buffer.role == "scalar"

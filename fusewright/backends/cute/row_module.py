@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from fusewright.backends.body import indent, items
 from fusewright.backends.cute.body import Scope, type_name
 from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
-from fusewright.backends.cute.module import DEVICE, Module, group, indent, items
+from fusewright.backends.cute.module import DEVICE, Module, group
 from fusewright.backends.cute.row_variants import held_loads, is_persistent, shared_bytes
 from fusewright.ir import chunks, sizes
 from fusewright.ir.graph import Node, postorder
