@@ -1,9 +1,10 @@
 """SM100 kernels with their PTX, and what their cubins say of registers."""
 
 import re
-import struct
 from dataclasses import replace
 from unittest import mock
+
+from elftools.elf.elffile import ELFFile
 
 from fusewright.backends.cute import CuteBackend, toolchain
 
@@ -23,14 +24,15 @@ class Keeping(CuteBackend):
 class Built:
     def __init__(self, folder):
         self.ptx = next(folder.glob("*.ptx")).read_text()
-        cubin = next(folder.glob("*.cubin")).read_bytes()
-        self.registers, self.stack = (self._attribute(cubin, code) for code in (0x2F, 0x12))
+        with next(folder.glob("*.cubin")).open("rb") as cubin:
+            facts = ELFFile(cubin).get_section_by_name(".nv.info").data()
+        self.registers, self.stack = (self._attribute(facts, code) for code in (0x2F, 0x12))
 
     @staticmethod
-    def _attribute(cubin, code):
-        """One of the kernel's, from the section `.nv.info`."""
-        (value,) = set(re.findall(bytes([4, code, 8, 0]) + b".\0\0\0(....)", cubin, re.DOTALL))
-        return struct.unpack("<I", value)[0]
+    def _attribute(facts, code):
+        """Each is a tag, a length, the kernel's symbol and a value."""
+        (value,) = re.findall(bytes([4, code, 8, 0]) + b".\0\0\0(....)", facts, re.DOTALL)
+        return int.from_bytes(value, "little")
 
 
 def build(lowered):

@@ -14,10 +14,6 @@ from fusewright.backends.cute.sm100_variants import Sm100Needs
 from fusewright.driver.simulated import Simulated
 
 SHARED_MEMORY, TENSOR_COLUMNS = 227 * 1024, 512
-FEW_WORDS = 32
-"""Bytes. Most kernels spill nothing, but ptxas leaves a few words of some on the stack."""
-CROWDED = {"qkv-halves", "qkv-pairs", "gemm-then-rotate-half", "logsumexp-of-logits"}
-"""Their bodies take 128 columns at a time, or gather from two tables, and spill on Hopper too."""
 
 IN_CI = {
     "swiglu-concatenated-n-major-cooperative",
@@ -76,7 +72,7 @@ def test_builds(name):
         if kernel.skeleton == "gemm":
             check_instructions(kernel, variant.schedule, built.ptx)
             check_registers(built)
-            assert built.stack <= (0 if name in IN_CI else 512 if name in CROWDED else FEW_WORDS)
+            assert built.stack == 0
 
 
 @pytest.mark.parametrize("name", NAMES)

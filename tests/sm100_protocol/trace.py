@@ -1,6 +1,7 @@
 """Runs the skeleton's own Python on plain numbers, as lane 0 of each warp, and lists its events."""
 
 import contextlib
+import itertools
 import math
 from types import SimpleNamespace
 from unittest import mock
@@ -102,7 +103,7 @@ class Warp:
             mbarrier_wait=on("wait"),
             mbarrier_arrive=lambda barrier, peer=None: on("arrive")(barrier),
             mbarrier_arrive_and_expect_tx=on("arrive"),
-            sync_threads=self.noting("meet", self.block, None),
+            barrier=self.noting("meet", self.block, None),
             cluster_arrive=self.noting("cluster_arrive"),
             cluster_arrive_relaxed=self.noting("cluster_arrive"),
             cluster_wait=self.noting("cluster_wait"),
@@ -192,7 +193,12 @@ class Warp:
                 stack.enter_context(mock.patch.object(*patch))
             self.kernel = kernel = sm100.Kernel(problem, self.cores)
             epilogue = kernel.epilogue
-            epilogue.start = epilogue.begin_tile = epilogue.run = epilogue.finish = nothing
+            epilogue.start = epilogue.begin_tile = epilogue.finish = nothing
+            if problem.schedule.swapped:
+                epilogue.run = nothing
+            else:
+                parts = list(itertools.product(epilogue.subtiles, range(problem.parts)))
+                epilogue.run = lambda read: [read(*part) for part in parts]
             epilogue.number, epilogue.synchronise = 0, self.noting("meet", self.block, 8)
             kernel.run()
         return self.events

@@ -26,7 +26,12 @@ class Twin(CuteBackend):
         from fusewright.backends.cute.device import gemm, ops, sm100
         from sm100_twin import cores
 
-        launch = gemm.launcher(functools.partial(sm100.Kernel, cores=cores.SoftwareCores))
+        class Kernel(sm100.Kernel):
+            def _registers(self):
+                """Multiplying in software takes more than issuing an MMA does."""
+                return [104, 56] if self.loader.threaded else [88]
+
+        launch = gemm.launcher(functools.partial(Kernel, cores=cores.SoftwareCores))
         with (
             mock.patch.object(sm100, "launch", launch),
             mock.patch.object(ops, "packed", cores.packed),

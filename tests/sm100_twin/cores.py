@@ -129,32 +129,41 @@ class SoftwareCores(TensorCores):
         rows, cols = field(descriptor, 24, 5) << 4, field(descriptor, 17, 6) << 3
         depth = 16 if kind == "f16" else 64 if kind.startswith("mxf4") else 32
         group, member, held = self.lane >> 2, self.lane & 3, cols >> self.blocks - 1
-        for top in loop(0, rows, 16):
-            rank, top = top >> 7, top & 127
 
-            def operand(side, holder, line, whole, k, rank=rank, top=top):
-                value = self.element(kind, descriptor, side, matrices[side], holder, line, k)
-                if scales:
-                    value *= self.scale(
-                        kind, descriptor, side, scales[side], rank, top >> 5, whole, k
-                    )
-                return value.bitcast(Int32)
+        def operand(side, rank, top, holder, line, whole, k):
+            value = self.element(kind, descriptor, side, matrices[side], holder, line, k)
+            if scales:
+                value *= self.scale(kind, descriptor, side, scales[side], rank, top >> 5, whole, k)
+            return value.bitcast(Int32)
 
+        def add(first, terms, overwrite):
+            for term, offset in zip(terms, (0, 1, 8 * 512, 8 * 512 + 1), strict=True):
+                cell, whole = first + 4 * offset, kind == "i8"
+                if not adds:
+                    store_words("global", cell, I32, 1, [Int32(0)], overwrite)
+                code = f"red.global.add.{'s32' if whole else 'f32'} [%0], %1;"
+                ptx(code, (), cell, Int32(term) if whole else term)
+
+        # Each quarter of the lanes has its own copy of B's scales.
+        height = 32 if scales else 64
+        for band in loop(0, rows, height):
+            rank, band = band >> 7, band & 127
+            tops = [band + skip for skip in range(0, height, 16)]
             for start in loop(0, depth, 8):
                 ks = start + member, start + member + 4
-                a = [operand(0, rank, r, r, k) for k in ks for r in (top + group, top + group + 8)]
+                lines = [(top + group, top + group + 8) for top in tops]
+                a = [
+                    [operand(0, rank, band, rank, r, r, k) for k in ks for r in rs] for rs in lines
+                ]
                 for left in loop(0, cols, 8):
                     col = left + group
                     holder = select(col >= held, 1, 0)
-                    b = [operand(1, holder, col - holder * held, col, k) for k in ks]
-                    terms = ptx(MMA, (Float32,) * 4, *a, *b, Float32(0), pure=False)
-                    first = self.cell(sums, top + group, left + 2 * member, rank)
-                    for term, offset in zip(terms, (0, 1, 8 * 512, 8 * 512 + 1), strict=True):
-                        cell, whole = first + 4 * offset, kind == "i8"
-                        if not adds:
-                            store_words("global", cell, I32, 1, [Int32(0)], start == 0)
-                        code = f"red.global.add.{'s32' if whole else 'f32'} [%0], %1;"
-                        ptx(code, (), cell, Int32(term) if whole else term)
+                    b = [operand(1, rank, band, holder, col - holder * held, col, k) for k in ks]
+                    for top, words in zip(tops, a, strict=True):
+                        terms = ptx(MMA, (Float32,) * 4, *words, *b, Float32(0), pure=False)
+                        add(
+                            self.cell(sums, top + group, left + 2 * member, rank), terms, start == 0
+                        )
 
 
 def packed(op, *operands):

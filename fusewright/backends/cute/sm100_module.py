@@ -37,7 +37,10 @@ class Sm100Module(GemmModule):
     def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
         self.formats = fp8_formats(kernel)
-        self.packed = set([node for node in kernel.body if self._packs(node)][:_MOST_PACKED])
+        # Arithmetic on these is repeated for each part of a pair, and only scalars are shared.
+        parted = {node.operand for node in kernel.find("unpair")}
+        packed = [n for n in kernel.body if self._packs(n) and parted.isdisjoint(n.operands)]
+        self.packed = set(packed[:_MOST_PACKED])
 
     def _packs(self, node: Node) -> bool:
         plain = node.op in ("add", "sub", "mul") and PAIR.name not in self.kernel.varies[node]
@@ -58,5 +61,6 @@ class Sm100Module(GemmModule):
             f"mma_blocks={self.schedule.cluster[0]}",
             f"accumulators={self.needs.accumulators(self.schedule)}",
             f"accesses_in_flight={_ACCESSES_IN_FLIGHT}",
+            "keeps_addresses=False",
             *(f"formats={name}" for name in self.formats),
         ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -31,6 +31,19 @@ def when(condition: Value) -> Iterator[None]:
     with ir.InsertionPoint(branch.then_block):
         yield
         scf.YieldOp([])
+
+
+def first_true(conditions: Sequence[Value], number: int = 0) -> Iterator[int]:
+    """A chain of `if`, `elif` and `else`. The body of a `for` over this is recorded for each."""
+    if number == len(conditions):
+        yield number
+        return
+    branch = scf.IfOp(cutlass.Boolean(conditions[number]).ir_value(), has_else=True)
+    ways = (branch.then_block, [number]), (branch.else_block, first_true(conditions, number + 1))
+    for block, numbers in ways:
+        with ir.InsertionPoint(block):
+            yield from numbers
+            scf.YieldOp([])
 
 
 def loop(start: Value, stop: Value, step: Value = 1, *, unroll: int = 1) -> Iterator[Value]:

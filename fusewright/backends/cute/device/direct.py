@@ -83,6 +83,18 @@ class TileLoad(Input):
         others = (known[axis] for axis in known if axis not in self.memory.strides)
         return sum(offset // step % extent * step for step, extent in others)
 
+    def _columns(self, subtile: Subtile) -> tuple[Point, list[Point]]:
+        """A thread's columns as steps from an origin. Constant steps take far fewer registers."""
+        warp, cols, fragment = self.warp, self.warp.gemm.cols, self.warp.fragment
+        whole = isinstance(cols.size, int) and cols.size > 0 and cols.size % warp.width == 0
+        inner = list(cols.extents.values())[1:]
+        # With powers of two, adding a step never carries from one axis into the next.
+        if not whole or not all(isinstance(n, int) and n.bit_count() == 1 for n in inner):
+            return {}, [warp.col_point(col) for col in warp.cols(subtile)]
+        first = least(warp.first_col + subtile.offset, cols.size - warp.width)
+        steps = [cols.point(fragment.col(0, n)) for n in range(len(subtile.columns))]
+        return cols.point(first + fragment.col(warp.lane, 0)), steps
+
     def gather(self, subtile: Subtile, positions: Values) -> Values:
         def load(element: Memory) -> Value:
             if PAIR.name in element.strides:
@@ -90,10 +102,10 @@ class TileLoad(Input):
             return element.load()
 
         warp, values = self.warp, []
-        points = [warp.col_point(col) for col in warp.cols(subtile)]
+        origin, points = self._columns(subtile)
         firsts = [warp.fragment.col(0, n) - self._repeats(n) for n in range(len(points))]
         for row, along in zip(warp.rows(subtile.strip), positions, strict=True):
-            line, loaded = self.memory.at(warp.row_point(row)), {}
+            line, loaded = self.memory.at({**warp.row_point(row), **origin}), {}
             keys = list(zip(firsts, map(id, along), strict=True))
             for key, point, position in zip(keys, points, along, strict=True):
                 if key not in loaded:

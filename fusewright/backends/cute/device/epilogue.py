@@ -6,7 +6,6 @@ reductions over rows. Each input and output keeps its own state.
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from fusewright.backends.cute.device.control import (
     WARP,
     Value,
     Variable,
-    both,
+    first_true,
     least,
     split,
     when,
@@ -204,9 +203,16 @@ class Epilogue:
             step *= extent
         return known
 
+    def _forget_addresses(self, occasion: int) -> None:
+        """They all follow from the lane, which this makes seem to change."""
+        if not self.gemm.keeps_addresses:
+            zero = (self.tiles_done.get() + occasion) >> 31
+            self.lane = (cute.arch.lane_idx() + zero) & (WARP - 1)
+
     def begin_tile(self, tile: Tile, offsets: Sequence[Value], only_if: Value = True) -> None:
         """`offsets` are the first rows of this warp's strips within the tile."""
         self.tile = tile
+        self._forget_addresses(0)
         self.first_rows = [tile.first_row + offset for offset in offsets]
         self.first_col = tile.n * self.gemm.tile_cols
         for edge in self.edges:
@@ -233,28 +239,24 @@ class Epilogue:
         for output in (output for output in results if not output.boxes):
             output.put(subtile, results[output])
 
-    def _bodies(self, subtile: Subtile) -> Iterator[tuple[Value, list[Output]]]:
-        """For each range of columns, whether the subtile is in it, and its outputs."""
+    def _bodies(self, subtile: Subtile) -> Iterator[list[Output]]:
+        """The outputs of each range of columns, in a branch for when the subtile lies there."""
         spans = {output: output.memory.span for output in self.gemm.outputs}
         seams = sorted({0, *(end for s in spans.values() if s for end in (s.start, s.stop))})
-        starts, first = [n for n in seams if not n or n < self.gemm.cols.size], subtile.offset
-        for start, stop in itertools.zip_longest(starts, starts[1:]):
-            inside = both(
-                not start or self.first_col >= start - first,
-                not stop or self.first_col < stop - first,
-            )
-            yield inside, [output for output, span in spans.items() if not span or start in span]
+        starts = [n for n in seams if not n or n < self.gemm.cols.size]
+        for number in first_true([self.first_col < n - subtile.offset for n in starts[1:]]):
+            yield [output for output, span in spans.items() if not span or starts[number] in span]
 
     def run(self, accumulators: Callable[[Subtile, int], Values]) -> None:
         """`accumulators` gives a subtile of one part."""
         for source in self.gemm.inputs:
             source.settle()
         for subtile in self.subtiles:
-            for inside, outputs in self._bodies(subtile):
-                with when(inside):
-                    # Everything is read before anything is written, so a store may replace a load.
-                    elements = Elements(self, subtile, accumulators)
-                    self._put(subtile, {out: elements.each(out.value, out.step) for out in outputs})
+            self._forget_addresses(1 + subtile.number)
+            for outputs in self._bodies(subtile):
+                # Everything is read before anything is written, so a store may replace a load.
+                elements = Elements(self, subtile, accumulators)
+                self._put(subtile, {out: elements.each(out.value, out.step) for out in outputs})
         self.tiles_done.set(self.tiles_done.get() + 1)
 
     def finish(self) -> None:

@@ -57,6 +57,7 @@ class GemmKernel:
             self.epilogue.begin_tile(tile, list(map(mainloop.strip_row, range(self.strips))))
             mainloop.run(ring, cursor, tile.steps, lambda: None)
             self.epilogue.run(mainloop.read)
+            mainloop.end_tile()
 
     def swap(self, ring: Ring, mainloop: Mainloop) -> None:
         cursor, epilogue = Cursor(ring.stages), self.epilogue

@@ -49,6 +49,9 @@ class Mainloop:
         """`issued` is called once the tensor cores have all of this tile's work."""
         raise NotImplementedError
 
+    def end_tile(self) -> None:
+        """After the last `read`."""
+
     def at(self, strip: int, row: int, column: int) -> Value:
         raise NotImplementedError
 

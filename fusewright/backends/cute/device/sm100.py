@@ -17,7 +17,7 @@ from fusewright.backends.cute.device.issuer import Issuer
 from fusewright.backends.cute.device.memory import SharedMemory
 from fusewright.backends.cute.device.problem import Gemm
 from fusewright.backends.cute.device.tcgen05 import FRAGMENT, LANES, TensorCores
-from fusewright.backends.cute.device.tensor_memory import Accumulated, Promoted, TensorMemory
+from fusewright.backends.cute.device.tensor_memory import Promoted, Streamed, TensorMemory, Unloaded
 from fusewright.ir.sizes import round_up
 
 _QUARTERS = WARPGROUP // WARP
@@ -36,66 +36,87 @@ class Kernel(GemmKernel):
     def _registers(self) -> list[int]:
         """For each warpgroup after the epilogue's."""
         if self.loader.threaded:
-            return [104, 40]
-        return [88 if self.gemm.block_scaled else 56 if self.gemm.offsets else 40]
+            return [112, 32]
+        gemm = self.gemm
+        return [88 if gemm.block_scaled else 56 if gemm.offsets else 40 if gemm.promotes else 24]
 
     def run(self) -> None:
-        gemm, schedule = self.gemm, self.schedule
-        shared = SharedMemory(gemm.shared_bytes)
-        barriers = ClusterBarriers if self.shared_mma else Barriers
-        ring = Ring(shared, schedule.stages, 1, barriers)
-        memory = TensorMemory(self.cores(gemm.mma_blocks), *self.sides, shared, barriers)
-        self.loader.allocate(shared)
+        """The roles part at once, since ptxas spills values that are live across `setmaxnreg`."""
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        leads = self.scheduler.rank() == 0 if self.shared_mma else True
-
-        self.warm_up(warp)
-        self._set_up(warp, ring, memory, leads)
-        # All of the above overlaps the previous kernel. No global memory is touched before this.
-        cute.arch.griddepcontrol_wait()
-        if not schedule.swapped:
-            cute.arch.griddepcontrol_launch_dependents()
-
-        kept = self._registers()
+        cores, kept = self.cores(self.gemm.mma_blocks), self._registers()
         for group, count in enumerate(kept, start=EPILOGUE_WARPS // _QUARTERS):
             with when(split(warp, _QUARTERS)[0] == group):
                 cute.arch.setmaxregister_decrease(count)
-                if group == EPILOGUE_WARPS // _QUARTERS:
-                    # Commits arrive on the stages' barriers, and the block must outlive them.
-                    self.load(warp, ring, drains=True)
-                if group == self.issuer // _QUARTERS:
-                    self._multiply(warp, ring, memory, leads)
-                if schedule.swapped:
-                    # Only now, so that the next kernel's prefetch fills the gap between the two.
-                    cute.arch.griddepcontrol_launch_dependents()
+                self._produce(warp, group, cores)
         with when(warp < EPILOGUE_WARPS):
             groups = self.threads // WARPGROUP
             spare = _REGISTERS // groups // 8 * 8 * groups - sum(kept)
             cute.arch.setmaxregister_increase(spare // 2)
-            self._finish_tiles(warp, shared, ring, memory)
-            self._tear_down(warp, memory)
+            self._consume(warp, cores)
 
-    def _set_up(self, warp: Value, ring: Ring, memory: TensorMemory, leads: Value) -> None:
+    def _produce(self, warp: Value, group: int, cores: TensorCores) -> None:
+        _, ring, memory = self._lay_out(cores)
+        if loads := group == EPILOGUE_WARPS // _QUARTERS:
+            self.warm_up(warp)
+        self._await_other_block()
+        self._start(memory)
+        if loads:
+            # Commits arrive on the stages' barriers, and the block must outlive them.
+            self.load(warp, ring, drains=True)
+        if group == self.issuer // _QUARTERS:
+            self._multiply(warp, ring, memory)
+        if self.schedule.swapped:
+            # Only now, so that the next kernel's prefetch fills the gap between the two.
+            cute.arch.griddepcontrol_launch_dependents()
+
+    def _consume(self, warp: Value, cores: TensorCores) -> None:
+        shared, ring, memory = self._lay_out(cores)
+        # The two blocks allocate together, so both must have started.
+        self._await_other_block()
+        self._set_up(warp, ring, memory)
+        self._start(memory)
+        self._finish_tiles(warp, shared, ring, memory)
+        self._tear_down(warp, memory)
+
+    def _lay_out(self, cores: TensorCores) -> tuple[SharedMemory, Ring, TensorMemory]:
+        shared = SharedMemory(self.gemm.shared_bytes)
+        barriers = ClusterBarriers if self.shared_mma else Barriers
+        ring = Ring(shared, self.schedule.stages, 1, barriers)
+        memory = TensorMemory(cores, *self.sides, shared, barriers)
+        self.loader.allocate(shared)
+        return shared, ring, memory
+
+    def _leads(self) -> Value:
+        return self.scheduler.rank() == 0 if self.shared_mma else True
+
+    def _await_other_block(self) -> None:
         if self.shared_mma:
-            # The two blocks allocate together, so both must have started.
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
+
+    def _set_up(self, warp: Value, ring: Ring, memory: TensorMemory) -> None:
         with when(warp == 0):
             memory.cores.allocate(memory.slot, memory.columns)
         with when(warp == 1):
             # The second block reports its stages to the first. Promoting warps read their scales.
-            reports = select(leads, self.gemm.mma_blocks - 1, 0)
+            reports = select(self._leads(), self.gemm.mma_blocks - 1, 0)
             readers = 1 + EPILOGUE_WARPS * self.gemm.promotes
             ring.initialise(self.loader.threads // WARP + reports, readers)
             memory.ring.initialise(1, EPILOGUE_WARPS * self.gemm.mma_blocks)
-        memory.cores.fence_before_sync()
-        cute.arch.sync_threads()
-        if self.shared_mma:
-            cute.arch.cluster_arrive_relaxed()
-            cute.arch.cluster_wait()
-        memory.locate()
 
-    def _multiply(self, warp: Value, ring: Ring, memory: TensorMemory, leads: Value) -> None:
+    def _start(self, memory: TensorMemory) -> None:
+        """All warps meet here, each from its own role's code."""
+        memory.cores.fence_before_sync()
+        cute.arch.barrier(barrier_id=0, number_of_threads=self.threads)
+        self._await_other_block()
+        memory.locate()
+        # So far this overlaps the previous kernel. No global memory is touched before this.
+        cute.arch.griddepcontrol_wait()
+        if not self.schedule.swapped:
+            cute.arch.griddepcontrol_launch_dependents()
+
+    def _multiply(self, warp: Value, ring: Ring, memory: TensorMemory) -> None:
+        leads = self._leads()
         with when(warp == self.issuer):
             with when(leads):
                 Issuer(memory, ring).issue(self.scheduler)
@@ -110,7 +131,8 @@ class Kernel(GemmKernel):
         half, quarter = split(warp, _QUARTERS)
         number = quarter * (EPILOGUE_WARPS // _QUARTERS) + half
         self.epilogue.start(shared, number)
-        mainloop = (Promoted if self.gemm.promotes else Accumulated)(memory, number)
+        plain = Streamed if self.gemm.accumulators > 1 else Unloaded
+        mainloop = (Promoted if self.gemm.promotes else plain)(memory, number)
         (self.swap if self.schedule.swapped else self.cooperate)(ring, mainloop)
         self.epilogue.finish()
 

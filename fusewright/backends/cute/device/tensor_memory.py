@@ -1,15 +1,13 @@
 """A block's tensor memory: a ring of accumulators, and the mainloops that empty it.
 
-Each warp of the epilogue takes 16 rows of a tile into its registers and frees the accumulator at
-once, so the tensor cores can run as many tiles ahead as there are accumulators.
+Each warp of the epilogue loads 16 rows of a tile, while the tensor cores fill the next accumulator.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeAlias
 
 import cutlass.cute as cute
@@ -18,6 +16,7 @@ from cutlass import Float32
 from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.barriers import Barriers, Cursor, Ring
 from fusewright.backends.cute.device.control import Value, Variable, loop
+from fusewright.backends.cute.device.epilogue import Subtile, Values
 from fusewright.backends.cute.device.loader import Side
 from fusewright.backends.cute.device.mainloop import Mainloop
 from fusewright.backends.cute.device.memory import SharedMemory, load_run
@@ -92,19 +91,20 @@ class _Unloading(Mainloop):
     def strip_row(self, strip: int) -> Value:
         return strip * LANES + self.number * FRAGMENT.height
 
-    @contextmanager
-    def _accumulator(self) -> Iterator[Value]:
-        ring, cores = self.memory.ring, self.memory.cores
-        accumulator = ring.await_full(self.cursor)
+    def _take(self) -> Value:
+        accumulator = self.memory.ring.await_full(self.cursor)
         # From an MMA to another thread's load: commit, wait on the barrier, and fence after.
-        cores.fence_after_sync()
-        yield accumulator
+        self.memory.cores.fence_after_sync()
+        return accumulator
+
+    def _free(self, accumulator: Value) -> None:
         # From a load to another thread's MMA: wait for the load, fence before, and arrive.
-        cores.await_loads()
-        cores.fence_before_sync()
-        ring.empty.arrive(accumulator)
+        self.memory.cores.await_loads()
+        self.memory.cores.fence_before_sync()
+        self.memory.ring.empty.arrive(accumulator)
 
     def _load(self, accumulator: Value, strip: int, first: int) -> _Sums:
+        """Its registers may be used without a wait: that dependency is respected."""
         lanes = self.number * FRAGMENT.height << 16
         address = self.memory.sums(accumulator, strip) + lanes + self.right.place(first)
         words = self.memory.cores.load(address, self.width)
@@ -116,14 +116,36 @@ class _Unloading(Mainloop):
         }
 
 
-class Accumulated(_Unloading):
-    """The tensor cores keep the sums to the end of the depth."""
+class Streamed(_Unloading):
+    """The tensor cores keep the sums, and only the subtile in hand takes registers."""
+
+    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
+        self.accumulator = self._take()
+
+    def read(self, subtile: Subtile, part: int) -> Values:
+        if part == 0:
+            self.sums: _Sums = {}
+        return super().read(subtile, part)
+
+    def at(self, strip: int, row: int, column: int) -> Value:
+        if (row, column) not in self.sums:
+            first = column * FRAGMENT.lanes_per_row // self.width * self.width
+            self.sums |= self._load(self.accumulator, strip, first)
+        return self.sums[row, column]
+
+    def end_tile(self) -> None:
+        self._free(self.accumulator)
+
+
+class Unloaded(_Unloading):
+    """With only one accumulator, all of it moves to registers so that the next tile can start."""
 
     def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
         self.sums: list[_Sums] = [{} for _ in range(self.strips)]
-        with self._accumulator() as accumulator:
-            for strip, first in self.pieces:
-                self.sums[strip] |= self._load(accumulator, strip, first)
+        accumulator = self._take()
+        for strip, first in self.pieces:
+            self.sums[strip] |= self._load(accumulator, strip, first)
+        self._free(accumulator)
 
     def at(self, strip: int, row: int, column: int) -> Value:
         return self.sums[strip][row, column]
@@ -139,10 +161,10 @@ class Promoted(_Unloading):
         for _ in loop(0, steps):
             stage = ring.await_full(cursor)
             scales = self.scales(stage)
-            with self._accumulator() as accumulator:
-                for strip, first in self.pieces:
-                    # A load's registers may be used without a wait: that dependency is respected.
-                    self._add(strip, self._load(accumulator, strip, first), scales)
+            accumulator = self._take()
+            for strip, first in self.pieces:
+                self._add(strip, self._load(accumulator, strip, first), scales)
+            self._free(accumulator)
             cute.arch.sync_warp()
             ring.release(stage)
 
