@@ -14,6 +14,8 @@ from fusewright.backends.cute.sm100_variants import Sm100Needs
 from fusewright.driver.simulated import Simulated
 
 SHARED_MEMORY, TENSOR_COLUMNS = 227 * 1024, 512
+TWO_WORDS = 8
+"""A row kernel has no limit on registers, but ptxas may spill a little to fit one more block."""
 
 IN_CI = {
     "swiglu-concatenated-n-major-cooperative",
@@ -72,7 +74,7 @@ def test_builds(name):
         if kernel.skeleton == "gemm":
             check_instructions(kernel, variant.schedule, built.ptx)
             check_registers(built)
-            assert built.stack == 0
+        assert built.stack <= (0 if kernel.skeleton == "gemm" else TWO_WORDS)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Int64
 
 from fusewright.backends.cute.device.bits import decode
 from fusewright.backends.cute.device.control import loop, ptx, select, when
-from fusewright.backends.cute.device.memory import load_words, store_words
+from fusewright.backends.cute.device.memory import in_block, load_words, store_words
 from fusewright.backends.cute.device.tcgen05 import TensorCores
 from fusewright.ir.dtypes import BF16, E4M3, E5M2, F16, I8, I32, U8
 
@@ -24,10 +24,6 @@ MMA = (
 
 def field(word, first, count):
     return word >> first & (1 << count) - 1
-
-
-def in_block(address, rank):
-    return ptx("mapa.shared::cluster.u32 %0, %1, %2;", Int32, address, Int32(rank))
 
 
 def element_address(matrix, transposed, line, byte, size):

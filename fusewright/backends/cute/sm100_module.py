@@ -61,6 +61,6 @@ class Sm100Module(GemmModule):
             f"mma_blocks={self.schedule.cluster[0]}",
             f"accumulators={self.needs.accumulators(self.schedule)}",
             f"accesses_in_flight={_ACCESSES_IN_FLIGHT}",
-            "keeps_addresses=False",
+            "frugal=True",
             *(f"formats={name}" for name in self.formats),
         ]

@@ -18,7 +18,7 @@ from fusewright.backends.cute.device.control import (
     split,
     when,
 )
-from fusewright.backends.cute.device.memory import SharedMemory
+from fusewright.backends.cute.device.memory import SharedMemory, in_block
 
 
 class Barriers:
@@ -70,7 +70,7 @@ class ClusterBarriers(Barriers):
 
     def arrive(self, index: Value) -> None:
         """For the warp, and in the cluster's first block. It releases no memory."""
-        there = ptx("mapa.shared::cluster.u32 %0, %1, 0;", Int32, Int32(self[index].toint()))
+        there = in_block(self[index].toint(), 0)
         cute.arch.sync_warp()
         code = "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];"
         ptx(code, (), there, only_if=cute.arch.lane_idx() == 0)

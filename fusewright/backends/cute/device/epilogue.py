@@ -25,10 +25,11 @@ from fusewright.backends.cute.device.control import (
     when,
 )
 from fusewright.backends.cute.device.elements import Element, Elements
-from fusewright.backends.cute.device.memory import Memory, Point, SharedMemory
+from fusewright.backends.cute.device.memory import Memory, Point, SharedMemory, store_run
 from fusewright.backends.cute.device.problem import Gemm
 from fusewright.backends.cute.device.scheduler import Tile
 from fusewright.backends.cute.device.tma import Boxes
+from fusewright.ir.dtypes import DType
 from fusewright.ir.sizes import round_up
 
 Function: TypeAlias = Callable[[Element], Value]
@@ -204,10 +205,15 @@ class Epilogue:
         return known
 
     def _forget_addresses(self, occasion: int) -> None:
-        """They all follow from the lane, which this makes seem to change."""
-        if not self.gemm.keeps_addresses:
-            zero = (self.tiles_done.get() + occasion) >> 31
-            self.lane = (cute.arch.lane_idx() + zero) & (WARP - 1)
+        """They all follow from the lane, which gains a zero that the compiler does not know."""
+        if self.gemm.frugal:
+            self._zero = (self.tiles_done.get() + occasion) >> 31
+            self.lane = (cute.arch.lane_idx() + self._zero) & (WARP - 1)
+
+    def compute_now(self, dtype: DType, values: Sequence[Value]) -> None:
+        """By stores that never happen. Otherwise their terms are held until they are used."""
+        for value in values if self.gemm.frugal else ():
+            store_run("shared", self.scratch, dtype, [value], self._zero != 0)
 
     def begin_tile(self, tile: Tile, offsets: Sequence[Value], only_if: Value = True) -> None:
         """`offsets` are the first rows of this warp's strips within the tile."""

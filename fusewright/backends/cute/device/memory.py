@@ -105,6 +105,11 @@ def store_run(
     store_words(space, address, dtype, len(values), encode(values, dtype), only_if)
 
 
+def in_block(address: Value, rank: Value) -> Value:
+    """The same place in the shared memory of the cluster's block of that rank."""
+    return ptx("mapa.shared::cluster.u32 %0, %1, %2;", Int32, Int32(address), Int32(rank))
+
+
 def copy_async(target: Value, source: Value, length: int, present: Value = None) -> None:
     """From global to shared memory. Only `present` bytes are read, and the rest are zeros."""
     code = f"cp.async.{'cg' if length == 16 else 'ca'}.shared.global [%0], [%1], {length}"

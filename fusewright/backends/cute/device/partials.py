@@ -54,6 +54,8 @@ class _Partial(Output):
             folded = [
                 ops.combine(self.kind, *pair) for pair in zip(self.so_far, folded, strict=True)
             ]
+        if not subtile.ends_strip:
+            self.warp.compute_now(self.dtype, folded)
         self.so_far: list[Value] = folded
         return folded
 

@@ -58,8 +58,8 @@ class Gemm:
     promotes: bool = False
     accesses_in_flight: tuple[int, int] = 64, 16
     """Of each thread that loads an operand, and of each that moves an epilogue's tile."""
-    keeps_addresses: bool = True
-    """Whether the compiler may keep an epilogue's addresses from subtile to subtile."""
+    frugal: bool = False
+    """Whether an epilogue spends a few instructions to free each subtile's registers at its end."""
     mma_blocks: int = 1
     """Blocks that share each MMA."""
     accumulators: int = 1

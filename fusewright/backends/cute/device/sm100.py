@@ -37,8 +37,7 @@ class Kernel(GemmKernel):
         """For each warpgroup after the epilogue's."""
         if self.loader.threaded:
             return [112, 32]
-        gemm = self.gemm
-        return [88 if gemm.block_scaled else 56 if gemm.offsets else 40 if gemm.promotes else 24]
+        return [88 if self.gemm.block_scaled else 56 if self.gemm.offsets else 40]
 
     def run(self) -> None:
         """The roles part at once, since ptxas spills values that are live across `setmaxnreg`."""

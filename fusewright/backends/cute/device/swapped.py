@@ -9,12 +9,11 @@ from __future__ import annotations
 import itertools
 
 import cutlass.cute as cute
-from cutlass import Int32
 
 from fusewright.backends.cute.device.control import WARP, Value, loop, ptx, split, when
 from fusewright.backends.cute.device.epilogue import Epilogue, Subtile, Values
 from fusewright.backends.cute.device.mainloop import Mainloop
-from fusewright.backends.cute.device.memory import load_run, store_run
+from fusewright.backends.cute.device.memory import in_block, load_run, store_run
 from fusewright.backends.cute.device.scheduler import Tile
 from fusewright.ir.dtypes import F32, I8, I32
 
@@ -76,8 +75,7 @@ class Exchange:
                     store_run("shared", place, self.dtype, sums)
 
     def _from_block(self, rank: int, address: Value) -> list[Value]:
-        there = ptx("mapa.shared::cluster.u32 %0, %1, %2;", Int32, address, Int32(rank))
-        return load_run("shared::cluster", there, self.dtype, _VECTOR)
+        return load_run("shared::cluster", in_block(address, rank), self.dtype, _VECTOR)
 
     def gather(self, mainloop: Mainloop, tile: Tile) -> None:
         """The loader's threads take no part: a cluster's barrier does not wait for exited ones."""

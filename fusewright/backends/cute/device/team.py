@@ -9,7 +9,7 @@ from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.barriers import Barriers
 from fusewright.backends.cute.device.bits import encode
 from fusewright.backends.cute.device.control import WARP, Value, least, ptx, select, split, when
-from fusewright.backends.cute.device.memory import SharedMemory, load_run, store_run
+from fusewright.backends.cute.device.memory import SharedMemory, in_block, load_run, store_run
 from fusewright.ir.dtypes import DType
 from fusewright.ir.program import RowSchedule
 
@@ -55,7 +55,7 @@ class Team:
             self.landed.expect(number, count * dtype.size)
         lane = cute.arch.lane_idx()
         there, barrier = (
-            ptx("mapa.shared::cluster.u32 %0, %1, %2;", Int32, here, least(lane, blocks - 1))
+            in_block(here, least(lane, blocks - 1))
             for here in (slot, self.barriers_at + 8 * number)
         )
         code = f"st.async.shared::cluster.mbarrier::complete_tx::bytes.b{8 * dtype.size}"
