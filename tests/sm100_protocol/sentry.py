@@ -80,8 +80,9 @@ class Checked:
     def verdict(self, text):
         (self.folder / "input.json").write_text(json.dumps(self._configuration()))
         # It loses track of the address of tensor memory in a shuffle that only makes it uniform.
-        address = re.search(r"ld\.shared\.b32 (%r\d+)", text)[1]
-        shuffle = rf"shfl\.sync\.idx\.b32\s+(%r\d+), {address}, 0, 31, -1"
-        (self.folder / "checked.ptx").write_text(re.sub(shuffle, rf"mov.b32 \1, {address}", text))
+        for address in re.findall(r"ld\.shared\.b32 (%r\d+)", text):
+            shuffle = rf"shfl\.sync\.idx\.b32\s+(%r\d+), {address}, 0, 31, -1"
+            text = re.sub(shuffle, rf"mov.b32 \1, {address}", text)
+        (self.folder / "checked.ptx").write_text(text)
         files = self.folder / "checked.ptx", self.folder / "input.json"
         return sentryward.verify(files[0], input=files[1], timeout_seconds=300)
