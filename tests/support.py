@@ -5,6 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 import fusewright as fw
@@ -15,6 +16,12 @@ from fusewright.ir.interface import leaves, map_leaves
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"
+
+
+def sampled(names, every):
+    """As parameters. Without a GPU they would only be compiled, so one in `every` will do."""
+    slow = [] if gpu_target() else [pytest.mark.exhaustive]
+    return [pytest.param(n, marks=slow) if i % every else n for i, n in enumerate(names)]
 
 
 def bf16(*shape, device="cpu"):

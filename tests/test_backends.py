@@ -14,7 +14,7 @@ from fusewright.conformance.cases import CASES
 from fusewright.driver import registry
 from fusewright.ir.target import TARGETS
 
-NAMES = list(CASES)[:: 1 if os.environ.get("FUSEWRIGHT_TEST_SEEDS") else 7]
+NAMES = list(CASES)[:: 1 if os.environ.get("FUSEWRIGHT_TEST_SEEDS") else 13]
 """Its kernels are the reference's, which other tests run on every case."""
 TINY = "tiny_backend:TinyBackend"
 

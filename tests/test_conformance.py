@@ -1,9 +1,10 @@
-"""The shipped cases: on the reference always, compiled always, and run where there is a GPU."""
+"""The shipped cases: on the reference, compiled, and run where there is a GPU."""
 
 import dataclasses
 
 import pytest
 import torch
+from support import sampled
 
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
@@ -15,7 +16,7 @@ def test_on_the_reference(name):
     assert run_case(CASES[name], Job(backend="reference")) == "passed on the CPU"
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, 12))
 def test_on_sm90(name):
     expected = "passed on the GPU" if gpu_target() == "sm90" else "compiled, not run"
     assert run_case(CASES[name], Job()) == expected

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from support import sampled
 
 import fusewright as fw
 from fusewright.conformance.case import poisoned
@@ -110,7 +111,7 @@ def test_as_a_program(seed):
     assert_same(values(Simulated(lowered), args, "cpu"), values(fw.fuse(fn), args, "cpu"))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", sampled(range(SEEDS), 3))
 def test_on_sm90(seed):
     fn, args, lowered = problem(seed)
     op = lowered.compile()

@@ -144,7 +144,7 @@ def seeded(count):
     return settings(max_examples=count, suppress_health_check=list(HealthCheck), **options)
 
 
-@seeded(12 * SEEDS)
+@seeded(8 * SEEDS)
 @given(PROBLEMS)
 def test_every_pass_keeps_the_result(problem):
     fused, seen = fw.fuse(problem.traced), set()

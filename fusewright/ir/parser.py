@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import warnings
 from typing import Any
 
 from fusewright.ir import sizes
@@ -115,7 +116,8 @@ def parse_graph(text: str, path: str = "<text>") -> Graph:
             )
     indents = [len(line) - len(line.lstrip()) for line in lines] + [0]
     try:
-        statements = ast.parse("\n".join(line.strip() for line in lines)).body
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+            statements = ast.parse("\n".join(line.strip() for line in lines)).body
     except SyntaxError as problem:
         line = problem.lineno or 1
         raise error(problem.msg, line, indents[line - 1] + (problem.offset or 1)) from None

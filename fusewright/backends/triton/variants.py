@@ -32,7 +32,7 @@ _GEMM_TILES = ((128, 256), (128, 128), (64, 64), (32, 64))
 _MOST_PARTS, _WIDEST_TILE, _LARGEST_BLOCK = 4, 256, 128
 _LONGEST_HELD_ROW = 1 << 15
 _ROW_THREADS, _PER_THREAD = 256, 16
-_LARGE_ROW_TILE = 1 << 16
+_LARGE_ROW_TILE, _LARGE_GEMM_TILE = 1 << 18, (256, 256)
 _WIDTH_MULTIPLE = 8
 """What a packed variant asks of a width that is only known at launch."""
 
@@ -162,7 +162,7 @@ def row_variants(kernel: Kernel, large: bool) -> list[Variant]:
     if not isinstance(flat, int) and kernel.rows:
         width = max(block, tile // 4)
     elif streams or not reduces:
-        width = min(width, 2 * tile if streams else tile)
+        width = min(width, (8 if large else 2) * tile if streams else tile)
     if any(node.attrs["over"][0] not in kernel.cols for node in kernel.find("reduce")):
         width = max(width, 128 if kernel.rows else tile)
 
@@ -207,7 +207,7 @@ def gemm_variants(kernel: Kernel, target: Target, large: bool) -> list[Variant]:
     roomy = len(tiles) <= 1 and all(tiles) and not kernel.promotes
     roomy &= target.shared_memory >= 3 * STEP_BYTES * sum(_GEMM_TILES[0])
     schedules = []
-    for rows, cols in _GEMM_TILES[not roomy : 2 if large else None]:
+    for rows, cols in [_LARGE_GEMM_TILE] if large else _GEMM_TILES[not roomy :]:
         rows = max(rows, down)
         cols = kernel.parts * max(cols // padded(kernel.parts), across, 16)
         stages = min(target.shared_memory // (STEP_BYTES * (rows + cols)), 4 if rows > 32 else 6)
