@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from support import on_kernels, on_program, on_reference, on_triton
+from support import SLOW_WITHOUT_GPU, on_kernels, on_program, on_reference, on_triton
 
 from fusewright.conformance.suite import gpu_target
 
@@ -29,7 +29,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "program", "sm90", "triton"])
+@pytest.fixture(
+    params=["reference", "program", pytest.param("sm90", marks=SLOW_WITHOUT_GPU), "triton"]
+)
 def run(request):
     """Calls a function on CPU tensors: as a Graph, as a Program, and as kernels.
 

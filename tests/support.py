@@ -18,10 +18,15 @@ ROOT = Path(__file__).parents[1]
 WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"
 
 
+SLOW_WITHOUT_GPU = [] if gpu_target() else [pytest.mark.exhaustive]
+
+
 def sampled(names, every):
-    """As parameters. Without a GPU they would only be compiled, so one in `every` will do."""
-    slow = [] if gpu_target() else [pytest.mark.exhaustive]
-    return [pytest.param(n, marks=slow) if i % every else n for i, n in enumerate(names)]
+    """As parameters, of which `make test` takes one in `every` on a machine without a GPU."""
+    return [
+        pytest.param(name, marks=SLOW_WITHOUT_GPU) if number % every else name
+        for number, name in enumerate(names)
+    ]
 
 
 def bf16(*shape, device="cpu"):

@@ -6,13 +6,20 @@ import pytest
 import torch
 from support import sampled
 
+import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
 from fusewright.conformance.suite import Job, gpu_target, run_case
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_on_the_reference(name):
+def test_on_cpu_tensors(name):
+    case = CASES[name]
+    case.check(fw.fuse(case.fn, dynamic=case.dynamic), "cpu")
+
+
+@pytest.mark.parametrize("name", sampled(CASES, 4))
+def test_the_program_on_the_reference(name):
     assert run_case(CASES[name], Job(backend="reference")) == "passed on the CPU"
 
 
