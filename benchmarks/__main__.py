@@ -22,6 +22,7 @@ import torch
 from benchmarks import block, experts, fp8, gemm, rows
 from benchmarks.report import OURS, RESULTS, VERSION, tables
 from benchmarks.workload import Function, Peer, Workload
+from fusewright.conformance.suite import gpu_target
 from fusewright.driver.fused import Fused
 from fusewright.driver.trials import Trials
 from fusewright.runtime.timing import race, sets_to_exceed_cache
@@ -146,6 +147,7 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--tune", action="store_true", help="measure what tuning gains instead")
     parser.add_argument("--build", action="store_true", help="only fill the cache; needs no GPU")
+    parser.add_argument("--target", help="to build for; by default the local GPU, or else sm90")
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")
     parser.add_argument("--commit", help="to record, where this is not a git checkout")
     options = parser.parse_args()
@@ -153,14 +155,15 @@ def main() -> None:
     chosen = [workload for workload in WORKLOADS if workload.row in options.rows]
     if not options.build and not torch.cuda.is_available():
         raise SystemExit("There is no GPU to time. `--build` compiles for a machine that has one.")
+    target = options.target or gpu_target()
     for workload in chosen:
-        lowered = workload.ours.lower(*workload.inputs("meta"))
+        lowered = workload.ours.lower(*workload.inputs("meta"), target=target)
         lowered.compile_candidates() if options.tune else lowered.compile()
     if options.build:
         return
     if TRITON not in options.skip and _version("triton"):
         with ThreadPoolExecutor() as pool:
-            planned = [_on_triton(w).lower(*w.inputs("meta")) for w in chosen]
+            planned = [_on_triton(w).lower(*w.inputs("meta"), target=target) for w in chosen]
             list(pool.map(lambda each: each.compile(), planned))
 
     card = torch.cuda.get_device_name()

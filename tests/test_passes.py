@@ -60,6 +60,25 @@ def test_every_candidate_fits_shared_memory():
     assert max(Needs(kernel).shared_bytes(variant) for variant in offered) <= 227 * 1024
 
 
+def test_an_epilogue_with_three_tiles_takes_a_stage_for_second_buffers():
+    def twice(x, w, residual, gain):
+        h = (x @ w.T + residual).to(x.dtype)
+        return h, (h * gain).to(x.dtype)
+
+    lowered = fw.fuse(twice).lower(bf16(4, 1024), bf16(1024, 1024), bf16(4, 1024), bf16(1024))
+    schedule = lowered._program.kernels[0].untuned(8192).schedule
+    assert (schedule.pingpong, schedule.stages, schedule.buffers) == (True, 5, 2)
+
+
+def test_few_rows_with_much_arithmetic_spread_over_a_cluster():
+    def blocks(fn):
+        (kernel,) = fw.fuse(fn).lower(bf16(4, 4096), bf16(4096))._program.kernels
+        return [kernel.untuned(rows).schedule.blocks_per_row for rows in (32, 8192)]
+
+    assert blocks(lambda x, w: fw.rms_norm(x, w).to(x.dtype)) == [1, 1]
+    assert blocks(lambda x, w: fw.quantize(fw.rms_norm(x, w), fw.MXFP4)) == [2, 1]
+
+
 def test_explain_says_that_fine_scales_are_dequantised():
     assert "a dequantising kernel" in CASES["nvfp4-operands"].lower("sm90").explain()
 

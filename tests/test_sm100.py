@@ -14,8 +14,6 @@ from fusewright.backends.cute.sm100_variants import Sm100Needs
 from fusewright.driver.simulated import Simulated
 
 SHARED_MEMORY, TENSOR_COLUMNS = 227 * 1024, 512
-TWO_WORDS = 8
-"""A row kernel has no limit on registers, but ptxas may spill a little to fit one more block."""
 
 IN_CI = {
     "swiglu-concatenated-n-major-cooperative",
@@ -74,7 +72,7 @@ def test_builds(name):
         if kernel.skeleton == "gemm":
             check_instructions(kernel, variant.schedule, built.ptx)
             check_registers(built)
-        assert built.stack <= (0 if kernel.skeleton == "gemm" else TWO_WORDS)
+        assert built.stack == 0
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -114,6 +112,12 @@ def test_one_build_serves_both_kinds_of_fp8(tmp_path):
         assert choice.tile_counts == ((launch.symbols[-1], formats, 1),)
         libraries.add(choice.library)
     assert len(libraries) == 1
+
+
+def test_a_row_kernel_does_not_spill_to_fit_more_blocks():
+    """Left to itself, ptxas gives this one 40 registers and two words of stack."""
+    for *_, built in build(CASES["e5m2-1x48-to-the-bit"].lower("sm100")):
+        assert built.stack == 0
 
 
 def test_arithmetic_is_packed():

@@ -78,12 +78,8 @@ class Lowered:
     def __init__(
         self, graph: Graph, interface: Interface, context: Context, symbols: dict[str, int]
     ) -> None:
-        self._graph, self._interface, self._context, self._symbols = (
-            graph,
-            interface,
-            context,
-            symbols,
-        )
+        self._graph, self._interface = graph, interface
+        self._context, self._symbols = context, symbols
         dump = _Dump(graph)
         if dump.folder:
             dump.write("0-trace.txt", format_graph(graph, origins=True))

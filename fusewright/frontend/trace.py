@@ -125,8 +125,9 @@ def trace(
     verify_graph(graph)
 
     def settled(leaf: object) -> object:
-        sized = isinstance(leaf, Slot) and leaf.kind == "size"
-        return Slot("size", final(leaf.key)) if isinstance(leaf, Slot) and sized else leaf
+        if isinstance(leaf, Slot) and leaf.kind == "size":
+            return Slot("size", final(leaf.key))
+        return leaf
 
     written = frozenset(c.argument.attrs["name"] for c in tracer.contents if c.writes())
     arguments = tuple(map(argument_buffer, graph.inputs))

@@ -29,7 +29,7 @@ its side and its own stand for; if it is `swizzled`, DEPTH_AT is its place in th
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -318,6 +318,12 @@ class Kernel:
         dot = self.find("dot")[0]
         return dot.operands[0].dtype in FP8 or any(in_role(dot, role) for role in "ab")
 
+    @property
+    def has_plain_scales(self) -> bool:
+        """Whether it has block scales of a kind that no MMA applies."""
+        scales = [x for role in "ab" if (x := in_role(self.find("dot")[0], role))]
+        return bool(scales) and not any("codes" in scale.attrs for scale in scales)
+
     def span(self, edge: Node) -> range | None:
         """The columns of a GEMM that the limits of `edge` leave it, unless that is all of them."""
         if not access_of(edge).limits or not isinstance(self.width, int):
@@ -406,8 +412,8 @@ class Program:
 
     @property
     def temporaries(self) -> list[Buffer]:
-        written = (access_of(store).buffer for kernel in self.kernels for store in kernel.stores)
-        return [buffer for buffer in dict.fromkeys(written) if buffer.role == "temporary"]
+        written = buffers_of(store for kernel in self.kernels for store in kernel.stores)
+        return [buffer for buffer in written if buffer.role == "temporary"]
 
 
 def argument_buffer(node: Node) -> Buffer:
@@ -419,6 +425,11 @@ def argument_buffer(node: Node) -> Buffer:
 def access_of(edge: Node) -> Access:
     access: Access = edge.attrs["access"]
     return access
+
+
+def buffers_of(edges: Iterable[Node]) -> KeysView[Buffer]:
+    """A set that keeps their order."""
+    return dict.fromkeys(access_of(edge).buffer for edge in edges).keys()
 
 
 def in_role(dot: Node, role: str) -> Node | None:

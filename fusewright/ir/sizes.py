@@ -81,6 +81,10 @@ def terms(size: Size) -> Terms:
     return (((), size),) if size else ()
 
 
+def constant_term(size: Size) -> int:
+    return dict(terms(size)).get((), 0)
+
+
 def symbol(name: str) -> Poly:
     return Poly((((name,), 1),))
 
@@ -179,7 +183,7 @@ def ceil_div(size: int, by: int) -> int:
 
 def blocks(size: Size, by: int) -> Size:
     """`ceil_div` of a size that may be symbolic."""
-    offset = dict(terms(size)).get((), 0)
+    offset = constant_term(size)
     whole = divide(size - offset, by)
     return symbol(Ceiling(size, by)) if whole is None else whole + ceil_div(offset, by)
 

@@ -11,7 +11,7 @@ from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64
 from fusewright.ir.graph import SCALE_DEPTH, Graph, Node, elements_of, merges_axes, multipliable
 from fusewright.ir.ops import ELEMENTWISE, POINTWISE, REDUCTIONS, VIEWS
-from fusewright.ir.program import GROUP, PAIR, Kernel, Program, access_of, free_symbols
+from fusewright.ir.program import GROUP, PAIR, Kernel, Program, access_of, buffers_of, free_symbols
 from fusewright.ir.sizes import Poly, Shape
 
 
@@ -389,7 +389,7 @@ def verify_program(program: Program) -> None:
         for node in kernel.find("load"):
             buffer = access_of(node).buffer
             _require(buffer in ready or 0 in buffer.shape, f"nothing wrote {buffer.name}", node)
-        ready |= {access_of(node).buffer for node in kernel.stores}
+        ready |= buffers_of(kernel.stores)
     for buffer in program.results:
         _require(buffer in ready or 0 in buffer.shape, f"nothing writes {buffer.name}")
 

@@ -9,20 +9,24 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, rebuild
-from fusewright.ir.program import Axes, Buffer, Kernel, Program, access_of, extent_of, position
+from fusewright.ir.program import (
+    Axes,
+    Buffer,
+    Kernel,
+    Program,
+    access_of,
+    buffers_of,
+    extent_of,
+    position,
+)
 from fusewright.ir.sizes import Size
 from fusewright.passes.context import Context
 from fusewright.passes.partition.pieces import renamed
 from fusewright.passes.partition.ranges import Renaming, steps
-
-
-def _buffers(edges: Iterable[Node]) -> set[Buffer]:
-    return {access_of(edge).buffer for edge in edges}
 
 
 def _renaming(gemm: Kernel, row: Kernel, store: Node, load: Node) -> Renaming | None:
@@ -83,7 +87,7 @@ def _joined(gemm: Kernel, row: Kernel) -> Kernel | None:
     stored = {
         access_of(edge).buffer: edge for edge in gemm.stores if edge.operands[0].op != "reduce"
     }
-    loads, written = row.find("load"), _buffers(gemm.stores)
+    loads, written = row.find("load"), buffers_of(gemm.stores)
     reads = [node for node in loads if access_of(node).buffer in written]
     if not reads or any(node.operands for node in loads):
         return None
@@ -110,7 +114,7 @@ def _joined(gemm: Kernel, row: Kernel) -> Kernel | None:
     joined = replace(gemm, stores=rebuild([*gemm.stores, *added]))
     limits = {limit for edge in joined.edges for limit in access_of(edge).limits}
     folded = {axis for node in joined.find("block_reduce") for axis in node.attrs["over"]}
-    unmatched = _buffers(joined.find("load")) & _buffers(reads)
+    unmatched = buffers_of(joined.find("load")) & buffers_of(reads)
     if unmatched or not folded <= {*joined.rows, *joined.cols}:
         return None
     return joined if all(_stops_at_the_end(limit, joined) for limit in limits) else None
@@ -119,7 +123,7 @@ def _joined(gemm: Kernel, row: Kernel) -> Kernel | None:
 def _with_single_values(gemm: Kernel, row: Kernel) -> Kernel | None:
     """A kernel that only passes on a value, such as a static scale, is not worth a launch."""
     given = all(not node.operands for node in row.find("load"))
-    if row.find("reduce") or not given or _buffers(row.edges) & _buffers(gemm.stores):
+    if row.find("reduce") or not given or buffers_of(row.edges) & buffers_of(gemm.stores):
         return None
     once = (replace(store, attrs={**store.attrs, "over": ()}) for store in row.stores)
     return replace(gemm, stores=rebuild([*gemm.stores, *once]))
@@ -133,24 +137,24 @@ class _Splicer:
         self.done: dict[int, Kernel] = {}
         self.last_write: dict[Buffer, int] = {}
         self.last_use: dict[Buffer, int] = {}
-        self.readers = Counter(b for k in program.kernels for b in _buffers(k.find("load")))
+        self.readers = Counter(b for k in program.kernels for b in buffers_of(k.find("load")))
 
     def place(self, number: int, kernel: Kernel) -> None:
         self.done[number] = kernel
         for table, edges in ((self.last_use, kernel.edges), (self.last_write, kernel.stores)):
-            table.update({b: max(number, table.get(b, -1)) for b in _buffers(edges)})
+            table.update({b: max(number, table.get(b, -1)) for b in buffers_of(edges)})
 
     def host(self, row: Kernel) -> int | None:
         """The GEMM that `row` could move up into without passing anything that it depends on."""
-        needed = max((self.last_write.get(b, -1) for b in _buffers(row.edges)), default=-1)
-        used = max(self.last_use.get(buffer, -1) for buffer in _buffers(row.stores))
+        needed = max((self.last_write.get(b, -1) for b in buffers_of(row.edges)), default=-1)
+        used = max(self.last_use.get(buffer, -1) for buffer in buffers_of(row.stores))
         if not (row.rows or row.cols):
             later = itertools.takewhile(lambda number: number >= needed, reversed(self.done))
             needed = next((n for n in later if self.done[n].skeleton == "gemm"), -1)
         if needed <= used or self.done[needed].skeleton != "gemm":
             return None
-        in_place = {b for b in _buffers(self.done[needed].stores) if b.role == "argument"}
-        return None if in_place & _buffers(row.edges) else needed
+        in_place = {b for b in buffers_of(self.done[needed].stores) if b.role == "argument"}
+        return None if in_place & buffers_of(row.edges) else needed
 
     def absorbed(self, row: Kernel) -> bool:
         if row.skeleton != "row" or (number := self.host(row)) is None:
@@ -159,7 +163,7 @@ class _Splicer:
         joined = _joined(gemm, row) if row.rows or row.cols else _with_single_values(gemm, row)
         if joined is None:
             return False
-        shared = _buffers(row.find("load")) & _buffers(gemm.stores)
+        shared = buffers_of(row.find("load")) & buffers_of(gemm.stores)
         dead = {b for b in shared if b.role == "temporary" and self.readers[b] == 1}
         live = tuple(edge for edge in joined.stores if access_of(edge).buffer not in dead)
         if objection := self.declines(joined := replace(joined, stores=live)):

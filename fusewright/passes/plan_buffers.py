@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from fusewright.ir.program import Buffer, Program, access_of
+from fusewright.ir.program import Buffer, Program, buffers_of
 from fusewright.passes.context import Context
 
 
 def plan_buffers(program: Program, context: Context) -> Program:
     lives: dict[Buffer, tuple[int, int]] = {}
     for number, kernel in enumerate(program.kernels):
-        for buffer in (access_of(edge).buffer for edge in kernel.edges):
+        for buffer in buffers_of(kernel.edges):
             if buffer.role == "temporary":
                 lives[buffer] = lives.get(buffer, (number,))[0], number
 

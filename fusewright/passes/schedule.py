@@ -30,10 +30,10 @@ _Range = tuple[int | None, tuple[int, ...]]
 
 _MANY_ROWS: _Range = None, (4096, 8192, 16384)
 _FEW_ROWS: dict[str, list[_Range]] = {
-    "gemm": [(32, (24,)), (64, (64,)), (128, (128,)), (256, (256,)), (512, (512,))],
-    "row": [(256, (8, 32, 128))],
+    "gemm": [(16, (16,)), (32, (24,)), (64, (64,)), (128, (128,)), (256, (256,)), (512, (512,))],
+    "row": [(32, (32,)), (256, (64, 128))],
 }
-_WORTH_A_VARIANT = {"gemm": (0.02, 700), "row": (0, 0)}
+_WORTH_A_VARIANT = {"gemm": (0.02, 700), "row": (0.02, 0)}
 """The share and the cycles that it must save, since it adds a compilation to the first call."""
 
 
@@ -116,10 +116,6 @@ def ranked(kernel: Kernel, context: Context, rows: int) -> Iterator[Variant]:
         yield _with_copies(kernel, variant, copier)
 
 
-def _constant_term(size: sizes.Size) -> int:
-    return dict(sizes.terms(size)).get((), 0)
-
-
 def form(kernel: Kernel) -> Hashable:
     """Equal for kernels that differ only in which buffers they use, as a model's layers do.
 
@@ -131,8 +127,8 @@ def form(kernel: Kernel) -> Hashable:
         attrs = dict(node.attrs)
         if access := attrs.get("access"):
             # Where an access starts only matters for its alignment.
-            buffer, start = access.buffer, _constant_term(access.offset)
-            moves = tuple(index - _constant_term(index) for index in access.index)
+            buffer, start = access.buffer, sizes.constant_term(access.offset)
+            moves = tuple(index - sizes.constant_term(index) for index in access.index)
             layout = buffer.role, buffer.shape[-1:], buffer.strides, start % ALIGNMENT
             attrs["access"] = moves, access.limits, layout
         return node.op, node.dtype, *map(number.get, node.operands), *attrs.items()

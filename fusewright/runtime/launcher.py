@@ -64,10 +64,8 @@ class _Binder:
 
     def admits(self, launch: Launch, choice: Choice) -> bool:
         rows = sizes.ceil_div(self.value(launch.rows), max(self.value(launch.groups), 1))
-        meant = choice.min_rows <= rows <= (choice.max_rows or rows) and choice.gpu in (
-            None,
-            self.gpu,
-        )
+        meant = choice.min_rows <= rows <= (choice.max_rows or rows)
+        meant &= choice.gpu in (None, self.gpu)
         needs = (edge for edge in choice.edges if edge.groups and edge.copy is None)
         whole = self.value(launch.cols) % choice.cols_multiple == 0
         return meant and whole and all(self.fits(edge, *self.locate(edge)) for edge in needs)
@@ -106,9 +104,8 @@ class _Binder:
 
     def packed(self, edge: Edge, actual: Mapping[Axis, int] | None) -> tuple[dict[Axis, int], int]:
         """The strides of a packed edge and its length: with the pitches of `actual`, or dense."""
-        unit = (
-            edge.alignment if actual is not None else _CACHE_LINE
-        ) // edge.access.buffer.dtype.size
+        alignment = _CACHE_LINE if actual is None else edge.alignment
+        unit = alignment // edge.access.buffer.dtype.size
         strides, step = {}, 1
         for number, group in enumerate(edge.groups):
             moving = [axis for axis in group if self.value(axis.extent) > 1]

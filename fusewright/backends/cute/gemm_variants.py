@@ -36,6 +36,8 @@ _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 """Two at most: clusters of four cannot use all of an H100's SMs."""
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 8
+_ENOUGH_STAGES = 5
+"""Any more may go to an epilogue that would have only one narrow buffer for each tile."""
 _BAND_ROWS = 2048
 """With these, a wave of tiles is about square."""
 
@@ -242,12 +244,18 @@ def _variants(needs: Needs, target: Target, *, may_spill: bool) -> Iterator[Vari
             and (depths := needs.depths(shape, packings, subtile, target.shared_memory))
         )
         # The widest subtile, unless a narrower one leaves more stages.
-        if best := max(fitting, key=lambda fit: (fit[0][1] > 0, fit[0][0], fit[1]), default=None):
-            (stages, buffers), subtile = best
-            kept = tuple(
-                p if buffers or n not in needs.tiles else None for n, p in enumerate(packings)
-            )
-            yield Variant(replace(shape, stages=stages, subtile=subtile, buffers=buffers), kept)
+        best = max(fitting, key=lambda fit: (fit[0][1] > 0, fit[0][0], fit[1]), default=None)
+        if best is None:
+            continue
+        (stages, buffers), subtile = best
+        kept = tuple(p if buffers or n not in needs.tiles else None for n, p in enumerate(packings))
+        deepest = replace(shape, stages=stages, subtile=subtile, buffers=buffers)
+        yield Variant(deepest, kept)
+        if deepest.pingpong and (subtile, buffers) == (32, 1) and stages > _ENOUGH_STAGES:
+            doubled = Variant(replace(deepest, stages=stages - 1, buffers=2), kept)
+            even = shape.tile[1] % (2 * needs.parts * subtile) == 0
+            if even and needs.shared_bytes(doubled) <= target.shared_memory:
+                yield doubled
 
 
 def gemm_variants(needs: Needs, target: Target) -> list[Variant]:

@@ -34,7 +34,7 @@ class Sm100Needs(Needs):
         self.words = STAGE_ROW_BYTES // (4 * coded[0]) if coded else 0
         """Of four block scales, for each line of a stage."""
         # Tensor memory holds full fp32 sums, so FP8 alone is no reason.
-        self.promotes = bool(scales) and not coded
+        self.promotes = kernel.has_plain_scales
 
     def shapes(self) -> Iterator[GemmSchedule]:
         for width, cluster in itertools.product(_WIDTHS, _CLUSTERS):

@@ -21,6 +21,8 @@ from fusewright.ir.target import Target
 _DISTRIBUTION = "nvidia-cutlass-dsl"
 _INSTALL = "Install Fusewright with its `cute` extra, as with `pip install '.[cute]'` in its folder"
 _PACKAGE = Path(__file__).parents[2]
+_NO_SPILLS, _ALL_REGISTERS = "--warn-on-spills --warning-as-error", "--minnctapersm=1"
+"""Left to itself, ptxas may spill to fit one more block. A kernel that spills is built again."""
 _DSL_LOCK = threading.Lock()
 
 
@@ -37,7 +39,7 @@ def _skeletons() -> str:
 
 
 def fingerprint(target: Target) -> str:
-    return f"{_skeletons()} {_options(target)} {platform.machine()}"
+    return f"{_skeletons()} {_options(target)} {_NO_SPILLS} {_ALL_REGISTERS} {platform.machine()}"
 
 
 @functools.cache
@@ -53,6 +55,7 @@ def _compile(source: Path, target: Target, output: Path) -> Path:
     try:
         import cutlass
         import cutlass.cute as cute
+        from cutlass.base_dsl.compiler import CompilerDiagnosticError
     except ImportError as problem:
         raise FusewrightError(
             f"This kernel is not built yet, and the CuTe DSL cannot be imported ({problem}). "
@@ -65,9 +68,17 @@ def _compile(source: Path, target: Target, output: Path) -> Path:
     exec(compile(source.read_text("utf-8"), source, "exec", dont_inherit=True), module.__dict__)
     *numbers, _ = inspect.signature(module.launch).parameters.values()
     examples = [parameter.annotation(0) for parameter in numbers]
-    compiled = cute.compile(
-        module.launch, *examples, cute.runtime.make_fake_stream(), options=_options(target)
-    )
+
+    def with_ptxas(flags: str) -> Any:
+        options = f"{_options(target)} --ptxas-options '{flags}'"
+        return cute.compile(
+            module.launch, *examples, cute.runtime.make_fake_stream(), options=options
+        )
+
+    try:
+        compiled = with_ptxas(_NO_SPILLS)
+    except CompilerDiagnosticError:
+        compiled = with_ptxas(_ALL_REGISTERS)
     # The host code must run on other CPUs than the one that builds it.
     portable = "x86-64" if platform.machine() == "x86_64" else "generic"
     compiled.export_to_c(str(output), function_name="launch", host_cpu=portable)

@@ -18,7 +18,7 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, DType
 from fusewright.ir.graph import Node, postorder
 from fusewright.ir.ops import identity
-from fusewright.ir.program import AT, Axes, Axis, Kernel, Variant, access_of, extent_of
+from fusewright.ir.program import AT, Axes, Axis, Kernel, Variant, access_of, buffers_of, extent_of
 from fusewright.ir.sizes import Size
 
 _INFIX = ("add", "sub", "mul", "bitand", "bitor", "lt", "le")
@@ -215,8 +215,8 @@ class Tile(body.Scope):
         """Of the points that share an element, the first writes it. All reads come before."""
         kernel = self.kernel
         values = [[self.value(node) for node in edge.operands] for edge in edges]
-        read = {access_of(node).buffer for node in kernel.find("load")}
-        self.lines += ["tl.debug_barrier()"] * any(access_of(e).buffer in read for e in edges)
+        read = buffers_of(kernel.find("load"))
+        self.lines += ["tl.debug_barrier()"] * bool(read & buffers_of(edges))
         for edge, (value, *position) in zip(edges, values, strict=True):
             names = moving(kernel, edge)
             gone = {*without, *edge.operands[0].attrs.get("over", ())}

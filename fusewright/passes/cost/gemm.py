@@ -37,8 +37,8 @@ _SUBTILE_WAIT = 600
 _LAUNCH = 3000
 _PREFETCH_GAIN = 2000
 """A swapped tile's first weights arrive while the kernel before it ends."""
-_ABSENT_SWAPPED_ROW = 20
-"""Measured on 16 rows, where a swapped tile of 64 is 1 µs slower than one of 32."""
+_ABSENT_SWAPPED_ROW = 45
+"""Measured on 16 rows, where each 16 more in a swapped tile take 0.3 to 0.5 µs."""
 _CLUSTER_OVERHEAD = 600
 """For each block after the first. Ping-pong hides a third of it."""
 _LINE = 128
@@ -127,6 +127,9 @@ class GemmModel:
         finish = _TILE_OVERHEAD / 2 + 2 * work if swapped else _TILE_OVERHEAD + tile_m * work / 96
         if self.reads_tiles and schedule.buffers == 1 and not (swapped or schedule.pingpong):
             finish += _SUBTILE_WAIT * tile_m / 128 * tile_n / self.parts / schedule.subtile
+        elif self.reads_tiles and schedule.buffers * schedule.subtile == 32 and not swapped:
+            # Ping-pong hides those waits behind a mainloop, unless they are this many.
+            finish += _SUBTILE_WAIT
         exchange = swapped * tile_n * (1 + 2 * (split > 1)) / 12
 
         blocks = cluster_m * cluster_n * split

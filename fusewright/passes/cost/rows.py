@@ -22,11 +22,15 @@ DRAM_BYTES_PER_CYCLE = 13
 _ONE_SM_SHARE = 3
 """How many times that an SM can pull when the others are idle."""
 _LATENCY = 700
+_CLUSTER_LATENCY = 250
+"""For the blocks of a row to exchange one reduction's partials."""
 _IDLE_COST = 0.3
 _CLUSTER_COST = {"registers": 0.05, "shared": 0.02, "global": 0.0}
 _HOLD_COST = {"registers": 1.0, "shared": 1.05, "global": 1.6}
 _BUSY_WORK_PER_BYTE = 3
 """Above this a kernel is short of instruction slots, and gains from fewer, longer threads."""
+_FP4_ROUNDING = 9
+"""Instructions for each column, without a conversion in hardware."""
 _BEST_SHARED_TRAFFIC = 1 << 17
 """Bytes in and out of one block. With more, too few blocks fit an SM to hide each other's waits."""
 _LONE_ROW_WIDTH = 1 << 22
@@ -46,6 +50,7 @@ class RowModel:
             n.attrs["over"]: None for n in reductions if n.attrs["over"][0] not in kernel.cols
         }
         self.work = sum(1 / level(kernel, node) for node in kernel.body)
+        self.work += _FP4_ROUNDING * len(kernel.find("pack_e2m1")) * (not target.converts_fp4)
         self._known: dict[Hashable, tuple[float, list[float]]] = {}
 
     def _bytes_per_column(self, packed: Sequence[bool], loop: Axes, transposed: bool) -> float:
@@ -105,12 +110,15 @@ class RowModel:
         idle = teams * steps * in_hand * threads / max(width, 1)
         traffic = width * each * (1 + _IDLE_COST * (idle - 1))
         waits = self.passes + 1 if schedule.hold == "global" else 1
-        latency = steps * (_LATENCY * waits + in_hand * work * max(1, threads / 256))
+        # An SM's schedulers are busy from 256 threads on, and a cluster brings more SMs.
+        issuing = in_hand * work * max(1 / cluster, threads / 256)
+        latency = steps * (_LATENCY * waits + issuing) + _LATENCY * (not any(variant.packings))
         for loop, moved in zip(self.loops, others, strict=True):
             length = estimate(extent_of(loop), 64)
             traffic += length * moved
             latency += _LATENCY * ceil_div(length, 4 * threads)
-        latency += self.reductions * (30 * threads.bit_length() + _LATENCY * (cluster > 1))
+        latency += self.reductions * 30 * threads.bit_length()
+        latency += self.passes * _CLUSTER_LATENCY * (cluster > 1)
         traffic *= self._markup(schedule, steps, work, each)
         traffic += teams * threads * (2 + 2 * self.reductions)
 

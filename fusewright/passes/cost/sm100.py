@@ -19,9 +19,9 @@ class Sm100Model(GemmModel):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
         self.bandwidth *= 2
-        scales = [x.attrs for x in kernel.find("dot")[0].operands[2:] if "block" in x.attrs]
+        scales = (x.attrs for x in kernel.find("dot")[0].operands)
         self.coded = {scale["role"]: scale for scale in scales if "codes" in scale}
-        self.promotes = bool(scales) and not self.coded
+        self.promotes = kernel.has_plain_scales
 
     def _overlaps(self, schedule: GemmSchedule) -> bool:
         return not (schedule.swapped or self.promotes)

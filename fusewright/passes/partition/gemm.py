@@ -148,10 +148,8 @@ def _kernel(placed: Sequence[Placed], declines: Declines) -> Kernel:
                 reason = "its reduction is not along whole rows or whole columns of the GEMM"
                 raise Cut(reason, piece.root.value.operand)
             if kernel.offsets and tiled & set(kernel.rows):
-                raise Cut(
-                    "it is reduced across the rows of a grouped GEMM",
-                    piece.root.value.operand,
-                )
+                reason = "it is reduced across the rows of a grouped GEMM"
+                raise Cut(reason, piece.root.value.operand)
     if objection := declines(kernel):
         gathers = [node for piece in pieces for node in piece.gathers]
         if gathers and not declines(_without_gathers(kernel)):

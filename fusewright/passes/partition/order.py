@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import networkx as nx
 
 from fusewright.ir.graph import Node, reachable
-from fusewright.ir.program import Buffer, Kernel, access_of, extent_of
+from fusewright.ir.program import Buffer, Kernel, access_of, buffers_of, extent_of
 from fusewright.passes.partition.ranges import disjoint
 
 
@@ -20,21 +20,17 @@ class Clobbered(Exception):
         self.buffer = buffer
 
 
-def _buffers(nodes: Iterable[Node], op: str) -> dict[Buffer, None]:
-    return {access_of(node).buffer: None for node in nodes if node.op == op}
-
-
 def dependencies(bodies: Sequence[Sequence[Node]]) -> nx.DiGraph[int]:
     """An edge from each set of stores to those that read what it made."""
     writers: dict[Buffer, list[int]] = {}
     for number, stores in enumerate(bodies):
-        for buffer in _buffers(stores, "store"):
+        for buffer in buffers_of(stores):
             if buffer.role != "argument":
                 writers.setdefault(buffer, []).append(number)
     needs: nx.DiGraph[int] = nx.DiGraph()
     needs.add_nodes_from(range(len(bodies)))
     for number, stores in enumerate(bodies):
-        for buffer in _buffers(reachable(stores), "load"):
+        for buffer in buffers_of(node for node in reachable(stores) if node.op == "load"):
             needs.add_edges_from((writer, number) for writer in writers.get(buffer, ()))
     return needs
 
@@ -59,9 +55,9 @@ def _safe_in_place(kernel: Kernel, buffer: Buffer) -> bool:
 
 def in_order(kernels: Sequence[Kernel]) -> list[Kernel]:
     needs = dependencies([kernel.stores for kernel in kernels])
-    reads = [_buffers(kernel.body, "load") for kernel in kernels]
+    reads = [buffers_of(kernel.find("load")) for kernel in kernels]
     for writer, kernel in enumerate(kernels):
-        for buffer in _buffers(kernel.stores, "store"):
+        for buffer in buffers_of(kernel.stores):
             if buffer.role != "argument":
                 continue
             readers = [i for i, read in enumerate(reads) if buffer in read and i != writer]

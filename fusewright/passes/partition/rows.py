@@ -10,7 +10,7 @@ from dataclasses import replace
 from fusewright.ir import sizes
 from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.graph import Node, reachable
-from fusewright.ir.program import Axes, Axis, Buffer, Kernel, access_of, extent_of
+from fusewright.ir.program import Axes, Axis, Buffer, Kernel, access_of, buffers_of, extent_of
 from fusewright.passes.partition.columns import Member, row_kernel
 from fusewright.passes.partition.homes import Cut
 from fusewright.passes.partition.pieces import Element, Piece, renamed
@@ -67,7 +67,7 @@ def _placings(piece: Piece) -> list[Member]:
     return [Member(piece, axes[:split], axes[split:], free) for split in dict.fromkeys(splits)]
 
 
-def _buffers(pieces: Sequence[Piece]) -> set[Buffer]:
+def _read_by(pieces: Sequence[Piece]) -> set[Buffer]:
     body = reachable(piece.store for piece in pieces)
     return {access_of(node).buffer for node in body if node.op == "load"}
 
@@ -78,7 +78,7 @@ def _vector_width(kernel: Kernel) -> int:
 
 def is_fill(piece: Piece) -> bool:
     """A scatter of constants, such as the padding of a layout. Any spare threads can do it."""
-    return len(piece.store.operands) > 1 and not _buffers([piece])
+    return len(piece.store.operands) > 1 and not _read_by([piece])
 
 
 def _as_fill(piece: Piece, number: int) -> Node:
@@ -99,8 +99,8 @@ def row_kernels(pieces: Sequence[Piece]) -> list[Kernel]:
                 suits = extent_of(kernel.rows) == extent_of(member.rows)
             else:
                 # A single value goes where what it reads is read anyway, or with other such values.
-                read = _buffers([other.piece for other in members])
-                suits = _buffers([member.piece]) <= read or not any(m.piece.axes for m in members)
+                read = _read_by([other.piece for other in members])
+                suits = _read_by([member.piece]) <= read or not any(m.piece.axes for m in members)
                 done = {element for other in members for element in other.free}
                 suits = suits and (not kernel.rows or member.free.keys() <= done)
             merged = row_kernel([*members, member]) if suits else None
@@ -131,9 +131,7 @@ def row_kernels(pieces: Sequence[Piece]) -> list[Kernel]:
     done = [kernel for _, kernel in kernels]
     for number, piece in enumerate(fills):
         fill, buffer = _as_fill(piece, number), access_of(piece.store).buffer
-        writers = [
-            i for i, k in enumerate(done) if any(access_of(e).buffer == buffer for e in k.stores)
-        ]
+        writers = [i for i, kernel in enumerate(done) if buffer in buffers_of(kernel.stores)]
         if writers:
             done[writers[0]] = replace(done[writers[0]], stores=(*done[writers[0]].stores, fill))
         else:

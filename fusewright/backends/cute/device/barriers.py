@@ -43,9 +43,8 @@ class Barriers:
         with when(cute.arch.lane_idx() == 0):
             cute.arch.mbarrier_arrive(self[index])
 
-    @staticmethod
-    def wait(barrier: cute.Pointer, parity: Value) -> None:
-        cute.arch.mbarrier_wait(barrier, parity)
+    def wait(self, index: Value, parity: Value) -> None:
+        cute.arch.mbarrier_wait(self[index], parity)
 
     def include_copies(self, index: Value) -> None:
         """Hold the phase open for each lane's `cp.async` so far. The warp must arrive next."""
@@ -61,11 +60,10 @@ class Barriers:
 class ClusterBarriers(Barriers):
     """Another block arrives on these. They order only shared memory, which spares the caches."""
 
-    @staticmethod
-    def wait(barrier: cute.Pointer, parity: Value) -> None:
+    def wait(self, index: Value, parity: Value) -> None:
         test = "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;"
         code = f"{{ .reg .pred done; again: {test} @!done bra again; }}"
-        ptx(code, (), Int32(barrier.toint()), Int32(parity))
+        ptx(code, (), Int32(self[index].toint()), Int32(parity))
         ptx("fence.acquire.sync_restrict::shared::cluster.cluster;", ())
 
     def arrive(self, index: Value) -> None:
@@ -117,13 +115,13 @@ class Ring:
     def await_empty(self, cursor: Cursor) -> Value:
         stage, lap = cursor.peek()
         # A new barrier counts as having completed an odd phase, so the first lap does not wait.
-        self.empty.wait(self.empty[stage], lap ^ 1)
+        self.empty.wait(stage, lap ^ 1)
         cursor.advance()
         return stage
 
     def await_full(self, cursor: Cursor) -> Value:
         stage, lap = cursor.peek()
-        self.full.wait(self.full[stage], lap)
+        self.full.wait(stage, lap)
         cursor.advance()
         return stage
 

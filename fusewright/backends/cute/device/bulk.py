@@ -73,7 +73,7 @@ class TileLoad(_Bulk, Input):
         warp = self.warp
         lap, buffer = divmod(subtile.number, warp.buffers)
         laps = warp.tiles_done.get() * (len(warp.subtiles) // warp.buffers) + lap
-        cute.arch.mbarrier_wait(self.landed[buffer], laps & 1)
+        self.landed.wait(buffer, laps & 1)
         return self.staging.read(subtile)
 
     def end_subtile(self, subtile: Subtile) -> None:

@@ -9,13 +9,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from fusewright.backends.cute.device.barriers import Cursor, Ring
+from fusewright.backends.cute.device.barriers import Cursor, Ring, Turns
 from fusewright.backends.cute.device.control import WARP, Value, when
 from fusewright.backends.cute.device.epilogue import Epilogue, Fragment
 from fusewright.backends.cute.device.loader import Loader
 from fusewright.backends.cute.device.mainloop import Mainloop
 from fusewright.backends.cute.device.problem import Gemm
-from fusewright.backends.cute.device.scheduler import GroupScheduler, Scheduler
+from fusewright.backends.cute.device.scheduler import GroupScheduler, Scheduler, Tile
 from fusewright.backends.cute.device.swapped import Exchange
 
 EPILOGUE_WARPS = 8
@@ -51,13 +51,21 @@ class GemmKernel:
             thread = cute.arch.thread_idx()[0] - EPILOGUE_WARPS * WARP
             self.loader.run(ring, self.scheduler, thread, drains=drains)
 
+    def finish_tile(
+        self, tile: Tile, ring: Ring, cursor: Cursor, mainloop: Mainloop, turns: Turns | None = None
+    ) -> None:
+        """With `turns`, the warpgroup has the tensor cores to itself for the mainloop."""
+        self.epilogue.begin_tile(tile, list(map(mainloop.strip_row, range(self.strips))))
+        if turns:
+            turns.take()
+        mainloop.run(ring, cursor, tile.steps, turns.give if turns else lambda: None)
+        self.epilogue.run(mainloop.read)
+        mainloop.end_tile()
+
     def cooperate(self, ring: Ring, mainloop: Mainloop) -> None:
         cursor = Cursor(ring.stages)
         for tile in self.scheduler.tiles():
-            self.epilogue.begin_tile(tile, list(map(mainloop.strip_row, range(self.strips))))
-            mainloop.run(ring, cursor, tile.steps, lambda: None)
-            self.epilogue.run(mainloop.read)
-            mainloop.end_tile()
+            self.finish_tile(tile, ring, cursor, mainloop)
 
     def swap(self, ring: Ring, mainloop: Mainloop) -> None:
         cursor, epilogue = Cursor(ring.stages), self.epilogue

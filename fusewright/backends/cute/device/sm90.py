@@ -91,10 +91,7 @@ class _Kernel(GemmKernel):
             with when(whose.get() != group):
                 cursor.skip(tile.steps)
             with when(whose.get() == group):
-                self.epilogue.begin_tile(tile, list(map(mainloop.strip_row, range(self.strips))))
-                turns.take()
-                mainloop.run(ring, cursor, tile.steps, turns.give)
-                self.epilogue.run(mainloop.read)
+                self.finish_tile(tile, ring, cursor, mainloop, turns)
             whose.set(whose.get() ^ 1)
 
 
