@@ -25,7 +25,7 @@ class Peer:
     """If it computes something else from the same tensors than we do."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workload:
     row: str
     label: str

@@ -1,6 +1,8 @@
 """The shipped cases: on the reference, compiled, and run where there is a GPU."""
 
 import dataclasses
+import os
+import time
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from support import sampled
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
+from fusewright.conformance.isolation import NoResult, isolated
 from fusewright.conformance.suite import Job, gpu_target, run_case
 
 
@@ -27,6 +30,14 @@ def test_the_program_on_the_reference(name):
 def test_on_sm90(name):
     expected = "passed on the GPU" if gpu_target() == "sm90" else "compiled, not run"
     assert run_case(CASES[name], Job()) == expected
+
+
+def test_a_call_that_hangs_or_dies_costs_only_its_process():
+    assert isolated(60, divmod, 7, 2) == (3, 1)
+    with pytest.raises(NoResult, match=r"no result in 0\.2 s"):
+        isolated(0.2, time.sleep, 60)
+    with pytest.raises(NoResult, match="died"):
+        isolated(60, os._exit, 1)
 
 
 def test_a_wrong_result_fails():

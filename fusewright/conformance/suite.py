@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import fnmatch
-import multiprocessing
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
 from fusewright.conformance.case import Case
 from fusewright.conformance.cases import CASES
+from fusewright.conformance.isolation import NoResult, isolated
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.registry import REFERENCE, backend_for, device_of
 from fusewright.driver.simulated import Simulated
@@ -70,27 +69,16 @@ def _attempt(name: str, job: Job) -> tuple[str, str]:
         return FAILED, traceback.format_exc()
 
 
-def _child(name: str, job: Job, parent: Connection) -> None:
+def _on_one_thread(name: str, job: Job) -> tuple[str, str]:
     torch.set_num_threads(1)
-    parent.send(_attempt(name, job))
+    return _attempt(name, job)
 
 
 def _isolated(name: str, job: Job, seconds: float) -> tuple[str, str]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_child, args=(name, job, theirs))
-    process.start()
-    theirs.close()
     try:
-        outcome: tuple[str, str] = (
-            ours.recv() if ours.poll(seconds) else (FAILED, f"no result in {seconds:g} s")
-        )
-    except EOFError:
-        outcome = FAILED, "its process died"
-    process.kill()
-    process.join()
-    return outcome
+        return isolated(seconds, _on_one_thread, name, job)
+    except NoResult as problem:
+        return FAILED, str(problem)
 
 
 def select(patterns: Sequence[str]) -> list[str]:
