@@ -4,6 +4,7 @@ from support import ROOT, bf16, swiglu
 
 import fusewright as fw
 from fusewright.cli import main
+from fusewright.conformance import suite
 from fusewright.ir.parser import parse_graph
 
 SWIGLU = [f"{ROOT}/examples/swiglu.py:swiglu", "bf16[4096,1024]", "w=bf16[2048, 1024]"]
@@ -46,6 +47,17 @@ def test_dump(tmp_path, monkeypatch):
     assert parse_graph((folder / "0-trace.txt").read_text()) == lowered._graph
     assert "gemm(" in next(folder.glob("*-schedule.txt")).read_text()
     assert max(folder.glob("kernel0-*.py")).read_text() == lowered.kernels[0].source
+
+
+def test_conformance_is_for_the_local_gpu(monkeypatch):
+    targets = []
+    monkeypatch.setattr(suite, "gpu_target", lambda: "sm100")
+    monkeypatch.setattr(
+        suite, "run_suite", lambda _, job, *limits: targets.append(job.target) or []
+    )
+    for flags in ([], ["--target", "sm120"], ["--build", "bundles"]):
+        assert main(["conformance", *flags]) == 0
+    assert targets == ["sm100", "sm120", "sm90"]
 
 
 def test_conformance_builds_here_to_run_elsewhere(tmp_path, capsys):

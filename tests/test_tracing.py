@@ -22,7 +22,8 @@ EXPRESSIONS = [
     "x.amin((0, 1))", "x - x.mean(1, keepdim=True)", "x[:, :0].sum(1)", "x.clamp(-0.5, 0.5)",
     "x.clamp(max=x[0])", "1 - x / 2", "2 / (x.square() + 1)", "x ** 3", "x.abs() ** 0.5", "2 ** x",
     "(x.abs() + 1) ** -2", "-abs(x)", "(x > 0) & (x <= 1)", "(x > 0).sum(-1)", "(x > 0) * 3",
-    "x * x.shape[0] / x.shape[-1] ** 0.5", "x.shape[0] - x", "sum(row for row in x)",
+    "x * x.shape[0] / x.shape[-1] ** 0.5", "x.shape[0] - x", "x * (8 % x.shape[0])",
+    "sum(row for row in x)",
 ]  # fmt: skip
 
 

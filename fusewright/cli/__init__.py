@@ -16,7 +16,7 @@ from fusewright.cli.sources import lower_source, read_graph, tune_source
 from fusewright.conformance import suite
 from fusewright.demo import demo
 from fusewright.driver.page import page
-from fusewright.driver.registry import backend_for
+from fusewright.driver.registry import REFERENCE, backend_for
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.printer import format_ir
 from fusewright.ir.target import TARGETS, find_target
@@ -71,7 +71,9 @@ def _conformance(options: argparse.Namespace) -> int:
     if options.list:
         print("\n".join(names))
         return 0
-    job = suite.Job(options.target, options.backend, options.build, options.run)
+    local = None if options.build or options.backend == REFERENCE else suite.gpu_target()
+    target = options.target or (local if local in TARGETS else None) or "sm90"
+    job = suite.Job(target, options.backend, options.build, options.run)
     outcomes: Counter[str] = Counter()
     for name, outcome, details in suite.run_suite(
         names, job, max(options.jobs, 0), options.timeout
@@ -136,7 +138,12 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--reassociate", action="store_true", help="as in `fw.fuse`")
     command.set_defaults(action=_opt)
 
-    command = commands.add_parser("conformance", parents=[targeted], help="check a backend")
+    command = commands.add_parser("conformance", help="check a backend")
+    command.add_argument(
+        "--target",
+        choices=TARGETS,
+        help="default: the local GPU; without one or with --build, sm90",
+    )
     command.add_argument("cases", nargs="*", help="patterns such as 'swiglu-*'; default: all")
     command.add_argument("--backend", help="'reference' runs on the CPU")
     where = command.add_mutually_exclusive_group()

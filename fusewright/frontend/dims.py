@@ -162,6 +162,9 @@ class Dim:
     def __rfloordiv__(self, other: float) -> float:
         return other // int(self)
 
+    def __rmod__(self, other: float) -> float:
+        return other % int(self)
+
     def __truediv__(self, other: object) -> Any:
         return int(self) / float(other) if isinstance(other, int | float | Dim) else NotImplemented
 
