@@ -1,6 +1,7 @@
 """The examples in the manual run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 
 import pytest
@@ -23,11 +24,11 @@ def pages_with(language):
 
 
 @pytest.mark.parametrize("page", pages_with("python"))
-def test_python(page):
-    scope = {"__name__": "example"}
-    for code in blocks(page, "python"):
-        exec(code, scope)
-    assert "fw" in scope
+def test_python(page, tmp_path):
+    """As a script, since `torch.compile` looks a function's globals up by its module's name."""
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page, "python")), "utf-8")
+    assert "fw" in runpy.run_path(str(script), run_name="page")
 
 
 @pytest.mark.parametrize("page", pages_with("text"))

@@ -13,6 +13,7 @@ from support import WITHOUT_COMPILER, bf16, output_of, python, swiglu, swiglu_ex
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.runtime import cache
+from fusewright.runtime.call import _REMEMBERED_CALLS
 
 gpu = pytest.mark.gpu
 
@@ -160,11 +161,16 @@ def test_rows_past_two_to_the_31():
 
 @gpu
 def test_many_calls_leak_nothing_and_give_equal_bits():
-    op, x, w = fw.fuse(row_sums, batch_invariant=True), bf16(5000, 256, device="cuda"), weights()
-    expected, differing = op(x, w), torch.zeros((), device="cuda")
+    # Each round fills the table of remembered calls twice, and so leaves it equally full.
+    most = 2 * _REMEMBERED_CALLS
+    counts = [*range(most, 0, -1), *(1 + 37 * i % 499 for i in range(25_000 - most))]
+    op, other = (fw.fuse(row_sums, batch_invariant=True) for _ in range(2))
+    x, w = bf16(most, 256, device="cuda"), weights()
+    expected, differing = other(x, w), torch.zeros((), device="cuda")
 
-    def memory_after(counts):
-        for number, rows in enumerate(counts):
+    def memory_after(rounds):
+        for number in range(rounds * len(counts)):
+            rows = counts[number % len(counts)]
             y = op(x[:rows], w)
             if number % 97 == 0:
                 differing.add_((y != expected[:rows]).sum())
@@ -173,10 +179,8 @@ def test_many_calls_leak_nothing_and_give_equal_bits():
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return torch.cuda.memory_allocated(), pages * resource.getpagesize()
 
-    # These are more kinds of call than are remembered, so that table has been at its largest.
-    every = range(1, 5001)
-    device, host = memory_after(every)
-    after = memory_after([*every, *(1 + 37 * i % 499 for i in range(95_000))])
+    device, host = memory_after(1)
+    after = memory_after(4)
     assert differing == 0
     assert after[0] == device
     assert after[1] - host < 32 * 100_000, "a leak would take more than that for each call"
