@@ -1,5 +1,6 @@
 """Faults that users have met in other kernel libraries, each with its right value."""
 
+import gc
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from support import bf16
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases.formats import FORMATS
+from fusewright.driver.simulated import Simulated
 
 BUILT_IN = list(FORMATS)[:8]
 
@@ -208,3 +210,23 @@ def test_the_same_write_twice(run):
     out = ones(4, 8)
     run(fn, ones(4, 16), ones(8, 16), out)
     assert out.unique().tolist() == [16]
+
+
+def test_a_forgotten_call_needs_no_garbage_collector():
+    """Servers often turn it off, and a large process seldom runs it in full."""
+
+    def fn(x, w, out):
+        out.copy_(x)
+        return {"q": fw.quantize(x @ w.T, fw.FP8_1x128), "sums": [x.sum(-1)]}
+
+    x, w, out = bf16(8, 64), bf16(128, 64), bf16(8, 64)
+    op = Simulated(fw.fuse(fn).lower(x, w, out))
+    runner = op._prepare((x, w, out), {})
+    gc.collect()
+    gc.disable()
+    try:
+        runner = op._prepare((x[:5], w, out[:5]), {})
+        del runner
+        assert gc.collect() == 0
+    finally:
+        gc.enable()

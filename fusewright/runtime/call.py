@@ -159,22 +159,25 @@ def _check_argument(name: str, value: object) -> None:
         )
 
 
+def _maker(
+    tree: Any, positions: Mapping[str, int], symbols: Mapping[str, int]
+) -> Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]:
+    if isinstance(tree, Slot) and tree.kind == "result":
+        return lambda values, results: results[tree.key]
+    if isinstance(tree, Slot) and tree.kind == "argument":
+        return lambda values, results: values[positions[tree.key]]
+    if (parts := take_apart(tree)) is None:
+        value = sizes.evaluate(tree.key, symbols) if isinstance(tree, Slot) else tree
+        return lambda values, results: value
+    items, assemble = [_maker(part, positions, symbols) for part in parts[0]], parts[1]
+    return lambda values, results: assemble([item(values, results) for item in items])
+
+
 def returner(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Callable[..., Any]:
     """A function from a runner's values and the results to what the user's function returns."""
     positions = call.positions
-
-    def maker(tree: Any) -> Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]:
-        if isinstance(tree, Slot) and tree.kind == "result":
-            return lambda values, results: results[tree.key]
-        if isinstance(tree, Slot) and tree.kind == "argument":
-            return lambda values, results: values[positions[tree.key]]
-        if (parts := take_apart(tree)) is None:
-            value = sizes.evaluate(tree.key, symbols) if isinstance(tree, Slot) else tree
-            return lambda values, results: value
-        items, assemble = list(map(maker, parts[0])), parts[1]
-        return lambda values, results: assemble([item(values, results) for item in items])
-
-    make, written = maker(interface.returns), [positions[name] for name in interface.written]
+    make = _maker(interface.returns, positions, symbols)
+    written = [positions[name] for name in interface.written]
     tracked = [positions[name] for name, tensor in call.tensors.items() if tensor.requires_grad]
 
     def tell_autograd(values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
@@ -214,7 +217,7 @@ class Dispatcher:
         raise NotImplementedError
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
-        """The runner must keep no tensor of this call alive."""
+        """The runner must keep no tensor of this call alive, and be in no reference cycle."""
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -176,10 +176,7 @@ def bind(
     check = overlap_check(written, call) if written else None
     finish = returner(plan.interface, call, symbols)
 
-    def run(values: Sequence[Any]) -> Any:
-        if on_gpu and torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                return run(values)
+    def launch(values: Sequence[Any]) -> Any:
         if defaults:
             values = (*values, *defaults)
         if check:
@@ -200,4 +197,10 @@ def bind(
             function(*arguments, stream)
         return finish(values, results)
 
-    return run
+    def run(values: Sequence[Any]) -> Any:
+        if torch._C._cuda_getDevice() == index:
+            return launch(values)
+        with torch.cuda.device(index):
+            return launch(values)
+
+    return run if on_gpu else launch
