@@ -2,7 +2,15 @@ import os
 
 import pytest
 import torch
-from support import SLOW_WITHOUT_GPU, on_kernels, on_program, on_reference, on_triton
+from support import (
+    NOT_RUN,
+    ONLY_COMPILED,
+    SLOW_WITHOUT_GPU,
+    on_kernels,
+    on_program,
+    on_reference,
+    on_triton,
+)
 
 from fusewright.conformance.suite import gpu_target
 
@@ -13,6 +21,14 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_target() != "sm90":
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    ONLY_COMPILED.clear()
+    yield
+    if ONLY_COMPILED:
+        pytest.skip(NOT_RUN)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +51,7 @@ def seeded():
 def run(request):
     """Calls a function on CPU tensors: as a Graph, as a Program, and as kernels.
 
-    Without a GPU CuTe's are compiled and the Program gives the result. Triton's are interpreted.
+    Without a GPU CuTe's are only compiled, which counts as skipped. Triton's are interpreted.
     """
     ways = {"reference": on_reference, "program": on_program, "sm90": on_kernels}
     return ways.get(request.param, on_triton)

@@ -17,6 +17,9 @@ from fusewright.ir.interface import leaves, map_leaves
 ROOT = Path(__file__).parents[1]
 WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"
 
+NOT_RUN = "compiled, but needs a Hopper GPU to run"
+ONLY_COMPILED = []
+"""What the current test built and could not run. If there is any, it counts as skipped."""
 
 SLOW_WITHOUT_GPU = [] if gpu_target() else [pytest.mark.exhaustive]
 
@@ -65,8 +68,10 @@ def on_program(fn, *args):
 
 
 def on_kernels(fn, *args):
+    """Without a GPU the Program gives the result, so that the test goes on to compile the rest."""
     op = fw.fuse(fn).lower(*args).compile()
     if gpu_target() != "sm90":
+        ONLY_COMPILED.append(op)
         return on_program(fn, *args)
     return _on_device(op, args, "cuda")
 

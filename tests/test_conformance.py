@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from support import sampled
+from support import NOT_RUN, sampled
 
 import fusewright as fw
 from fusewright.conformance.case import assert_close
@@ -28,8 +28,11 @@ def test_the_program_on_the_reference(name):
 
 @pytest.mark.parametrize("name", sampled(CASES, 12))
 def test_on_sm90(name):
-    expected = "passed on the GPU" if gpu_target() == "sm90" else "compiled, not run"
-    assert run_case(CASES[name], Job()) == expected
+    outcome = run_case(CASES[name], Job())
+    if gpu_target() != "sm90":
+        assert outcome == "compiled, not run"
+        pytest.skip(NOT_RUN)
+    assert outcome == "passed on the GPU"
 
 
 def test_a_call_that_hangs_or_dies_costs_only_its_process():
