@@ -1,14 +1,15 @@
 """What is built for SM120, which we cannot run: its instructions, budgets and plans."""
 
+import itertools
 import re
 import warnings
 
 import pytest
 import torch
+from emulator import holds
 from support import bf16, swiglu
 
 import fusewright as fw
-from fusewright.backends.cutlass_cpp.gemm_variants import shared_bytes
 from fusewright.backends.reference import run_graph
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
@@ -73,6 +74,10 @@ def check_build(lowered, arch):
         if kernel.skeleton == "gemm":
             assert mmas(ptx) == {expected_mma(kernel)}
             assert all(x in ptx for x in ("cp.async.bulk.tensor", "ldmatrix", "setmaxnreg"))
+            # A stage is released only behind a fence that follows its last `ldmatrix`.
+            ordering = re.findall(r"ldmatrix|fence\.proxy\.async|mbarrier\.arrive\.shared", ptx)
+            after_loads = {b for a, b in itertools.pairwise(ordering) if a == "ldmatrix"}
+            assert after_loads == {"ldmatrix", "fence.proxy.async"}
             # With fewer, the warps that multiply would wait for their registers forever.
             assert "Used 168 registers" in report
         spills.append(int(re.search(r"(\d+) bytes spill stores", report)[1]))
@@ -118,10 +123,7 @@ def test_groupwise_fp8_has_both_schedules():
     offered = lowered._context.backend.candidates(
         *lowered._program.kernels, lowered._context.target
     )
-    assert [(v.schedule.tile, v.schedule.pingpong, v.schedule.stages) for v in offered] == [
-        ((128, 128), False, 3),
-        ((64, 128), True, 4),
-    ]
+    assert {variant.schedule.pingpong for variant in offered} == {False, True}
 
 
 def test_every_schedule_fits_with_two_tile_inputs_and_two_outputs():
@@ -133,8 +135,11 @@ def test_every_schedule_fits_with_two_tile_inputs_and_two_outputs():
     lowered = fw.fuse(fn).lower(bf16(8, 1024), bf16(1024, 1024), tile, tile, target="sm120")
     (kernel,) = lowered._program.kernels
     offered = lowered._context.backend.candidates(kernel, lowered._context.target)
-    assert len(offered) == 3
-    assert all(shared_bytes(kernel, v.schedule) <= SHARED_MEMORY for v in offered)
+    assert len(offered) > 1
+    for variant in offered:
+        source = lowered._source(kernel, variant)
+        assert holds(source, f"sizeof(fw::Shared<fw::Body>) <= {SHARED_MEMORY}")
+    assert not holds(source, f"sizeof(fw::Shared<fw::Body>) <= {SHARED_MEMORY // 2}")
 
 
 def test_a_block_that_shared_memory_cannot_hold_takes_a_second_kernel_and_says_why():

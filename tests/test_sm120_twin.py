@@ -1,5 +1,7 @@
 """The SM120 skeletons give right results: emulated on the CPU, and as their twin on Hopper."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from emulator import Emulated
@@ -78,6 +80,16 @@ def test_capture_and_a_side_stream():
         torch.cuda._sleep(20_000_000)
         x.normal_()
         assert_close(op(x, w), swiglu_exactly(x, w))
+
+
+@pytest.mark.gpu
+def test_a_warm_gemm_as_a_threads_first_cuda_call():
+    op = on_twin(lambda x, w, out: out.copy_(x @ w.T))
+    x, w, out = (bf16(*shape, device="cuda") for shape in ((40, 256), (512, 256), (40, 512)))
+    op(x, w, out).zero_()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(op, x, w, out).result()
+    assert_close(out, x.double() @ w.double().T)
 
 
 @pytest.mark.gpu

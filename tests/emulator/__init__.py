@@ -15,13 +15,19 @@ from fusewright.runtime import cache
 
 FOLDERS = Path(__file__).parent, Path(cutlass_cpp.__file__).with_name("include")
 FLAGS = "-x c++ -std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -w"
+COMPILER = ["g++", *FLAGS.split(), "-U_FORTIFY_SOURCE", *(f"-I{folder}" for folder in FOLDERS)]
 SM_COUNT = 3
 
 
 def _build(source, library):
-    includes = [f"-I{folder}" for folder in FOLDERS]
-    command = ["g++", *FLAGS.split(), "-U_FORTIFY_SOURCE", *includes, source, "-o", library]
-    subprocess.run(command, check=True)
+    subprocess.run([*COMPILER, source, "-o", library], check=True)
+
+
+def holds(source, condition):
+    """Whether the C++ compiler finds `condition` true of a kernel's source."""
+    checked = f"{source}\nstatic_assert({condition});\n"
+    command = [*COMPILER, "-fsyntax-only", "-"]
+    return subprocess.run(command, input=checked, text=True).returncode == 0
 
 
 @functools.cache

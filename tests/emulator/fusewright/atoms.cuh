@@ -31,8 +31,9 @@ struct Barrier {
   void wait(int parity) {
     emulator::wait_until([&] { return phase != parity; });
   }
-  static void publish() {}
 };
+
+inline void fence_async_proxy() {}
 
 struct TensorMap {
   const u8* data;

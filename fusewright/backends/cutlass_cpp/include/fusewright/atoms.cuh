@@ -54,10 +54,20 @@ struct Barrier {
   FW_DEVICE void arrive_expecting(int bytes) { FW_ATOM(Atom::arrive_and_expect_tx(&state, bytes)); }
   // Until the phase of that parity is over. A new barrier counts as having ended an odd one.
   FW_DEVICE void wait(int parity) { FW_ATOM(Atom::wait(&state, parity), keep_order()); }
-  static FW_DEVICE void publish() { FW_ATOM(cutlass::arch::fence_view_async_shared()); }
 };
 
-// Boxes of a batch of matrices. The copy engine reads what lies outside as zeros.
+// Orders this thread's earlier accesses to shared memory before any that TMA makes later.
+FW_DEVICE void fence_async_proxy() {
+  FW_ATOM(Barrier::keep_order(), cutlass::arch::fence_view_async_shared());
+}
+
+// The runtime gives a thread its context at the first call that needs one. The driver does not.
+inline bool make_context_current() {
+  int device;
+  return cudaGetDevice(&device) == cudaSuccess && cudaSetDevice(device) == cudaSuccess;
+}
+
+// The tensor map of a batch of matrices. TMA reads what lies outside as zeros.
 struct TensorMap {
   CUtensorMap map;
 
@@ -77,11 +87,21 @@ struct TensorMap {
     const auto type =
         element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
     if (!function) return "The CUDA driver has no cuTensorMapEncodeTiled";
-    const CUresult status =
-        function(&map, type, 3, const_cast<void*>(data), sizes, strides, box, steps,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return status == CUDA_SUCCESS ? nullptr : "The copy engine cannot address a matmul's operand";
+    const auto encoded = [&] {
+      return function(&map, type, 3, const_cast<void*>(data), sizes, strides, box, steps,
+                      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+    };
+    if (!encoded() && !(make_context_current() && encoded())) {
+      return "TMA cannot address a matmul's operand";
+    }
+    // Some drivers set bit 85 for a tensor that spans less than 128 KiB, and Blackwell then faults
+    // on memory past its end. NVIDIA's remedy is to clear the bit.
+    const u64 span =
+        sizes[0] * element_bytes + (sizes[1] - 1) * strides[0] + (sizes[2] - 1) * strides[1];
+    if (span < 128 * 1024) map.opaque[1] &= ~(u64(1) << 21);
+    return nullptr;
   }
 
   FW_DEVICE void load(u8* box, Barrier& full, int inner, int outer, int batch) const {

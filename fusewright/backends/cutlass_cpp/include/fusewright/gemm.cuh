@@ -33,6 +33,8 @@ FW_DEVICE void multiply_tiles(const Body& body, Shared<Body>& shared) {
     for (int step = 0; step < tile.steps; ++step, at.advance()) {
       shared.full[at.stage].wait(at.parity);
       Mainloop<Body>(shared, at.stage, place).add_to(sums);
+      // The arrival alone does not wait for `ldmatrix`, which TMA's next write could overtake.
+      fence_async_proxy();
       arrive_as_warp(shared.empty[at.stage]);
     }
     if constexpr (Body::kPingPong) arrive_as_warp(shared.turn[1 - place.team]);
@@ -54,7 +56,7 @@ struct Gemm {
         shared.empty[stage].init(T::kTeamWarps);
       }
       for (Barrier& turn : shared.turn) turn.init(T::kTeamWarps);
-      Barrier::publish();
+      fence_async_proxy();
     }
     __syncthreads();
     ptx::follow_previous_kernel();
