@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import datetime
 import importlib.metadata
-import itertools
 import json
+import random
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.measure import TRITON, WORKLOADS, by_number, on_triton
-from benchmarks.report import RESULTS, VERSION, tables
-from benchmarks.workload import Workload
-from fusewright.conformance.isolation import NoResult, isolated
+from benchmarks import scores
+from benchmarks.measure import PeerFault, gain_of_tuning, measure
+from benchmarks.processes import TimingProcess, lower_all, warm_ours, warm_peers
+from benchmarks.report import RESULTS, VERSION, as_json, tables
+from benchmarks.shapes import POPULATIONS
+from benchmarks.suite import LISTED_ROWS, ROWS, Job, workloads
 from fusewright.conformance.suite import gpu_target
 from fusewright.ir.target import TARGETS
 
-_UNPROVEN_SECONDS = 900
-"""For each workload on a GPU where our kernels have never run, and so might hang."""
-_ROWS = list(dict.fromkeys(workload.row for workload in WORKLOADS))
+_DRAWN_SECONDS, _LISTED_SECONDS = 60, 900
+"""The time limits of a workload. QuACK tunes itself for minutes in some listed rows."""
+_FAILURES_TO_GIVE_UP = 3
 _PACKAGES = (
     "torch",
     "triton",
@@ -35,6 +38,11 @@ _PACKAGES = (
     "sgl-deep-gemm",
     "nvidia-cutlass-dsl",
 )
+_START = time.monotonic()
+
+
+def _say(text: str) -> None:
+    print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
 
 
 def _version(package: str) -> str | None:
@@ -48,9 +56,13 @@ def _output(*command: str) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=_ROWS, default=_ROWS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, help="default: all")
+    parser.add_argument("--seed", type=int, help="that draws the cases; default: a new one")
+    parser.add_argument(
+        "--cases", type=int, metavar="N", help="only the first N of each row, saved under partial/"
+    )
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--tune", action="store_true", help="measure what tuning gains instead")
     parser.add_argument("--build", action="store_true", help="only fill the cache; needs no GPU")
@@ -58,81 +70,132 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--timeout",
         type=float,
-        help="seconds for each workload, in a process of its own; "
-        f"default: {_UNPROVEN_SECONDS}, but on Hopper one process and no limit",
+        help=f"seconds for each workload; default: {_DRAWN_SECONDS} if it is drawn, "
+        f"or else {_LISTED_SECONDS}",
     )
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")
     parser.add_argument("--commit", help="to record, where this is not a git checkout")
-    return parser
+    options = parser.parse_args(argv)
+    options.rows = options.rows or (LISTED_ROWS if options.tune else ROWS)
+    if options.tune and not set(options.rows) <= set(LISTED_ROWS):
+        parser.error(f"--tune takes only the listed rows: {', '.join(LISTED_ROWS)}")
+    if options.cases is not None and options.cases < 1:
+        parser.error("--cases must be at least 1")
+    if options.seed is None:
+        options.seed = random.randrange(1_000_000)
+    return options
 
 
-def _build(chosen: Sequence[Workload], options: argparse.Namespace) -> None:
-    target = options.target or gpu_target()
-    for workload in chosen:
-        lowered = workload.ours.lower(*workload.inputs("meta"), target=target)
-        lowered.compile_candidates() if options.tune else lowered.compile()
-    if not (options.build or options.tune or TRITON in options.skip) and _version("triton"):
-        planned = [on_triton(w).lower(*w.inputs("meta"), target=target) for w in chosen]
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda each: each.compile(), planned))
-
-
-def _outcomes(workloads: Sequence[Workload], options: argparse.Namespace) -> dict[str, Any]:
-    """By label, of those that finish."""
-    proven = TARGETS[gpu_target() or "sm90"].proven
-    seconds, found = options.timeout or (None if proven else _UNPROVEN_SECONDS), {}
-    for workload in workloads:
-        job = WORKLOADS.index(workload), options.tune, options.skip
+def _outcome(job: Job, process: TimingProcess, options: argparse.Namespace) -> Any:
+    seconds = options.timeout or (_DRAWN_SECONDS if job.workload.case else _LISTED_SECONDS)
+    if options.tune:
+        return process.call(seconds, gain_of_tuning, job)
+    skipped = list(options.skip)
+    while True:
         try:
-            found[workload.label] = (
-                isolated(seconds, by_number, *job) if seconds else by_number(*job)
-            )
-        except NoResult as problem:
-            print(f"{workload.label}: {problem}", file=sys.stderr)
+            return process.call(seconds, measure, job, skipped)
+        except PeerFault as fault:
+            skipped += fault.args
+
+
+def _outcomes(
+    jobs: Sequence[Job], process: TimingProcess, options: argparse.Namespace
+) -> dict[Job, Any]:
+    """Of the jobs that finish."""
+    found, failures = {}, 0
+    for job in jobs:
+        try:
+            found[job] = _outcome(job, process, options)
+        except Exception as problem:
+            _say(f"FAILED: {job.row}, {job.workload.label}: {problem!r}")
+            failures += 1
+            if failures == _FAILURES_TO_GIVE_UP:
+                break
     return found
 
 
-def main() -> None:
-    options = _parser().parse_args()
-    if not options.build and not torch.cuda.is_available():
-        raise SystemExit("There is no GPU to time. `--build` compiles for a machine that has one.")
-    chosen = [workload for workload in WORKLOADS if workload.row in options.rows]
-    _build(chosen, options)
-    if options.build:
-        return
+def _figures(row: str, found: dict[Job, Any], options: argparse.Namespace) -> tuple[str, Any]:
+    """The row's table in the results, and what it holds there."""
+    if options.tune:
+        return "tuning", {"gains": {job.workload.label: gain for job, gain in found.items()}}
+    if row in POPULATIONS:
+        return "drawn", {"seed": options.seed, "cases": list(found.values())}
+    figures: dict[str, Any] = {"workloads": list(found.values())}
+    if row == "gated" and not options.cases:
+        try:
+            printed = _output(sys.executable, "-m", "benchmarks.latency")
+            figures["latency"] = json.loads(printed.splitlines()[-1])
+        except subprocess.CalledProcessError as problem:
+            _say(f"FAILED: the host's times: {problem}")
+    return "rows", figures
 
-    card = torch.cuda.get_device_name()
-    path = options.output / (re.sub(r"\W+", "-", card).lower() + ".json")
-    options.output.mkdir(parents=True, exist_ok=True)
+
+def _record(folder: Path, card: str, table: str, row: str, measured: Any) -> None:
+    path = folder / (re.sub(r"\W+", "-", card).lower() + ".json")
     results: dict[str, Any] = {"version": VERSION, "card": card, "rows": {}}
     if path.exists():
         results = json.loads(path.read_bytes())
+    known = {**results.get(table, {}), row: measured}
+    results[table] = {name: known[name] for name in ROWS if name in known}
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(as_json(results))
+
+
+def _run(rows: dict[str, list[Job]], process: TimingProcess, options: argparse.Namespace) -> None:
+    card = torch.cuda.get_device_name()
     run = {
         "commit": options.commit or _output("git", "describe", "--always", "--dirty"),
         "date": datetime.date.today().isoformat(),
         "packages": {name: version for name in _PACKAGES if (version := _version(name))},
     }
+    everything = [job for jobs in rows.values() for job in jobs]
+    process.begin(lower_all, everything)
+    warm_ours(everything, options.tune)
+    _say("built our kernels")
+    if not options.tune:
+        warm_peers(everything, options.skip)
+        _say("built the peers' kernels")
+
+    shown: dict[str, Any] = {"card": card, "rows": {}}
     unfinished = []
-    for row, group in itertools.groupby(chosen, lambda workload: workload.row):
-        print(row, file=sys.stderr, flush=True)
-        workloads = list(group)
-        if len(found := _outcomes(workloads, options)) < len(workloads):
+    for row, jobs in rows.items():
+        found = _outcomes(jobs, process, options)
+        if len(found) < len(jobs):
             unfinished.append(row)
+        if not found:
             continue
-        table, measured = "rows", {**run, "workloads": list(found.values())}
-        if options.tune:
-            table, measured = "tuning", {**run, "gains": found}
-        elif row == "gated":
-            printed = _output(sys.executable, "-m", "benchmarks.latency")
-            measured["latency"] = json.loads(printed.splitlines()[-1])
-        known = {**results.get(table, {}), row: measured}
-        results[table] = {name: known[name] for name in _ROWS if name in known}
-        path.write_text(json.dumps(results, indent=1) + "\n")
-    print(tables(results))
+        table, figures = _figures(row, found, options)
+        measured = shown.setdefault(table, {})[row] = {**run, **figures}
+        partial = options.cases or row in unfinished
+        _record(
+            options.output / "partial" if partial else options.output, card, table, row, measured
+        )
+        score = scores.score(figures.get("cases", ()))
+        _say(
+            f"timed {row}" + (f": mean {score.mean:.3f}, worst {score.worst:.3f}" if score else "")
+        )
+    print(tables(shown))
     if unfinished:
         raise SystemExit(
             f"These rows did not finish, and are not recorded: {', '.join(unfinished)}."
         )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _options(argv)
+    if not options.build and not torch.cuda.is_available():
+        raise SystemExit("There is no GPU to time. `--build` compiles for a machine that has one.")
+    target, seed = options.target or gpu_target(), options.seed
+    rows = {
+        row: [Job(row, seed, n, target) for n in range(len(workloads(row, seed)[: options.cases]))]
+        for row in options.rows
+    }
+    _say(f"seed {seed}")
+    if not options.build:
+        with contextlib.closing(TimingProcess()) as process:
+            _run(rows, process, options)
+    elif failures := warm_ours([job for jobs in rows.values() for job in jobs], options.tune):
+        raise SystemExit(f"{failures} workloads could not be built.")
 
 
 if __name__ == "__main__":

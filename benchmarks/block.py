@@ -58,7 +58,7 @@ def _block(shape: tuple[int, int, int]) -> Workload:
         return [*rows, weights(hidden, hidden), normal(device, hidden), *mlp]
 
     peers = {
-        "QuACK": Peer(quack_block, _in_pytorch(torch_interleaved_swiglu)),
+        "QuACK": Peer(quack_block, _in_pytorch(torch_interleaved_swiglu), warm=False),
         "Inductor": inductor(_in_pytorch(torch_swiglu)),
     }
     label = ", ".join(map(str, shape))
@@ -105,7 +105,10 @@ def _qkv(tokens: int) -> Workload:
     def bare(x: torch.Tensor, w: torch.Tensor, *_: Any) -> torch.Tensor:
         return x @ w.T
 
-    peers = {"Inductor": inductor(torch_qkv), "cuBLAS, GEMM alone": Peer(lambda: bare, bare)}
+    peers = {
+        "Inductor": inductor(torch_qkv),
+        "cuBLAS, GEMM alone": Peer(lambda: bare, bare, warm=False),
+    }
     label = f"{tokens}x{sum(WIDTHS)}x{HIDDEN}"
     return Workload(
         "qkv", label, inputs, qkv, lambda *args: _joined(torch_qkv(*args)), peers, view=_joined

@@ -1,12 +1,15 @@
-"""The README's chart: for each row and each library, the geometric mean of its time over ours."""
+"""The README's charts: the mean ratio of each listed row, and each case's ratio against M."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from typing import Any
+
+from benchmarks import scores
+from benchmarks.shapes import POPULATIONS
 
 _TITLES = {
     "dense": "BF16 GEMM",
@@ -29,6 +32,8 @@ _NOT_RIVALS = ("Fusewright", "our ", "copy", "cuBLAS, GEMM alone")
 _WIDTH, _LINE, _TOP = 760, 19, 58
 _PEER, _EVEN, _PER_DOUBLING = 200, 420, 130
 """Where peers' names start, where a ratio of 1 is, and the scale, in pixels."""
+_BLUE, _ORANGE = "#1f6fb2", "#c8561b"
+_RATIO_TICKS = (0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 4, 6, 8)
 
 
 def _bars(results: Mapping[str, Any]) -> Iterator[tuple[str, str, float]]:
@@ -47,26 +52,83 @@ def _text(x: float, y: float, words: str, more: str = "") -> str:
 
 
 def chart(results: Mapping[str, Any]) -> str:
+    """For each row and each library, the geometric mean of its time over ours."""
     bars = list(_bars(results))
     height = _TOP + _LINE * len(bars)
     title = f"How many times as fast Fusewright is, on an {results['card']}"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}"'
-        ' font-family="sans-serif" font-size="13" fill="#222">',
-        f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
-        _text(10, 20, title, ' font-weight="bold"'),
-    ]
+    parts = []
     for tick in (1, 2, 4):
         x, colour = _EVEN + _PER_DOUBLING * math.log2(tick), "#222" if tick == 1 else "#ddd"
         parts.append(f'<path d="M{x:.0f} {_TOP - 16}V{height - 8}" stroke="{colour}"/>')
         parts.append(_text(x, _TOP - 20, str(tick), ' text-anchor="middle" fill="#666"'))
     for number, (work, peer, ratio) in enumerate(bars):
         y, length = _TOP + _LINE * number, _PER_DOUBLING * math.log2(ratio)
-        colour = "#1f6fb2" if length >= 0 else "#c8561b"
+        colour = _BLUE if length >= 0 else _ORANGE
         parts += [
             _text(10, y, work),
             _text(_PEER, y, peer, ' fill="#666"'),
             f'<path d="M{_EVEN} {y - 4}h{length:.1f}" stroke="{colour}" stroke-width="13"/>',
             _text(_EVEN + max(length, 0) + 5, y, f"{ratio:.2f}"),
         ]
-    return "\n".join([*parts, "</svg>"]) + "\n"
+    return _svg(height, title, parts)
+
+
+def _svg(height: int, title: str, parts: Iterable[str]) -> str:
+    start = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}"'
+        ' font-family="sans-serif" font-size="13" fill="#222">',
+        f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
+        _text(10, 20, title, ' font-weight="bold"'),
+    ]
+    return "\n".join([*start, *parts, "</svg>"]) + "\n"
+
+
+def _dot(x: float, y: float, has_epilogue: bool) -> str:
+    paint = (
+        f'fill="none" stroke="{_ORANGE}" stroke-width="1.6"' if has_epilogue else f'fill="{_BLUE}"'
+    )
+    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.2" {paint}/>'
+
+
+def scatter(results: Mapping[str, Any]) -> str:
+    """A dot for each case of `any-m`. Both axes are logarithmic."""
+    pairs = scores.rated(results["drawn"]["any-m"]["cases"])
+    (worst, worst_case), (best, _) = pairs[0], pairs[-1]
+    low, high = min(worst, 0.9) / 1.08, max(best, 1.25) * 1.04
+    left, right, top, bottom, height = 50, _WIDTH - 24, 58, 340, 386
+
+    def x_of(m: int) -> float:
+        return left + 8 + (right - left - 16) * math.log(m, POPULATIONS["any-m"].tokens[1])
+
+    def y_of(ratio: float) -> float:
+        return top + (bottom - top) * math.log(high / ratio, high / low)
+
+    parts = []
+    for m in (1 << power for power in range(14)):
+        parts.append(f'<path d="M{x_of(m):.0f} {top}V{bottom}" stroke="#eee"/>')
+        parts.append(_text(x_of(m), bottom + 17, str(m), ' text-anchor="middle" fill="#666"'))
+    parts.append(_text((left + right) / 2, height - 10, "M (tokens)", ' text-anchor="middle"'))
+    for tick in (tick for tick in _RATIO_TICKS if low <= tick <= high):
+        y, colour = y_of(tick), "#222" if tick == 1 else "#ddd"
+        parts.append(f'<path d="M{left} {y:.1f}H{right}" stroke="{colour}"/>')
+        parts.append(_text(left - 6, y + 4, f"{tick:g}", ' text-anchor="end" fill="#666"'))
+    for start, has_epilogue, words in (
+        (left + 8, False, "bare GEMM"),
+        (left + 120, True, "with an epilogue, against cuBLAS and then Inductor"),
+    ):
+        parts += [_dot(start, 40, has_epilogue), _text(start + 9, 44, words, ' fill="#666"')]
+    parts += [_dot(x_of(c["shape"][0]), y_of(ratio), bool(c["epilogue"])) for ratio, c in pairs]
+
+    x, y = x_of(worst_case["shape"][0]), y_of(worst)
+    anchor = "start" if x < _WIDTH / 2 else "end"
+    parts += [
+        f'<circle cx="{x:.1f}" cy="{y:.1f}" r="6.5" fill="none" stroke="#222"/>',
+        _text(
+            x,
+            y + 20,
+            f"worst: {worst:.2f} at {scores.label(worst_case)}",
+            f' text-anchor="{anchor}"',
+        ),
+    ]
+    title = f"How many times as fast as cuBLAS, in {len(pairs)} BF16 GEMMs on an {results['card']}"
+    return _svg(height, title, parts)

@@ -38,7 +38,7 @@ def _workload(name: str, n: int, k: int) -> Workload:
         ]
 
     label = f"{name} {TOKENS * CHOSEN}x{n}x{k}"
-    peers = {"torch._grouped_mm": Peer(lambda: torch_grouped)}
+    peers = {"torch._grouped_mm": Peer(lambda: torch_grouped, warm=False)}
     return Workload("grouped", label, inputs, grouped, exact, peers)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import fusewright as fw
-from benchmarks.workload import E4M3_ERROR, Function, Peer, Workload, dequantized, inductor
+from benchmarks.workload import E4M3_ERROR, Function, Peer, Workload, dequantized, inductor, normal
 
 PLAIN = ((4096, 4096, 7168), (4096, 7168, 2048), (4096, 7168, 16384), (4096, 24576, 1536))
 GATED = ((4096, 4096, 7168), (4096, 24576, 1536))
@@ -51,8 +51,10 @@ def torch_gate_and_quantize(y: torch.Tensor) -> Any:
     return (blocks * (1 / scale)).to(torch.float8_e4m3fn).flatten(-2), scale.squeeze(-1)
 
 
-def cublas(a: Any, a_scale: Any, w: Any, w_scale: Any) -> torch.Tensor:
-    return torch._scaled_mm(a, w.T, a_scale, w_scale.T, out_dtype=torch.bfloat16)
+def cublas(a: Any, a_scale: Any, w: Any, w_scale: Any, fast: bool = False) -> torch.Tensor:
+    return torch._scaled_mm(
+        a, w.T, a_scale, w_scale.T, out_dtype=torch.bfloat16, use_fast_accum=fast
+    )
 
 
 def deep_gemm_linear() -> Function:
@@ -71,25 +73,30 @@ def deep_gemm_then_inductor() -> Function:
     return lambda *args: finish(multiply(*args))
 
 
-def _workload(row: str, shape: tuple[int, int, int]) -> Workload:
+def operand(
+    device: str, shape: tuple[int, int], blocks: tuple[int, int], size: float
+) -> list[torch.Tensor]:
+    """Elements and scales that stand for normal values of about this size."""
+    elements = normal(device, *shape, scale=100).clamp_(-448, 448).to(torch.float8_e4m3fn)
+    return [elements, (torch.rand(blocks, device=device) + 0.5) * size / 100]
+
+
+def workload(row: str, shape: tuple[int, int, int]) -> Workload:
     m, n, k = shape
 
     def inputs(device: str) -> list[torch.Tensor]:
-        def operand(rows: int, blocks: int, size: float) -> list[torch.Tensor]:
-            elements = (torch.randn(rows, k, device=device) * 100).clamp(-448, 448)
-            scales = (torch.rand(blocks, k // BLOCK, device=device) + 0.5) * size / 100
-            return [elements.to(torch.float8_e4m3fn), scales]
+        a, a_scale = operand(device, (m, k), (m, k // BLOCK), 1)
+        # DeepGEMM would copy scales whose columns do not start on multiples of 16 bytes.
+        by_column = a_scale.new_empty_strided(a_scale.shape, (1, -(-m // 4) * 4)).copy_(a_scale)
+        return [a, by_column, *operand(device, (n, k), (n // BLOCK, k // BLOCK), k**-0.5)]
 
-        a, a_scale = operand(m, m, 1)
-        return [a, a_scale.T.contiguous().T, *operand(n, n // BLOCK, k**-0.5)]
-
-    peers = {"DeepGEMM": Peer(deep_gemm_linear), "cuBLAS": Peer(lambda: cublas)}
+    peers = {"DeepGEMM": Peer(deep_gemm_linear), "cuBLAS": Peer(lambda: cublas, warm=False)}
     return Workload(row, f"FP8 {m}x{n}x{k}", inputs, linear, exact_linear, peers)
 
 
 def _gated(shape: tuple[int, int, int]) -> Workload:
     return replace(
-        _workload("fp8-gated", shape),
+        workload("fp8-gated", shape),
         ours=swiglu,
         oracle=lambda *args: _gate(exact_linear(*args)),
         peers={"DeepGEMM, then Inductor": Peer(deep_gemm_then_inductor)},
@@ -99,7 +106,7 @@ def _gated(shape: tuple[int, int, int]) -> Workload:
 
 
 WORKLOADS = [
-    *(_workload("decode-gemm", shape) for shape in DECODE),
-    *(_workload("fp8", shape) for shape in PLAIN),
+    *(workload("decode-gemm", shape) for shape in DECODE),
+    *(workload("fp8", shape) for shape in PLAIN),
     *map(_gated, GATED),
 ]

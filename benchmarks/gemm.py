@@ -53,7 +53,7 @@ def quack_swiglu() -> Function:
     return lambda x, w: gemm_act(x, w.T, activation="swiglu", store_preact=False, tuned=True)[1]
 
 
-def _workload(
+def workload(
     row: str, shape: tuple[int, int, int], ours: Any, oracle: Function, peers: dict[str, Peer]
 ) -> Workload:
     m, n, k = shape
@@ -64,19 +64,22 @@ def _workload(
     return Workload(row, f"{m}x{n}x{k}", inputs, ours, oracle, peers)
 
 
-_DENSE_PEERS = {"cuBLAS": Peer(lambda: torch_linear), "QuACK": Peer(quack_linear)}
+_DENSE_PEERS = {
+    "cuBLAS": Peer(lambda: torch_linear, warm=False),
+    "QuACK": Peer(quack_linear, warm=False),
+}
 _CUBLAS = {"cuBLAS": _DENSE_PEERS["cuBLAS"]}
 _UNALIGNED_PEERS = {"Inductor, which pads": inductor(torch_linear), **_CUBLAS}
 _GATED_PEERS = {
     # QuACK reads the weights as interleaved, which is its native arrangement.
-    "QuACK": Peer(quack_swiglu, torch_interleaved_swiglu),
+    "QuACK": Peer(quack_swiglu, torch_interleaved_swiglu, warm=False),
     "Inductor": inductor(torch_swiglu),
-    "cuBLAS, GEMM alone": Peer(lambda: torch_linear, torch_linear),
+    "cuBLAS, GEMM alone": Peer(lambda: torch_linear, torch_linear, warm=False),
 }
 
 WORKLOADS = [
-    *(_workload("dense", shape, linear, torch_linear, _DENSE_PEERS) for shape in DENSE),
-    *(_workload("gated", shape, swiglu, torch_swiglu, _GATED_PEERS) for shape in GATED),
-    *(_workload("unaligned", shape, linear, torch_linear, _UNALIGNED_PEERS) for shape in UNALIGNED),
-    *(_workload("decode-gemm", shape, linear, torch_linear, _CUBLAS) for shape in DECODE),
+    *(workload("dense", shape, linear, torch_linear, _DENSE_PEERS) for shape in DENSE),
+    *(workload("gated", shape, swiglu, torch_swiglu, _GATED_PEERS) for shape in GATED),
+    *(workload("unaligned", shape, linear, torch_linear, _UNALIGNED_PEERS) for shape in UNALIGNED),
+    *(workload("decode-gemm", shape, linear, torch_linear, _CUBLAS) for shape in DECODE),
 ]

@@ -2,75 +2,127 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
+import math
 import statistics
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from benchmarks import block, experts, fp8, gemm, rows
+from benchmarks.check import errors
 from benchmarks.report import OURS
+from benchmarks.suite import Job, lowered
 from benchmarks.workload import Function, Peer, Workload
-from fusewright.driver.fused import Fused
 from fusewright.driver.trials import Trials
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 
-WORKLOADS = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
-TRITON = "our Triton backend"
+DEVICE = "cuda"
 COPY = "copy of as many bytes"
-ROUNDS = 21
+ROUNDS, _FEWEST_ROUNDS = 21, 5
 _CALLS_PER_GRAPH, _CALLS_PER_LATENCY_GRAPH = 8, 200
+_MOST_SETS = 256
+
+_GRAPH_SECONDS, _CONTENDER_SECONDS = 1e-3, 0.1
+"""In a drawn row, the least that a graph should take, and the most that all its rounds should."""
+_LAUNCH_SECONDS, _FLOPS, _BYTES_PER_SECOND = 2e-6, 7e14, 3e12
+"""Roughly an H100's. They only decide how many calls are timed."""
 
 
-def _check(
-    name: str, run: Function, oracle: Function, args: Sequence[Any], workload: Workload
-) -> float:
-    exact = oracle(*(a.double() if a.is_floating_point() else a for a in args))
-    error = float((workload.view(run(*args)).double() - exact).norm() / exact.norm())
+class WrongResult(Exception):
+    """Of ours."""
+
+
+class PeerFault(Exception):
+    """The peer that is its argument broke the CUDA context, so this process can time no more."""
+
+
+def _require_right(error: float, workload: Workload) -> None:
     if not error < workload.tolerance:
-        raise SystemExit(f"{name} is wrong: its relative error is {error:.2e}")
-    return error
-
-
-def on_triton(workload: Workload) -> Fused:
-    importlib.import_module("triton")
-    return Fused(workload.ours._fn, replace(workload.ours._options, backend="triton"))
+        raise WrongResult(f"OUR RESULT IS WRONG: its relative error is {error:.2e}")
 
 
 def _copier(traffic: int, sets: int) -> Function:
     """Reads half of `traffic` and writes the rest, in buffers that rotate as the inputs do."""
-    sources = itertools.cycle([torch.randn(traffic // 8, device="cuda") for _ in range(sets)])
+    sources = itertools.cycle([torch.randn(traffic // 8, device=DEVICE) for _ in range(sets)])
     return lambda *_: next(sources).clone()
+
+
+def _length(args: Sequence[torch.Tensor]) -> int:
+    return sum(value.nbytes for value in args)
 
 
 def _rotating(workload: Workload) -> list[Sequence[Any]]:
     """Enough sets of inputs that none is still in the L2 when its turn comes again."""
-    first = workload.inputs("cuda")
-    length = sum(value.nbytes for value in first if isinstance(value, torch.Tensor))
-    count = max(2, sets_to_exceed_cache(length)) if workload.exceed_cache else 1
-    return [first, *(workload.inputs("cuda") for _ in range(count - 1))]
+    first = workload.inputs(DEVICE)
+    count = min(sets_to_exceed_cache(_length(first)), _MOST_SETS)
+    if not workload.case:
+        count = max(2, count) if workload.exceed_cache else 1
+    return [first, *(workload.inputs(DEVICE) for _ in range(count - 1))]
 
 
 def _race(
-    contenders: Mapping[str, Function], inputs: list[Sequence[Any]]
+    workload: Workload, contenders: Mapping[str, Function], inputs: list[Sequence[Any]]
 ) -> dict[str, list[float]]:
-    least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
-    return race(contenders, inputs * -(-least // len(inputs)), ROUNDS)
+    if not (case := workload.case):
+        least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
+        return race(contenders, inputs * math.ceil(least / len(inputs)), ROUNDS)
+    arithmetic = 2 * case.m * case.n * case.k / _FLOPS
+    seconds = max(_LAUNCH_SECONDS, arithmetic, _length(inputs[0]) / _BYTES_PER_SECOND)
+    calls = inputs * math.ceil(_GRAPH_SECONDS / (seconds * len(inputs)))
+    affordable = int(_CONTENDER_SECONDS / (seconds * len(calls)))
+    return race(contenders, calls, min(max(affordable, _FEWEST_ROUNDS), ROUNDS))
 
 
-def gain_of_tuning(workload: Workload) -> float:
+def gain_of_tuning(job: Job) -> float:
     """The untuned time over the tuned one, in a race of its own. It leaves no records."""
+    workload = job.workload
     inputs = _rotating(workload)
     tuner = workload.ours.lower(*inputs[0])._tuner()
     list(tuner.race(torch.cuda.get_device_name(), Trials(inputs[0], {})))
     contenders = {"untuned": tuner.op({}), "tuned": tuner.op(tuner.winners)}
-    _check("the tuned function", contenders["tuned"], workload.oracle, inputs[0], workload)
-    untuned, tuned = map(statistics.median, _race(contenders, inputs).values())
+    result = {OURS: contenders["tuned"](*inputs[0])}
+    _require_right(errors(workload, inputs[0], workload.oracle, result)[OURS], workload)
+    untuned, tuned = map(statistics.median, _race(workload, contenders, inputs).values())
     return round(untuned / tuned, 3)
+
+
+def _missing(name: str, workload: Workload, why: object) -> None:
+    print(f"{workload.label}: {name} is missing: {why}", file=sys.stderr)
+
+
+def _checked(
+    workload: Workload, ours: Function, peers: Mapping[str, Peer], args: Sequence[Any]
+) -> tuple[dict[str, Function], float]:
+    """Ours with the peers that run and are right, and our error."""
+    contenders = {OURS: ours}
+    by_oracle = {workload.oracle: {OURS: ours(*args)}}
+    torch.cuda.synchronize()
+    for name, peer in peers.items():
+        try:
+            run = peer.load()
+            result = run(*args)
+            torch.cuda.synchronize()
+        except Exception as problem:
+            _missing(name, workload, f"{type(problem).__name__}: {problem}")
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:
+                raise PeerFault(name) from None
+        else:
+            contenders[name] = run
+            by_oracle.setdefault(peer.oracle or workload.oracle, {})[name] = result
+
+    found: dict[str, float] = {}
+    for oracle, results in by_oracle.items():
+        found |= errors(workload, args, oracle, results)
+    _require_right(error := found.pop(OURS), workload)
+    for name, theirs in found.items():
+        if not theirs < (peers[name].tolerance or workload.tolerance):
+            _missing(name, workload, f"its relative error is {theirs:.2e}")
+            del contenders[name]
+    return contenders, error
 
 
 def _entry(times: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
@@ -83,36 +135,32 @@ def _entry(times: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
     }
 
 
-def measure(workload: Workload, skipped: Collection[str]) -> dict[str, Any]:
+def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
+    """The workload's entry in the results. A peer that is skipped, fails or is wrong has None."""
+    workload, peers = job.workload, job.peers()
     inputs = _rotating(workload)
-    contenders = {OURS: workload.ours}
-    error = _check(OURS, workload.ours, workload.oracle, inputs[0], workload)
-    others = {**workload.peers, TRITON: Peer(lambda: on_triton(workload))}
-    for name, peer in others.items():
-        if name in skipped:
-            continue
-        try:
-            contenders[name] = peer.load()
-        except ImportError as problem:
-            print(f"{name} is missing: {problem}", file=sys.stderr)
-            continue
-        _check(name, contenders[name], peer.oracle or workload.oracle, inputs[0], workload)
+    wanted = {name: peer for name, peer in peers.items() if name not in skipped}
+    contenders, error = _checked(workload, lowered(job).compile(), wanted, inputs[0])
     if workload.traffic:
         contenders[COPY] = _copier(workload.traffic, len(inputs))
-    times = _race(contenders, inputs)
-    peers = {
-        name: _entry(times[name], times[OURS]) if name in times else None
-        for name in dict.fromkeys([*others, *contenders])
-        if name != OURS
-    }
+    times = _race(workload, contenders, inputs)
+    others = [name for name in dict.fromkeys([*peers, *contenders]) if name != OURS]
+    error = float(f"{error:.2e}")
+    if case := workload.case:
+        medians = {name: round(statistics.median(each), 3) for name, each in times.items()}
+        return {
+            "shape": [case.m, case.n, case.k],
+            "epilogue": case.epilogue,
+            "layer": str(case.layer),
+            "us": medians[OURS],
+            "error": error,
+            "peers": {name: medians.get(name) for name in others},
+        }
     return {
         "label": workload.label,
         "us": round(statistics.median(times[OURS]), 2),
-        "error": float(f"{error:.2e}"),
-        "peers": peers,
+        "error": error,
+        "peers": {
+            name: _entry(times[name], times[OURS]) if name in times else None for name in others
+        },
     }
-
-
-def by_number(number: int, tune: bool, skipped: Collection[str]) -> Any:
-    """Of one of `WORKLOADS`, which cannot themselves be passed to another process."""
-    return gain_of_tuning(WORKLOADS[number]) if tune else measure(WORKLOADS[number], skipped)

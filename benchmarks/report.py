@@ -1,4 +1,4 @@
-"""Results as Markdown. Run as a program, it rewrites the figures and the chart in docs/."""
+"""Results as JSON and Markdown. Run as a program, it rewrites the figures and charts in docs/."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.chart import chart
+from benchmarks import scores
+from benchmarks.chart import chart, scatter
 
 VERSION = 1
 OURS = "Fusewright"
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-
-CHART = PAGE.with_name("speed.svg")
 _START, _END = "<!-- figures: python -m benchmarks.report -->\n", "<!-- end of figures -->\n"
 _LATENCIES = {
     "uncached_first_call_s": "First call with an empty cache: imports the DSL, builds all variants",
@@ -25,6 +24,22 @@ _LATENCIES = {
     "warm_call_us": "Warm call",
     "torch_mm_warm_call_us": "Warm `torch.mm`, for comparison",
 }
+
+
+def as_json(results: Mapping[str, Any]) -> str:
+    """Indented as far as the workloads, each of which has one line."""
+
+    def text(value: Any, depth: int) -> str:
+        if depth == 4 or not value or not isinstance(value, dict | list):
+            return json.dumps(value)
+        if isinstance(value, dict):
+            ends, items = "{}", [f"{json.dumps(k)}: {text(v, depth + 1)}" for k, v in value.items()]
+        else:
+            ends, items = "[]", [text(item, depth + 1) for item in value]
+        lines = ",\n".join(" " * (depth + 1) + item for item in items)
+        return f"{ends[0]}\n{lines}\n{' ' * depth}{ends[1]}"
+
+    return text(results, 0) + "\n"
 
 
 def _table(heading: Sequence[str], lines: Iterable[Sequence[str]]) -> Iterator[str]:
@@ -71,7 +86,33 @@ def _row(name: str, measured: Mapping[str, Any]) -> Iterator[str]:
 
 def _provenance(measured: Mapping[str, Any]) -> str:
     packages = ", ".join(f"{name} {version}" for name, version in measured["packages"].items())
-    return f"At commit {measured['commit']} on {measured['date']}, with {packages}:"
+    seed = f", from seed {measured['seed']}" if "seed" in measured else ""
+    return f"At commit {measured['commit']} on {measured['date']}{seed}, with {packages}:"
+
+
+def _score_line(name: str, cases: Sequence[scores.Measured]) -> list[str]:
+    peers = "; ".join(sorted({peer for case in cases for peer in case["peers"]}))
+    missing = sum(None in case["peers"].values() for case in cases)
+    count = str(len(cases)) + (f", {missing} with a peer missing" if missing else "")
+    if (score := scores.score(cases)) is None:
+        return [name, count, peers, "missing", "", ""]
+    worst = f"**{score.worst:.2f}** at {score.worst_case}"
+    return [name, count, peers, f"**{score.mean:.2f}**", worst, f"{score.share_behind:.0%}"]
+
+
+def _score_lines(row: str, cases: Sequence[scores.Measured]) -> Iterator[list[str]]:
+    yield _score_line(f"`{row}`", cases)
+    bare = [case for case in cases if not case["epilogue"]]
+    if 0 < len(bare) < len(cases):
+        yield _score_line(f"`{row}`, bare", bare)
+        yield _score_line(f"`{row}`, with an epilogue", [c for c in cases if c["epilogue"]])
+
+
+def _drawn(rows: Mapping[str, Any]) -> Iterator[str]:
+    heading = ["Drawn row", "Cases", "Peers", "Geometric mean", "Worst", f"Under {scores.BEHIND}"]
+    for source, group in itertools.groupby(rows.items(), lambda row: _provenance(row[1])):
+        lines = (line for name, measured in group for line in _score_lines(name, measured["cases"]))
+        yield from [source, "", *_table(heading, lines)]
 
 
 def _tuning(rows: Mapping[str, Any]) -> Iterator[str]:
@@ -84,7 +125,7 @@ def _tuning(rows: Mapping[str, Any]) -> Iterator[str]:
 
 
 def tables(results: Mapping[str, Any]) -> str:
-    lines = [f"## {results['card']}", ""]
+    lines = [f"## {results['card']}", "", *_drawn(results.get("drawn", {}))]
     runs: dict[str, list[tuple[str, Any]]] = {}
     for name, measured in results["rows"].items():
         runs.setdefault(_provenance(measured), []).append((name, measured))
@@ -101,12 +142,16 @@ def current_page() -> str:
     return f"{before}{_START}\n{figures}\n{_END}{rest.partition(_END)[2]}"
 
 
-def current_chart() -> str:
+def current_charts() -> dict[Path, str]:
     """Of the card with the most rows."""
     cards = (json.loads(path.read_bytes()) for path in sorted(RESULTS.glob("*.json")))
-    return chart(max(cards, key=lambda results: len(results["rows"])))
+    results = max(cards, key=lambda results: len(results["rows"]))
+    charts = {PAGE.with_name("speed.svg"): chart(results)}
+    if "any-m" in results.get("drawn", {}):
+        charts[PAGE.with_name("any-m.svg")] = scatter(results)
+    return charts
 
 
 if __name__ == "__main__":
-    CHART.write_text(current_chart(), "utf-8")
-    PAGE.write_text(current_page(), "utf-8")
+    for path, text in {**current_charts(), PAGE: current_page()}.items():
+        path.write_text(text, "utf-8")

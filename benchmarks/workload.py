@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 import fusewright as fw
+from benchmarks.shapes import Case
 from fusewright.conformance.quantization import values_of
 
 Function = Callable[..., Any]
@@ -23,6 +24,11 @@ class Peer:
     """Raises ImportError if the peer is not installed."""
     oracle: Function | None = None
     """If it computes something else from the same tensors than we do."""
+    warm: bool = True
+    """Whether to call it in the parallel warm-up. False if it compiles nothing, or if it tunes
+    itself at length, for which it needs the GPU alone."""
+    tolerance: float | None = None
+    """If it is known to be less accurate than the workload asks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +48,14 @@ class Workload:
     """What to compare of a result, such as the values that a quantised one stands for."""
     traffic: int | None = None
     """The bytes that must move, where those are the limit. A copy of as many is then a peer."""
+    case: Case | None = None
+    """What the seed drew, in a drawn row."""
+    row_axes: Mapping[int, int] = field(default_factory=dict)
+    """By argument, the axis that runs along the result's rows. The oracle then works in slabs."""
 
 
 def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
-    return (torch.randn(shape, device=device) * scale).bfloat16()
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=scale)
 
 
 def dequantized(result: Any, fmt: fw.Format) -> Any:

@@ -1,12 +1,26 @@
 import json
+import math
+import os
+import re
+import statistics
 import subprocess
 import sys
+import time
+from concurrent.futures import BrokenExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
+import torch
 from support import ROOT
 
-from benchmarks import report, rows
-from benchmarks.measure import TRITON
+from benchmarks import __main__ as command_line
+from benchmarks import chart, check, drawn, measure, report, rows, shapes, suite
+from benchmarks.epilogues import EPILOGUES
+from benchmarks.processes import TimingProcess
+from benchmarks.workload import Peer
+from fusewright.driver.simulated import Simulated
 
 
 @pytest.mark.parametrize("workload", rows.WORKLOADS, ids=lambda workload: workload.label)
@@ -17,29 +31,191 @@ def test_a_row_workload_is_one_kernel_without_a_workspace(workload):
     assert not any(p and p.copy for variant in kernel.variants for p in variant.packings)
 
 
-@pytest.mark.gpu
-def test_each_workload_can_have_a_process_and_a_time_limit(tmp_path):
-    def benchmark(seconds):
-        flags = ["--rows", "masked-softmax", "--skip", "Inductor", TRITON, "--timeout", seconds]
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks",
-            *flags,
-            "--output",
-            tmp_path,
-            "--commit",
-            "x",
-        ]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+def test_a_seed_draws_the_same_cases_and_another_seed_draws_others():
+    assert shapes.draw("any-m", 1) == shapes.draw("any-m", 1)
+    assert len(set(shapes.draw("any-m", 1)) & set(shapes.draw("any-m", 2))) < 5
 
-    late = benchmark("0.01")
-    assert late.returncode and "did not finish" in late.stderr and not any(tmp_path.iterdir())
-    assert benchmark("300").returncode == 0
-    (results,) = (json.loads(path.read_bytes()) for path in tmp_path.iterdir())
-    assert results["rows"]["masked-softmax"]["workloads"][0]["us"] > 0
+
+def test_layers_are_cut_as_tensor_parallelism_cuts_them():
+    cut = {x.kind: (x.n, x.k) for x in shapes.LAYERS if (x.model, x.gpus) == ("Llama-3-70B", 8)}
+    assert cut == {
+        "qkv": (1280, 8192),
+        "output": (8192, 1024),
+        "gate-up": (7168, 8192),
+        "down": (8192, 3584),
+        "head": (16032, 8192),
+    }
+
+
+def test_the_draws_cover_each_population_and_stay_inside_it():
+    cases = {row: [c for s in range(20) for c in shapes.draw(row, s)] for row in shapes.POPULATIONS}
+    any_m = cases["any-m"]
+    assert {c.epilogue for c in any_m} == {None, *EPILOGUES}
+    assert sum(c.epilogue is None for c in any_m) == len(any_m) // 2
+    assert min(c.m for c in any_m) == 1 and 8000 < max(c.m for c in any_m) <= 8192
+    assert statistics.mean(math.log2(c.m) for c in any_m) == pytest.approx(6.5, abs=0.2)
+    assert all(c.n % 128 == c.k % 128 == 0 for c in cases["any-m-fp8"])
+    assert all(c.n % 16 == c.k % 16 == 0 for c in cases["any-m-fp8-rows"])
+    assert 60000 < max(c.k for c in cases["long-k"]) <= 65536
+    assert {c.k for c in cases["bias-gelu"]} == {768, 1024, 1280}
+    assert max(c.m for c in cases["batch-invariant"]) <= 256
+
+
+def small(row, epilogue=None, m=5):
+    return drawn.workload(row, shapes.Case(m, 256, 384, epilogue, shapes.LAYERS[0]))
+
+
+@pytest.mark.parametrize(
+    ("row", "epilogue"),
+    [
+        *(("any-m", epilogue) for epilogue in (None, *EPILOGUES)),
+        ("bias-gelu", "bias-gelu"),
+        *((row, None) for row in ("any-m-fp8", "any-m-fp8-rows", "long-k", "batch-invariant")),
+    ],
+)
+def test_a_drawn_case_is_one_variant_that_agrees_with_its_oracle(row, epilogue, monkeypatch):
+    monkeypatch.setattr(check, "_SLAB_ELEMENTS", 1000)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    workload = small(row, epilogue)
+    args, lowered = workload.inputs("cpu"), suite.lower_for_one_call(workload, "sm90")
+    assert [len(kernel.variants) for kernel in lowered._program.kernels] == [1]
+    results = {"ours": Simulated(lowered)(*args)}
+    if "fp8" not in row:
+        results |= {name: peer.load()(*args) for name, peer in workload.peers.items()}
+    assert max(check.errors(workload, args, workload.oracle, results).values()) < workload.tolerance
+
+
+@pytest.mark.parametrize("damage", [0.0, math.nan])
+@pytest.mark.parametrize("row", [0, 50, 100])
+def test_the_check_sees_one_wrong_row_in_any_slab(row, damage, monkeypatch):
+    monkeypatch.setattr(check, "_SLAB_ELEMENTS", 4000)
+    workload = small("any-m", m=101)
+    x, w = args = workload.inputs("cpu")
+    result = x @ w.T
+    result[row] = damage
+    assert not check.errors(workload, args, workload.oracle, {"x": result})["x"] < 0.2
+
+
+@pytest.fixture
+def benchmark(monkeypatch, tmp_path):
+    """Runs the command in this process on the CPU, where ours takes 10 µs and any peer 12."""
+
+    def race(contenders, calls, rounds):
+        return {name: [10.0 if name == report.OURS else 12.0] * rounds for name in contenders}
+
+    def lowered(job):
+        return SimpleNamespace(compile=lambda: job.workload.ours)
+
+    class InProcess(TimingProcess):
+        def begin(self, *_):
+            pass
+
+        def call(self, seconds, function, *args):
+            return function(*args)
+
+    for owner, name, value in [
+        (torch.cuda, "is_available", lambda: True),
+        (torch.cuda, "get_device_name", lambda: "Card"),
+        (torch.cuda, "synchronize", lambda: None),
+        (measure, "DEVICE", "cpu"),
+        (measure, "sets_to_exceed_cache", lambda length: 2),
+        (measure, "race", race),
+        (measure, "lowered", lowered),
+        (command_line, "gpu_target", lambda: "sm90"),
+        (command_line, "warm_ours", lambda *_: 0),
+        (command_line, "warm_peers", lambda *_: None),
+        (command_line, "TimingProcess", InProcess),
+    ]:
+        monkeypatch.setattr(owner, name, value)
+
+    def run(workloads, *flags):
+        for module in (suite, command_line):
+            monkeypatch.setattr(module, "workloads", lambda row, seed: workloads[row])
+        common = ["--seed", "7", "--commit", "x", "--output", str(tmp_path)]
+        command_line.main(["--rows", *workloads, *common, *flags])
+
+    return run
+
+
+def test_a_peer_that_fails_or_is_wrong_is_recorded_as_missing(benchmark, tmp_path, capsys):
+    good = small("any-m")
+    broken = {
+        "raises": Peer(lambda: lambda x, w: x @ w),
+        "wrong": Peer(lambda: lambda x, w: -x @ w.T),
+    }
+    benchmark(
+        {"any-m": [replace(good, peers={**broken, **good.peers}), replace(good, peers=broken)]}
+    )
+    measured = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-m"]
+    assert measured["seed"] == 7
+    assert measured["cases"][0]["peers"] == {"raises": None, "wrong": None, "cuBLAS": 12.0}
+    assert re.search(r"2, 2 with a peer missing .* \*\*1\.20\*\*", capsys.readouterr().out)
+
+
+def test_a_wrong_result_of_ours_loses_its_row_and_no_other(benchmark, tmp_path, capsys):
+    good = small("any-m")
+    wrong = replace(good, ours=lambda x, w: x @ w.T * 1.02)
+    with pytest.raises(SystemExit, match="not recorded: any-m"):
+        benchmark({"any-m": [wrong, good], "long-k": [small("long-k")]})
+    assert "OUR RESULT IS WRONG" in capsys.readouterr().err
+    assert list(json.loads((tmp_path / "card.json").read_bytes())["drawn"]) == ["long-k"]
+
+
+def test_the_first_cases_of_a_row_are_not_recorded_as_the_row(benchmark, tmp_path):
+    benchmark({"any-m": [small("any-m")] * 3}, "--cases", "2")
+    (path,) = tmp_path.rglob("*.json")
+    assert path.parent.name == "partial"
+    assert len(json.loads(path.read_bytes())["drawn"]["any-m"]["cases"]) == 2
+
+
+def test_a_listed_row_keeps_its_quartiles(benchmark, tmp_path):
+    benchmark({"dense": [replace(small("any-m"), case=None)]}, "--skip", suite.TRITON)
+    (workload,) = json.loads((tmp_path / "card.json").read_bytes())["rows"]["dense"]["workloads"]
+    assert workload["peers"] == {
+        "cuBLAS": {"us": 12.0, "ratio": 1.2, "quartiles": [1.2, 1.2]},
+        suite.TRITON: None,
+    }
+
+
+def test_the_timing_process_is_replaced_after_a_hang_or_a_death():
+    process = TimingProcess()
+    first = process.call(60, os.getpid)
+    assert process.call(60, os.getpid) == first
+    with pytest.raises(TimeoutError):
+        process.call(0.01, time.sleep, 600)
+    with pytest.raises(BrokenExecutor):
+        process.call(60, os._exit, 1)
+    assert process.call(60, os.getpid) != first
+    process.close()
+
+
+def test_a_drawn_row_is_scored_against_the_best_peer_of_each_case():
+    def case(m, epilogue, **peers):
+        return {"shape": [m, 8, 16], "epilogue": epilogue, "us": 10.0, "peers": peers}
+
+    cases = [case(1, None, a=20.0), case(64, "bias", a=30.0, b=5.0), case(8192, None, a=80.0)]
+    row = {"commit": "x", "date": "today", "packages": {}, "seed": 3, "cases": cases}
+    results = {"card": "Card", "rows": {}, "drawn": {"any-m": row}}
+    assert json.loads(report.as_json(results)) == results
+    page = report.tables(results)
+    assert "from seed 3" in page
+    assert "| `any-m` | 3 | a; b | **2.00** | **0.50** at 64x8x16 + bias | 33% |" in page
+    assert "| `any-m`, bare | 2 | a | **4.00** | **2.00** at 1x8x16 | 0% |" in page
+    assert (
+        "worst: 0.50 at 64x8x16 + bias" in ElementTree.fromstring(chart.scatter(results)).itertext()
+    )
 
 
 def test_the_docs_show_the_stored_results():
-    assert report.PAGE.read_text("utf-8") == report.current_page()
-    assert report.CHART.read_text("utf-8") == report.current_chart()
+    for path, text in {**report.current_charts(), report.PAGE: report.current_page()}.items():
+        assert path.read_text("utf-8") == text
+
+
+@pytest.mark.gpu
+def test_a_listed_and_a_drawn_row_are_timed(tmp_path):
+    flags = ["--rows", "batch-invariant", "masked-softmax", "--cases", "1", "--seed", "0"]
+    flags += ["--skip", "Inductor", suite.TRITON, "--output", tmp_path, "--commit", "x"]
+    subprocess.run([sys.executable, "-m", "benchmarks", *flags], cwd=ROOT, check=True)
+    (results,) = (json.loads(path.read_bytes()) for path in tmp_path.rglob("*.json"))
+    assert results["rows"]["masked-softmax"]["workloads"][0]["us"] > 0
+    assert results["drawn"]["batch-invariant"]["cases"][0]["peers"]["cuBLAS"] > 0

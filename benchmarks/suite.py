@@ -1,0 +1,78 @@
+"""Every row, and a way to name one of its workloads to another process."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from dataclasses import replace
+from typing import NamedTuple
+
+from benchmarks import block, drawn, experts, fp8, gemm, rows
+from benchmarks.shapes import POPULATIONS, draw
+from benchmarks.workload import Peer, Workload
+from fusewright.driver.fused import Fused
+from fusewright.driver.lowered import Lowered
+from fusewright.ir import sizes
+from fusewright.ir.program import Kernel
+from fusewright.runtime.compiled import Compiled
+
+TRITON = "our Triton backend"
+_LISTED = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
+LISTED_ROWS = list(dict.fromkeys(workload.row for workload in _LISTED))
+ROWS = [*POPULATIONS, *LISTED_ROWS]
+
+
+@functools.cache
+def workloads(row: str, seed: int) -> list[Workload]:
+    if row in POPULATIONS:
+        return [drawn.workload(row, case) for case in draw(row, seed)]
+    return [workload for workload in _LISTED if workload.row == row]
+
+
+def lower_for_one_call(
+    workload: Workload, target: str | None, backend: str | None = None
+) -> Lowered:
+    """Lowered as usual, and then without the GEMM variants that this call would not launch."""
+    # A new function, so that no trace of an earlier workload is used again.
+    function = Fused(workload.ours._fn, replace(workload.ours._options, backend=backend))
+    lowered = function.lower(*workload.inputs("meta"), target=target)
+
+    def pruned(kernel: Kernel) -> Kernel:
+        if kernel.skeleton != "gemm":
+            return kernel
+        rows = sizes.evaluate(kernel.height, lowered._symbols)
+        groups = sizes.evaluate(kernel.group_count, lowered._symbols)
+        return replace(kernel, variants=(kernel.untuned(sizes.ceil_div(rows, groups)),))
+
+    program = lowered._program
+    lowered._program = replace(program, kernels=tuple(map(pruned, program.kernels)))
+    return lowered
+
+
+class Job(NamedTuple):
+    """A workload's functions cannot be pickled, and this can."""
+
+    row: str
+    seed: int
+    number: int
+    target: str | None
+
+    @property
+    def workload(self) -> Workload:
+        return workloads(self.row, self.seed)[self.number]
+
+    def peers(self) -> dict[str, Peer]:
+        workload = self.workload
+
+        def on_triton() -> Compiled:
+            importlib.import_module("triton")
+            return lower_for_one_call(workload, self.target, "triton").compile()
+
+        if workload.case:
+            return dict(workload.peers)
+        return {**workload.peers, TRITON: Peer(on_triton)}
+
+
+@functools.cache
+def lowered(job: Job) -> Lowered:
+    return lower_for_one_call(job.workload, job.target)
