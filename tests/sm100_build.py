@@ -12,6 +12,8 @@ from fusewright.backends.cute import CuteBackend, toolchain
 class Keeping(CuteBackend):
     """Leaves the PTX and the cubin beside the source."""
 
+    builds_in_pool = True
+
     def fingerprint(self, target):
         return f"{super().fingerprint(target)} kept"
 

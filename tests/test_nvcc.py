@@ -24,18 +24,11 @@ def test_a_failed_build_shows_the_first_error_and_the_source(monkeypatch, empty_
     assert kept.read_text() == source and "nor_this" in kept.with_suffix(".log").read_text()
 
 
-@pytest.mark.parametrize(("patience", "shown"), [(0.2, True), (600, False)])
-def test_only_a_long_build_shows_progress(monkeypatch, empty_cache, capsys, patience, shown):
-    monkeypatch.setattr(toolchain, "_SECONDS_BETWEEN_REPORTS", patience)
-    monkeypatch.setattr(toolchain, "_PROGRESS", toolchain._Progress())
-    lowered().compile()
-    assert ("nvcc is building kernels for sm120" in capsys.readouterr().err) == shown
-
-
 def test_a_cache_serves_a_machine_without_a_compiler(monkeypatch, empty_cache, tmp_path):
     (library,) = lowered().compile()._libraries.values()
     moved = empty_cache.rename(tmp_path / "elsewhere")
     monkeypatch.setattr(toolchain, "_nvcc", lambda: None)
+    monkeypatch.setenv("FUSEWRIGHT_BUILD_JOBS", "0")
     with pytest.raises(fw.FusewrightError, match=r"needs an nvcc of CUDA 13.*'\.\[cpp\]'"):
         lowered().compile()
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(moved))

@@ -119,7 +119,6 @@ def test_candidates_are_built_here_and_found_without_a_compiler(tmp_path, capsys
     command = ["tune", f"{source}:double", "f32[64,8]", "--build"]
     assert main(command) == 0
     printed = capsys.readouterr()
-    assert "100%" in printed.err
     assert 1 < int(printed.out.split()[1]) <= CANDIDATES
     script = "import sys; from fusewright.cli import main; main(sys.argv[1:])"
     assert output_of(python(WITHOUT_COMPILER + script, *command)) == printed.out.strip()

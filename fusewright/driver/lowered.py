@@ -6,15 +6,16 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from fusewright.driver import progress
 from fusewright.driver.explain import explain
+from fusewright.driver.pool.batch import build_all
 from fusewright.driver.probes import make_probe
 from fusewright.driver.tuning import Tuner, with_records
-from fusewright.ir.backend import Function, JitBackend, NativeBackend, TakesConstants
+from fusewright.ir.backend import JitBackend, NativeBackend, TakesConstants
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.interface import Interface
@@ -25,7 +26,7 @@ from fusewright.passes import run_passes
 from fusewright.passes.context import Context
 from fusewright.runtime import cache
 from fusewright.runtime.compiled import Compiled, InProcess
-from fusewright.runtime.plan import make_plan
+from fusewright.runtime.plan import Plan, make_plan
 from fusewright.runtime.probe import Probe
 
 
@@ -56,20 +57,14 @@ class _Dump:
             ) from problem
 
 
-def _maker(
-    backend: NativeBackend | JitBackend, source: str, target: Target
-) -> tuple[str, Callable[[], Path | Function]]:
-    """A name for a variant's code, and what makes its library or its function."""
-    if isinstance(backend, JitBackend):
-        return source, functools.partial(backend.load, source, target)
-    recipe = cache.Recipe(
+def _recipe(backend: NativeBackend, source: str, target: Target) -> cache.Recipe:
+    return cache.Recipe(
         source,
         backend.source_suffix,
         backend.fingerprint(target),
         backend.toolchain(),
         lambda path, library: backend.build(path, library, target),
     )
-    return recipe.key, functools.partial(cache.fetch, recipe)
 
 
 class Lowered:
@@ -114,32 +109,68 @@ class Lowered:
         return self._tuner().build_all()
 
     def _tuner(self) -> Tuner:
-        return Tuner(self._program, self._context, self._symbols, self._compile)
+        build_all = functools.partial(self._compile_all, patience=0)
+        return Tuner(self._program, self._context, self._symbols, self._compile, build_all)
 
     def _compile(self, program: Program) -> Compiled:
+        (compiled,) = self._compile_all([program], progress.PATIENCE)
+        return compiled
+
+    def _compile_all(self, programs: Sequence[Program], patience: float) -> list[Compiled]:
+        """Build all their variants in one batch, with a progress bar after `patience` seconds."""
         backend, target = self._context.backend, self._context.target
-        if not isinstance(backend, NativeBackend | JitBackend):
+        bar = functools.partial(progress.Progress, self._program.name, patience=patience)
+        if isinstance(backend, JitBackend):
+            plans = [self._plan(program, lambda source: source) for program in programs]
+            sources = dict.fromkeys(source for _, probes in plans for source in probes)
+            functions = {}
+            with bar(len(sources)) as shown:
+                for source in sources:
+                    functions[source] = backend.load(source, target)
+                    shown.update()
+            device = backend.device()
+            return [
+                InProcess(plan, {s: functions[s] for s in probes}, probes, backend.name, device)
+                for plan, probes in plans
+            ]
+        if not isinstance(backend, NativeBackend):
             raise FusewrightError(
                 f"The backend {backend.name!r} can only emit source. Give it `fingerprint`, "
                 "`toolchain` and `build`, or else `device` and `load`."
             )
-        made: dict[str, Any] = {}
+        recipes: dict[str, cache.Recipe] = {}
+
+        def key_of(source: str) -> str:
+            recipe = _recipe(backend, source, target)
+            recipes[key := recipe.key] = recipe
+            return key
+
+        plans = [self._plan(program, key_of) for program in programs]
+        if missing := [recipe for recipe in recipes.values() if not cache.has(recipe)]:
+            with bar(len(missing)) as shown:
+                build_all(missing, backend, target, shown.update)
+        return [
+            Compiled(plan, {key: cache.library_of(recipes[key]) for key in probes}, probes)
+            for plan, probes in plans
+        ]
+
+    def _plan(
+        self, program: Program, name_of: Callable[[str], str]
+    ) -> tuple[Plan, dict[str, Callable[[], Probe]]]:
+        """With a probe for each distinct source, under the name that the plan knows it by."""
+        backend, target = self._context.backend, self._context.target
         probes: dict[str, Callable[[], Probe]] = {}
 
         def constants(kernel: Kernel) -> dict[str, int]:
             return backend.constants(kernel, target) if isinstance(backend, TakesConstants) else {}
 
         @functools.cache
-        def build(kernel: Kernel, variant: Variant) -> str:
-            name, make = _maker(backend, self._source(kernel, variant), target)
-            if name not in made:
-                made[name] = make()
+        def named(kernel: Kernel, variant: Variant) -> str:
+            name = name_of(self._source(kernel, variant))
+            if name not in probes:
                 probes[name] = functools.partial(
                     make_probe, program, kernel, variant, self._symbols, constants(kernel).values()
                 )
             return name
 
-        plan = make_plan(self._interface, program, target.name, build, constants)
-        if isinstance(backend, JitBackend):
-            return InProcess(plan, made, probes, backend.name, backend.device())
-        return Compiled(plan, made, probes)
+        return make_plan(self._interface, program, target.name, named, constants), probes

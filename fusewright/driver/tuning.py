@@ -6,7 +6,6 @@ will meet in use.
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -95,8 +94,9 @@ class Tuner:
         context: Context,
         symbols: Mapping[str, int],
         build: Callable[[Program], Op],
+        prebuild: Callable[[Sequence[Program]], object] = lambda programs: None,
     ) -> None:
-        self.program, self.context, self.build = program, context, build
+        self.program, self.context, self.build, self.prebuild = program, context, build, prebuild
         self.contests: dict[str, _Contest] = {}
         self.winners: dict[str, Variant] = {}
         for number, kernel in enumerate(program.kernels):
@@ -109,19 +109,18 @@ class Tuner:
                 )
                 self.contests[key] = _Contest(number, key, rows, [usual, *others][:CANDIDATES])
 
-    def op(self, choices: Mapping[str, Variant]) -> Op:
+    def _with(self, choices: Mapping[str, Variant]) -> Program:
         def chosen(kernel: Kernel, key: str) -> list[Variant]:
             return [choices[key]] if key in choices else []
 
-        return self.build(_preferring(self.program, self.context, chosen))
+        return _preferring(self.program, self.context, chosen)
 
-    def _progress(self, verb: str) -> Callable[..., Any]:
-        return functools.partial(tqdm, desc=f"{verb} {self.program.name}", unit="kernel")
+    def op(self, choices: Mapping[str, Variant]) -> Op:
+        return self.build(self._with(choices))
 
     def build_all(self) -> int:
         trials = [{key: v} for key, contest in self.contests.items() for v in contest.candidates]
-        for trial in self._progress("building")(trials):
-            self.op(trial)
+        self.prebuild([self._with(trial) for trial in trials])
         return len(trials)
 
     def _record(self, contest: _Contest, gpu: str, variant: Variant, *times: float) -> TuningRecord:
@@ -134,7 +133,9 @@ class Tuner:
     def race(self, gpu: str, timer: Timer) -> Iterator[tuple[_Contest, TuningRecord]]:
         """One kernel after another, each among the winners so far."""
         self.build_all()
-        for key, contest in self._progress("timing")(self.contests.items()):
+        for key, contest in tqdm(
+            self.contests.items(), f"timing {self.program.name}", unit="kernel"
+        ):
             ops = [self.op({**self.winners, key: variant}) for variant in contest.candidates]
             heats = timer(ops, _HEATS)
             finalists = [0, *sorted(range(1, len(ops)), key=heats.__getitem__)[:_FINALISTS]]

@@ -14,17 +14,22 @@ import shutil
 import stat
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from fusewright.ir.errors import FusewrightError
 
 _VERSION = 1
 _ENTRY = re.compile(r"[0-9a-f]{32}")
+_SCRATCH = "tmp"
 _ROOM_FOR_A_BUILD = 1 << 20
+
+Busy = Timeout
+"""Raised for an entry that another process or thread is building, if we do not wait."""
 
 
 @dataclass(frozen=True)
@@ -82,44 +87,72 @@ def _usable(entry: Path, toolchain: str | None) -> bool:
         return False
 
 
-def _fill(entry: Path, recipe: Recipe) -> None:
-    with tempfile.TemporaryDirectory(dir=entry) as scratch:
-        source, library, record = (
-            Path(scratch, name) for name in (f"kernel{recipe.suffix}", "kernel.so", "entry.json")
-        )
-        source.write_text(recipe.source, encoding="utf-8")
-        recipe.build(source.replace(entry / source.name), library)
-        facts = {"sha256": digest(library.read_bytes()), "toolchain": recipe.toolchain}
-        record.write_text(json.dumps(facts))
-        library.replace(entry / library.name)
-        record.replace(entry / record.name)
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Make a folder in the cache, and explain any failure to write that the block meets."""
+    root = cache_folder()
+    try:
+        make_folder(folder)
+        yield
+    except Busy:
+        raise
+    except Exception as problem:
+        # A compiler that runs out of space says so in its own way, if at all.
+        if not isinstance(problem, OSError) and not _is_full(root):
+            raise
+        if _ENTRY.fullmatch(folder.name):
+            shutil.rmtree(folder, ignore_errors=True)
+        why = problem.strerror or problem if isinstance(problem, OSError) else "the disk is full"
+        raise FusewrightError(
+            f"Cannot write to the kernel cache in {root}: {why}. "
+            "Free some space, or set FUSEWRIGHT_CACHE to a folder that you can write to."
+        ) from problem
+
+
+def has(recipe: Recipe) -> bool:
+    return _usable(cache_folder() / recipe.key, recipe.toolchain)
+
+
+@contextmanager
+def filling(recipe: Recipe, wait: bool = True) -> Iterator[tuple[Path, Path] | None]:
+    """Lock an entry, and give its source and the library to make, or None if it is built by now.
+
+    The library is published when the block ends without an exception.
+    """
+    entry = cache_folder() / recipe.key
+    with writing(entry), FileLock(entry / "lock").acquire(blocking=wait):
+        if has(recipe):
+            yield None
+            return
+        for abandoned in entry.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        # A compiler that is being killed may still be writing while the folder is removed.
+        with tempfile.TemporaryDirectory("", _SCRATCH, entry, ignore_cleanup_errors=True) as folder:
+            source, library, record = (
+                Path(folder, name) for name in (f"kernel{recipe.suffix}", "kernel.so", "entry.json")
+            )
+            source.write_text(recipe.source, encoding="utf-8")
+            yield source.replace(entry / source.name), library
+            facts = {"sha256": digest(library.read_bytes()), "toolchain": recipe.toolchain}
+            record.write_text(json.dumps(facts))
+            library.replace(entry / library.name)
+            record.replace(entry / record.name)
+
+
+def library_of(recipe: Recipe) -> Path:
+    """Of an entry that is built."""
+    if danger := exposure():
+        warnings.warn(danger, stacklevel=1)
+    return cache_folder() / recipe.key / "kernel.so"
 
 
 def fetch(recipe: Recipe) -> Path:
-    """The library for `recipe`, built now if no process has built it yet."""
-    root = cache_folder()
-    entry = root / recipe.key
-    if not _usable(entry, recipe.toolchain):
-        try:
-            make_folder(entry)
-            with FileLock(entry / "lock"):
-                if not _usable(entry, recipe.toolchain):
-                    _fill(entry, recipe)
-        except Exception as problem:
-            # A compiler that runs out of space says so in its own way, if at all.
-            if not isinstance(problem, OSError) and not _is_full(root):
-                raise
-            shutil.rmtree(entry, ignore_errors=True)
-            why = (
-                problem.strerror or problem if isinstance(problem, OSError) else "the disk is full"
-            )
-            raise FusewrightError(
-                f"Cannot write to the kernel cache in {root}: {why}. "
-                "Free some space, or set FUSEWRIGHT_CACHE to a folder that you can write to."
-            ) from problem
-    if danger := exposure():
-        warnings.warn(danger, stacklevel=1)
-    return entry / "kernel.so"
+    """The library for `recipe`, built in this process if none has built it yet."""
+    if not has(recipe):
+        with filling(recipe) as files:
+            if files:
+                recipe.build(*files)
+    return library_of(recipe)
 
 
 def entries() -> list[Path]:

@@ -15,6 +15,8 @@ SM100 = replace(TARGETS["sm100"], converts_fp4=False)
 class Twin(CuteBackend):
     """It lowers for sm100 and builds for sm90."""
 
+    builds_in_pool = True
+
     def emit(self, kernel, variant, target):
         return super().emit(kernel, variant, SM100)
 

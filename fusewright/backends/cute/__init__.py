@@ -27,6 +27,7 @@ _GEMMS: dict[str, type[GemmModule]] = {
 class CuteBackend:
     name = "cute"
     source_suffix = ".py"
+    builds_in_pool = True
 
     def serves(self, target: Target) -> bool:
         return target.name in _GEMMS
@@ -61,6 +62,9 @@ class CuteBackend:
 
     def toolchain(self) -> str | None:
         return toolchain.version()
+
+    def preload(self, folder: Path, cores: int) -> None:
+        toolchain.preload(folder, cores)
 
     def build(self, source: Path, library: Path, target: Target) -> None:
         toolchain.build(source, library, target)

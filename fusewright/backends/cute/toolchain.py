@@ -8,9 +8,11 @@ import importlib.metadata
 import importlib.util
 import inspect
 import os
+import pkgutil
 import platform
 import shutil
 import subprocess
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,15 @@ _INSTALL = "Install Fusewright with its `cute` extra, as with `pip install '.[cu
 _PACKAGE = Path(__file__).parents[2]
 _NO_SPILLS, _ALL_REGISTERS = "--warn-on-spills --warning-as-error", "--minnctapersm=1"
 """Left to itself, ptxas may spill to fit one more block. A kernel that spills is built again."""
+_DEVICE = Path(__file__).with_name("device")
+_USED_BY_BUILDS = (
+    "cutlass.cute",
+    "tvm_ffi",
+    "cutlass.cutlass_dsl.tvm_ffi_provider",
+    "cutlass.cute._tvm_ffi_args_spec_converter",
+)
+_UNUSED_BY_BUILDS = "torch", "numpy", "ml_dtypes"
+"""TVM FFI imports these if it can, which takes seconds."""
 _DSL_LOCK = threading.Lock()
 
 
@@ -34,7 +45,7 @@ def _options(target: Target) -> str:
 def _skeletons() -> str:
     """A hash of everything that an emitted module imports from us."""
     shared = [_PACKAGE / "ir" / f"{name}.py" for name in ("dtypes", "ops", "program", "sizes")]
-    files = [*sorted(Path(__file__).with_name("device").glob("*.py")), *shared]
+    files = [*sorted(_DEVICE.rglob("*.py")), *shared]
     return hashlib.sha256("\0".join(file.read_text("utf-8") for file in files).encode()).hexdigest()
 
 
@@ -48,6 +59,29 @@ def version() -> str | None:
         return importlib.metadata.version(_DISTRIBUTION)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def preload(folder: Path, cores: int) -> None:
+    """In a build server, import all that a build will, so that no worker has to."""
+    from fusewright.backends.cute import bytecode
+
+    _skeletons()
+    # Unless it is told an architecture, the DSL starts the CUDA driver to ask for one. This is what
+    # it assumes without a GPU, and each build names its own.
+    os.environ["CUTE_DSL_ARCH"] = "sm_100a"
+    bytecode.provide("cutlass", folder / "bytecode", cores)
+    for name in _UNUSED_BY_BUILDS:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    try:
+        for name in _USED_BY_BUILDS:
+            importlib.import_module(name)
+    finally:
+        for name in _UNUSED_BY_BUILDS:
+            if sys.modules[name] is None:
+                del sys.modules[name]
+    device = f"{__package__}.device"
+    for module in pkgutil.walk_packages([str(_DEVICE)], f"{device}."):
+        importlib.import_module(module.name)
 
 
 def _compile(source: Path, target: Target, output: Path) -> Path:
@@ -71,9 +105,9 @@ def _compile(source: Path, target: Target, output: Path) -> Path:
 
     def with_ptxas(flags: str) -> Any:
         options = f"{_options(target)} --ptxas-options '{flags}'"
-        return cute.compile(
-            module.launch, *examples, cute.runtime.make_fake_stream(), options=options
-        )
+        stream = cute.runtime.make_fake_stream()
+        # A JIT engine would load the DSL's runtime into this process, and we only export.
+        return cute.compile(module.launch, *examples, stream, options=options, no_jit_engine=True)
 
     try:
         compiled = with_ptxas(_NO_SPILLS)

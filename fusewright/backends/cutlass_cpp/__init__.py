@@ -18,6 +18,7 @@ from fusewright.ir.target import Target
 class CutlassBackend:
     name = "cutlass_cpp"
     source_suffix = ".cu"
+    builds_in_pool = True
 
     def serves(self, target: Target) -> bool:
         return target.name in ("sm120", "sm121", "sm90")

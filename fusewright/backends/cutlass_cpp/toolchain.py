@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import importlib.metadata
-import math
 import os
 import platform
 import re
 import shutil
 import subprocess
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import Target
@@ -25,7 +22,6 @@ _HEADERS = Path(__file__).with_name("include")
 _INSTALL = "Install Fusewright with its `cpp` extra, as with `pip install '.[cpp]'` in its folder"
 _CUDA_MAJOR = "13"
 """Libraries use the CUDA runtime that PyTorch has loaded, so nvcc must be of the same release."""
-_SECONDS_BETWEEN_REPORTS = 5.0
 _LONGEST_LINE = 400
 _DEVICE_FLAGS = (
     "-std=c++17",
@@ -98,39 +94,6 @@ def version() -> str | None:
     return f"nvcc {nvcc.version}, CUTLASS {cutlass.version}" if nvcc and cutlass else None
 
 
-class _Progress:
-    """A function's kernels are built one after another, and to its user that is one wait."""
-
-    started = reported = active = -math.inf
-
-    def note(self, source: Path, target: Target) -> None:
-        now = time.monotonic()
-        if now - self.active > _SECONDS_BETWEEN_REPORTS:
-            self.started = self.reported = now
-        if now - self.reported >= _SECONDS_BETWEEN_REPORTS:
-            what = f"building kernels for {target.name}, {now - self.started:.0f} s so far"
-            print(f"fusewright: nvcc is {what} ({source})", file=sys.stderr, flush=True)
-            self.reported = now
-        self.active = now
-
-
-_PROGRESS = _Progress()
-
-
-def _run(
-    command: Sequence[str | Path], folder: Path, waiting: Callable[[], None]
-) -> tuple[int, str]:
-    """The exit status and all the output."""
-    with subprocess.Popen(
-        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
-    ) as process:
-        while True:
-            waiting()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                output = process.communicate(timeout=_SECONDS_BETWEEN_REPORTS / 5)[0]
-                return process.returncode, output
-
-
 def _first_error(output: str) -> str:
     """With the lines that quote its source."""
     found = re.search(r"^.*\b(error|fatal)\b.*(\n .*){0,2}", output, re.MULTILINE)
@@ -158,11 +121,13 @@ def build(source: Path, library: Path, target: Target) -> None:
         [*_device_flags(target), "--keep", "-o", "kernel.cubin"],
         [*_HOST_FLAGS, "-o", library.name],
     ):
-        status, output = _run([*common, *step], scratch, lambda: _PROGRESS.note(source, target))
-        report.write_text(log := log + output, encoding="utf-8")
-        if status:
+        done = subprocess.run(
+            [*common, *step], cwd=scratch, stdout=PIPE, stderr=STDOUT, errors="replace"
+        )
+        report.write_text(log := log + done.stdout, encoding="utf-8")
+        if done.returncode:
             raise FusewrightError(
-                f"nvcc cannot build a kernel for {target.name}:\n{_first_error(output)}\n"
+                f"nvcc cannot build a kernel for {target.name}:\n{_first_error(done.stdout)}\n"
                 f"The source is {source}, and all of nvcc's output is in {report}."
             )
     shutil.move(scratch / f"{source.stem}.ptx", source.with_suffix(".ptx"))
