@@ -20,10 +20,11 @@ import torch
 
 from benchmarks import scores
 from benchmarks.measure import PeerFault, gain_of_tuning, measure
-from benchmarks.processes import TimingProcess, lower_all, warm_ours, warm_peers
 from benchmarks.report import RESULTS, VERSION, as_json, tables
 from benchmarks.shapes import POPULATIONS
 from benchmarks.suite import LISTED_ROWS, ROWS, Job, workloads
+from benchmarks.timing_process import TimingProcess
+from benchmarks.warm_up import lower_all, share_cores, warm_ours, warm_peers
 from fusewright.conformance.suite import gpu_target
 from fusewright.ir.target import TARGETS
 
@@ -149,6 +150,7 @@ def _run(rows: dict[str, list[Job]], process: TimingProcess, options: argparse.N
         "packages": {name: version for name in _PACKAGES if (version := _version(name))},
     }
     everything = [job for jobs in rows.values() for job in jobs]
+    share_cores()
     process.begin(lower_all, everything)
     warm_ours(everything, options.tune)
     _say("built our kernels")

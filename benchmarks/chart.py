@@ -94,7 +94,8 @@ def scatter(results: Mapping[str, Any]) -> str:
     """A dot for each case of `any-m`. Both axes are logarithmic."""
     pairs = scores.rated(results["drawn"]["any-m"]["cases"])
     (worst, worst_case), (best, _) = pairs[0], pairs[-1]
-    low, high = min(worst, 0.9) / 1.08, max(best, 1.25) * 1.04
+    low, high = min(worst, 0.9), max(best, 1.25) * 1.04
+    low /= (high / low) ** 0.1  # Leaves room for the worst case's label.
     left, right, top, bottom, height = 50, _WIDTH - 24, 58, 340, 386
 
     def x_of(m: int) -> float:

@@ -18,7 +18,7 @@ from support import ROOT
 from benchmarks import __main__ as command_line
 from benchmarks import chart, check, drawn, measure, report, rows, shapes, suite
 from benchmarks.epilogues import EPILOGUES
-from benchmarks.processes import TimingProcess
+from benchmarks.timing_process import TimingProcess
 from benchmarks.workload import Peer
 from fusewright.driver.simulated import Simulated
 
@@ -122,6 +122,7 @@ def benchmark(monkeypatch, tmp_path):
         (measure, "race", race),
         (measure, "lowered", lowered),
         (command_line, "gpu_target", lambda: "sm90"),
+        (command_line, "share_cores", lambda: None),
         (command_line, "warm_ours", lambda *_: 0),
         (command_line, "warm_peers", lambda *_: None),
         (command_line, "TimingProcess", InProcess),

@@ -1,4 +1,4 @@
-"""The benchmark's processes: one for each core to fill the caches, and then one that times."""
+"""Filling the contenders' caches ahead of the timing, in a process for each core."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,15 +16,14 @@ from benchmarks import gemm, measure
 from benchmarks.suite import Job, lowered
 from fusewright.driver.lowered import Lowered
 
-_Result = TypeVar("_Result")
 _CORES = len(os.sched_getaffinity(0))
 
 
-def _pool(size: int) -> ProcessPoolExecutor:
-    # Inductor would otherwise start a pool of its own in each of these processes.
+def share_cores() -> None:
+    """Tell the peers in all later processes how many compilers to start."""
+    # Inductor would otherwise start a pool of its own in each process of the warm-up.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ.setdefault("QUACK_COMPILE_WORKERS", str(_CORES))
-    return ProcessPoolExecutor(size, multiprocessing.get_context("spawn"))
 
 
 def _whole(job: Job) -> Lowered:
@@ -56,7 +55,7 @@ def _call_peer(job: Job, name: str) -> None:
 def _in_parallel(function: Callable[..., None], tasks: Sequence[tuple[Any, ...]]) -> int:
     """Each task is a job and any further arguments. Returns how many failed."""
     failures = 0
-    with _pool(_CORES) as pool:
+    with ProcessPoolExecutor(_CORES, multiprocessing.get_context("spawn")) as pool:
         # Listed workloads take the longest to build, so they go first.
         ordered = sorted(tasks, key=lambda task: task[0].workload.case is not None)
         jobs = {pool.submit(function, *task): task[0] for task in ordered}
@@ -86,39 +85,3 @@ def warm_peers(jobs: Sequence[Job], skipped: Collection[str]) -> None:
 def lower_all(jobs: Sequence[Job]) -> None:
     for job in jobs:
         lowered(job)
-
-
-class TimingProcess:
-    """After any failure it is replaced, so that a kernel's hang or fault costs only one call."""
-
-    def __init__(self) -> None:
-        self._pool: ProcessPoolExecutor | None = None
-
-    def _started(self) -> ProcessPoolExecutor:
-        if self._pool is None:
-            self._pool = _pool(1)
-            self._pid = self._pool.submit(os.getpid)
-        return self._pool
-
-    def begin(self, function: Callable[..., object], *args: Any) -> None:
-        """Start work whose result nobody needs, and do not wait for it."""
-        self._started().submit(function, *args)
-
-    def call(self, seconds: float, function: Callable[..., _Result], *args: Any) -> _Result:
-        """The time limit leaves out the start of the process, and earlier work."""
-        pool = self._started()
-        try:
-            pool.submit(os.getpid).result()
-            return pool.submit(function, *args).result(seconds)
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        if self._pool is not None:
-            pid = None if self._pid.exception() else self._pid.result()
-            for child in multiprocessing.active_children():
-                if child.pid == pid:
-                    child.kill()
-            self._pool.shutdown(cancel_futures=True)
-            self._pool = None
