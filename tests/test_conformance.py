@@ -1,5 +1,6 @@
 """The shipped cases: on the reference, compiled, and run where there is a GPU."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -11,7 +12,7 @@ from support import NOT_RUN, sampled
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
-from fusewright.conformance.isolation import NoResult, isolated
+from fusewright.conformance.isolation import Isolated, NoResult, isolated
 from fusewright.conformance.suite import Job, gpu_target, run_case
 
 
@@ -37,10 +38,12 @@ def test_on_sm90(name):
 
 def test_a_call_that_hangs_or_dies_costs_only_its_process():
     assert isolated(60, divmod, 7, 2) == (3, 1)
-    with pytest.raises(NoResult, match=r"no result in 0\.2 s"):
-        isolated(0.2, time.sleep, 60)
-    with pytest.raises(NoResult, match="died"):
-        isolated(60, os._exit, 1)
+    with contextlib.closing(Isolated()) as process:
+        assert process.call(60, os.getpid) == process.call(60, os.getpid) != os.getpid()
+        with pytest.raises(NoResult, match=r"no result in 0\.2 s"):
+            process.call(0.2, time.sleep, 60)
+        with pytest.raises(NoResult, match="died"):
+            process.call(60, os._exit, 1)
 
 
 def test_a_wrong_result_fails():

@@ -1,10 +1,13 @@
-"""A call in a process of its own, so that a kernel's hang or fault costs only that call."""
+"""Calls in another process, so that a kernel's hang or fault costs only that call."""
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
+import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -14,25 +17,59 @@ class NoResult(Exception):
     """The process died, or ran out of time."""
 
 
-def _child(function: Callable[..., object], args: tuple[Any, ...], parent: Connection) -> None:
-    parent.send(function(*args))
+def _child(parent: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    while True:
+        try:
+            function, args = parent.recv()
+        except EOFError:
+            return
+        parent.send(function(*args))
+
+
+class Isolated:
+    """One process serves call after call, which saves a CUDA context and a build server for each.
+
+    After `close`, or a call without a result, the next call gets a new process.
+    """
+
+    def __init__(self) -> None:
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def _connection(self, module: str) -> Connection:
+        if self._child is None:
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload([module])
+            ours, theirs = context.Pipe()
+            with theirs:
+                process = context.Process(target=_child, args=(theirs,))
+                process.start()
+            self._child = process, ours
+        return self._child[1]
+
+    def call(self, seconds: float, function: Callable[..., _Result], *args: Any) -> _Result:
+        """The function, its arguments and its result must be ones that `pickle` can pass."""
+        child = self._connection(function.__module__)
+        try:
+            child.send((function, args))
+            if child.poll(seconds):
+                result: _Result = child.recv()
+                return result
+            why = f"no result in {seconds:g} s"
+        except (EOFError, ConnectionError):
+            why = "its process died"
+        self.close()
+        raise NoResult(why)
+
+    def close(self) -> None:
+        if self._child is not None:
+            (process, connection), self._child = self._child, None
+            process.kill()
+            process.join()
+            connection.close()
 
 
 def isolated(seconds: float, function: Callable[..., _Result], *args: Any) -> _Result:
-    """The function, its arguments and its result must be ones that `pickle` can pass."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([function.__module__])
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_child, args=(function, args, theirs))
-    process.start()
-    theirs.close()
-    try:
-        if not ours.poll(seconds):
-            raise NoResult(f"no result in {seconds:g} s")
-        result: _Result = ours.recv()
-    except EOFError:
-        raise NoResult("its process died") from None
-    finally:
-        process.kill()
-        process.join()
-    return result
+    """One call in a process of its own."""
+    with contextlib.closing(Isolated()) as process:
+        return process.call(seconds, function, *args)

@@ -1,19 +1,23 @@
-"""Build and run cases, each in its own process, so that a hang or a fault costs only one."""
+"""Build and run cases in other processes, so that a hang or a fault costs only one case."""
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
+import math
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 
 import torch
 
 from fusewright.conformance.case import Case
 from fusewright.conformance.cases import CASES
-from fusewright.conformance.isolation import NoResult, isolated
+from fusewright.conformance.isolation import Isolated, NoResult
+from fusewright.driver import progress
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.registry import REFERENCE, backend_for, device_of
 from fusewright.driver.simulated import Simulated
@@ -69,16 +73,22 @@ def _attempt(name: str, job: Job) -> tuple[str, str]:
         return FAILED, traceback.format_exc()
 
 
-def _on_one_thread(name: str, job: Job) -> tuple[str, str]:
+def _among_others(name: str, job: Job) -> tuple[str, str]:
+    """Other jobs have the other cores, and their progress bars would garble the report."""
     torch.set_num_threads(1)
+    progress.PATIENCE = math.inf
     return _attempt(name, job)
 
 
-def _isolated(name: str, job: Job, seconds: float) -> tuple[str, str]:
+def _in_process(process: Isolated, name: str, job: Job, seconds: float) -> tuple[str, str]:
     try:
-        return isolated(seconds, _on_one_thread, name, job)
+        outcome, details = process.call(seconds, _among_others, name, job)
     except NoResult as problem:
         return FAILED, str(problem)
+    if outcome == FAILED:
+        # A fault leaves the CUDA context unusable.
+        process.close()
+    return outcome, details
 
 
 def select(patterns: Sequence[str]) -> list[str]:
@@ -99,5 +109,16 @@ def run_suite(
     if not processes:
         yield from ((name, *_attempt(name, job)) for name in names)
         return
-    with ThreadPoolExecutor(processes) as pool:
-        yield from pool.map(lambda name: (name, *_isolated(name, job, seconds)), names)
+    idle: SimpleQueue[Isolated] = SimpleQueue()
+
+    def run(name: str) -> tuple[str, str, str]:
+        process = idle.get()
+        try:
+            return name, *_in_process(process, name, job, seconds)
+        finally:
+            idle.put(process)
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(processes):
+            idle.put(stack.enter_context(contextlib.closing(Isolated())))
+        yield from stack.enter_context(ThreadPoolExecutor(processes)).map(run, names)
