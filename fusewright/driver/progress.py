@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,7 +17,7 @@ class Progress(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0
     _lock = threading.RLock()
 
-    def __init__(self, name: str, total: int, patience: float) -> None:
+    def __init__(self, name: str, total: int, patience: float, **options: Any) -> None:
         super().__init__(
             desc=f"building {name}",
             total=total,
@@ -25,4 +26,5 @@ class Progress(tqdm):  # type: ignore[type-arg]
             miniters=0,
             mininterval=1,
             smoothing=0,
+            **options,
         )
