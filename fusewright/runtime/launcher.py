@@ -181,9 +181,14 @@ def bind(
             values = (*values, *defaults)
         if check:
             check(values)
-        results = [torch.empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype in outputs]
-        bases = [values[at] if by_value else values[at].data_ptr() for at, by_value in sources]
-        bases += [result.data_ptr() for result in results]
+        # These are loops because a comprehension costs a function call before Python 3.12.
+        results, bases = [], []
+        for at, by_value in sources:
+            bases.append(values[at] if by_value else values[at].data_ptr())
+        for shape, strides, dtype in outputs:
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            results.append(result)
+            bases.append(result.data_ptr())
         if workspace:
             # Freed on return: the allocator only reuses it for later work on this stream.
             scratch = torch.empty(workspace, dtype=torch.uint8, device=device)
