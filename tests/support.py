@@ -1,5 +1,7 @@
 """What several test files share."""
 
+import contextlib
+import os
 import subprocess
 import sys
 import textwrap
@@ -56,6 +58,19 @@ def output_of(process):
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0
     return output.strip()
+
+
+@contextlib.contextmanager
+def locked_out(folder):
+    """This process cannot enter `folder`. Root can enter anything, so it acts as nobody."""
+    user = os.geteuid()
+    folder.chmod(0)
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        folder.chmod(0o700)
 
 
 def on_reference(fn, *args):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import ROOT, bf16, swiglu
+from support import ROOT, bf16, locked_out, swiglu
 
 import fusewright as fw
 from fusewright.cli import main
@@ -82,6 +82,13 @@ def test_demo_says_what_ran(capsys):
         (["explain", SWIGLU[0] + "x"], "Its fused ones: swiglu"),
         (["explain", SWIGLU[0], "bf17[4,4]"], "Cannot read the argument"),
         (["explain", SWIGLU[0], "bf16[4,8]", "bf16[4,4]"], "examples/swiglu.py:10"),
+        (["explain", "./examples/swiglu:swiglu"], "Write ./examples/swiglu.py"),
+        (["explain", "torch:relu", "bf16[8,8]"], "has no function 'relu'"),
+        (["explain", SWIGLU[0], f"bf16[{2**70}]"], "too large for a tensor"),
+        (["explain", SWIGLU[0], "{[1]: 2}"], "Cannot read the argument"),
+        (["explain", SWIGLU[0], "1", "2"], "no attribute 'T'\n  at "),
+        (["explain", *SWIGLU, "w=1"], "`w` is given twice"),
+        (["conformance", "--backend", "nope"], "no backend 'nope'"),
         (["opt", "missing.txt"], "Cannot read missing.txt"),
         (["opt", GRAPH, "--passes", "schedule"], "schedule takes a Program"),
         (["conformance", "nothing-*"], "No case matches"),
@@ -101,3 +108,29 @@ def test_doctor_says_what_is_missing_and_the_fix(monkeypatch, capsys):
     assert lines["gcc"].startswith("missing") and "set CC" in lines["gcc"]
     assert lines["triton backend"][0].isdigit()
     assert ("GPU 0" if torch.cuda.is_available() else "GPU") in lines
+
+
+def test_a_file_that_does_not_parse(tmp_path, capsys):
+    (tmp_path / "broken.py").write_text("\ndef f(x:\n")
+    assert main(["explain", f"{tmp_path}/broken.py:f"]) == 1
+    assert "broken.py:2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cuda", "complains"), [("12.8", True), ("13.0", False)])
+def test_doctor_notices_a_pytorch_for_another_cuda(cuda, complains, monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert main(["doctor"]) == 0
+    assert ("missing: CUDA 13" in capsys.readouterr().out) == complains
+
+
+def test_a_cache_that_cannot_be_entered(empty_cache, capsys):
+    empty_cache.mkdir()
+    assert main(["doctor"]) == 0
+    capsys.readouterr()
+    with locked_out(empty_cache):
+        assert [main(line.split()) for line in ("doctor", "cache", "cache clear")] == [0, 1, 1]
+        with pytest.raises(fw.FusewrightError, match=r"Permission denied.*FUSEWRIGHT_CACHE"):
+            fw.fuse(swiglu).lower(bf16(4, 8), bf16(16, 8)).compile()
+    printed = capsys.readouterr()
+    assert "missing: permission to write" in printed.out
+    assert printed.err.count("Permission denied") == 2

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +25,9 @@ from fusewright.ir.target import TARGETS, find_target
 from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
 from fusewright.runtime.cache import cache_folder
+
+_LONGEST_TIMEOUT = 2_000_000
+"""In seconds. The system counts a wait in 32 bits of milliseconds."""
 
 
 def _explain(options: argparse.Namespace) -> int:
@@ -73,6 +78,8 @@ def _conformance(options: argparse.Namespace) -> int:
         return 0
     local = None if options.build or options.backend == REFERENCE else suite.gpu_target()
     target = options.target or (local if local in TARGETS else None) or "sm90"
+    if options.backend != REFERENCE:
+        backend_for(find_target(target), options.backend)
     job = suite.Job(target, options.backend, options.build, options.run)
     outcomes: Counter[str] = Counter()
     for name, outcome, details in suite.run_suite(
@@ -82,6 +89,13 @@ def _conformance(options: argparse.Namespace) -> int:
         outcomes[outcome] += 1
     print("; ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
     return int(suite.FAILED in outcomes)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _LONGEST_TIMEOUT:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a positive number of seconds, up to {_LONGEST_TIMEOUT}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -152,7 +166,7 @@ def _parser() -> argparse.ArgumentParser:
     where.add_argument("--list", action="store_true", help="print the names of the cases")
     jobs = min(os.cpu_count() or 1, 8)
     command.add_argument("--jobs", type=int, default=jobs, help="processes; 0 runs all in this one")
-    command.add_argument("--timeout", type=float, default=300, help="seconds for each case")
+    command.add_argument("--timeout", type=_seconds, default=300, help="seconds for each case")
     command.set_defaults(action=_conformance)
     return parser
 
@@ -160,7 +174,15 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        return int(options.action(options))
+        status = int(options.action(options))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except FusewrightError as problem:
         # With no line of the user's in play, the nearest frame is only the launcher script's.
         launcher = problem.origin is None or problem.origin.path in (sys.argv[0], "<frozen runpy>")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from fusewright.ir.errors import FusewrightError
@@ -18,16 +21,38 @@ def _length(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as problem:
+        if isinstance(problem, BrokenPipeError):
+            raise
+        raise FusewrightError(
+            f"Cannot read {problem.filename}: {problem.strerror}. Set FUSEWRIGHT_CACHE to a "
+            "folder of your own."
+        ) from None
+
+
+def _entries() -> list[Path]:
+    """A cache that cannot be read is an error, and must not pass for an empty one."""
+    with contextlib.suppress(FileNotFoundError):
+        os.listdir(cache.cache_folder())
+    return cache.entries()
+
+
+@_reading()
 def summary() -> str:
-    entries, tuned = cache.entries(), list(records.folder().glob("*/*.json"))
+    entries, tuned = _entries(), list(records.folder().glob("*/*.json"))
     return (
         f"{_counted(len(entries), 'kernel')} in {sum(map(_length, entries)) / 1e6:.1f} MB and "
         f"{_counted(len(tuned), 'tuning record')}, in {cache.cache_folder()}"
     )
 
 
+@_reading()
 def list_cache() -> int:
-    for changed, entry in sorted((entry.stat().st_mtime, entry) for entry in cache.entries()):
+    for changed, entry in sorted((entry.stat().st_mtime, entry) for entry in _entries()):
         when = datetime.datetime.fromtimestamp(changed).isoformat(" ", "minutes")
         files = " ".join(sorted(path.name for path in entry.glob("kernel.*")))
         print(f"{entry.name}  {when}  {_length(entry) // 1000:5} kB  {files}")
@@ -35,8 +60,9 @@ def list_cache() -> int:
     return 0
 
 
+@_reading()
 def clear_cache(tuning: bool) -> int:
-    entries, verdicts = cache.entries(), cache.cache_folder() / "checks"
+    entries, verdicts = _entries(), cache.cache_folder() / "checks"
     try:
         for folder in filter(Path.exists, [*entries, verdicts, *[records.folder()] * tuning]):
             shutil.rmtree(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -32,6 +33,12 @@ def _version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _pytorch() -> Iterator[_Finding]:
+    if (cuda := torch.version.cuda) and cuda.partition(".")[0] != "13":
+        fix = f"CUDA 13, which kernels need. This build is for CUDA {cuda}: install one for 13."
+        yield _Finding("PyTorch", fix, True)
 
 
 def _gpus() -> Iterator[_Finding]:
@@ -67,11 +74,12 @@ def _toolchains() -> Iterator[_Finding]:
 
 def _cache() -> Iterator[_Finding]:
     root = cache.cache_folder()
-    yield _Finding("cache", summary())
-    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
+    with contextlib.suppress(FusewrightError):
+        yield _Finding("cache", summary())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
         yield _Finding("cache", f"permission to write to {nearest}. Set FUSEWRIGHT_CACHE.", True)
-    elif root.exists() and (danger := cache.exposure()):
+    elif nearest == root and (danger := cache.exposure()):
         yield _Finding("cache", danger)
 
 
@@ -82,6 +90,7 @@ def doctor() -> int:
     )
     for subject, text, missing in (
         _Finding("Fusewright", software),
+        *_pytorch(),
         *_gpus(),
         *_toolchains(),
         *_cache(),

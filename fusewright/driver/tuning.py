@@ -7,6 +7,7 @@ will meet in use.
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeAlias
@@ -71,7 +72,7 @@ def _preferring(
 
 def with_records(program: Program, context: Context) -> Program:
     """For every card that has records. A launch picks among them, so a bundle can carry all."""
-    if not records.folder().is_dir():
+    if not os.path.isdir(records.folder()):
         return program
     return _preferring(program, context, lambda kernel, key: _recorded(kernel, context, key))
 
