@@ -1,10 +1,13 @@
 import collections
 import hashlib
 import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import ROOT, WITHOUT_COMPILER, bf16, output_of, python
+from support import ROOT, WITHOUT_COMPILER, bf16, locked_out, output_of, python
 
 import fusewright as fw
 from fusewright.conformance.case import assert_close
@@ -131,3 +134,50 @@ def test_saving_replaces_a_bundle_and_nothing_else(bundle, tmp_path):
         other.save(tmp_path)
     with pytest.raises(fw.FusewrightError, match="is not a bundle"):
         fw.load(tmp_path / "missing.fw")
+
+
+KILLED_SAVE = """
+import os, pathlib, signal, sys
+import fusewright as fw
+
+op, rename = fw.load(sys.argv[1]), pathlib.Path.replace
+
+
+def rename_and_die(*paths):
+    rename(*paths)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+pathlib.Path.replace = rename_and_die
+op.save(sys.argv[2])
+"""
+
+
+def test_saving_after_a_save_that_was_killed(bundle, tmp_path):
+    folder = tmp_path / "killed.fw"
+    assert python(KILLED_SAVE, bundle, folder).wait(timeout=300) == -signal.SIGKILL
+    assert len(list(folder.iterdir())) == 2
+    fw.load(bundle).save(folder)
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(bundle))
+    assert repr(fw.load(folder)) == repr(fw.load(bundle))
+
+
+@pytest.mark.parametrize("file", ["tmp_of_mine/notes.txt", "0" * 64 + ".so"])
+def test_a_users_file_is_not_taken_for_a_leftover(bundle, tmp_path, file):
+    path = tmp_path / "mine" / file
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(fw.FusewrightError, match="is not a bundle"):
+        fw.load(bundle).save(tmp_path / "mine")
+    assert path.read_text() == "mine"
+
+
+def test_ranks_may_save_to_one_folder_at_once(bundle, tmp_path):
+    with ThreadPoolExecutor(4) as ranks:
+        list(ranks.map(fw.load(bundle).save, [tmp_path / "shared.fw"] * 12))
+    assert sorted(os.listdir(tmp_path / "shared.fw")) == sorted(os.listdir(bundle))
+
+
+def test_a_bundle_that_cannot_be_entered(bundle):
+    with locked_out(bundle), pytest.raises(fw.FusewrightError, match="Permission denied"):
+        fw.load(bundle)
