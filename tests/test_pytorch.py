@@ -99,6 +99,23 @@ def test_a_preallocated_output_and_any_shape_of_result_compile():
         assert (result["stats"].rows, result["tag"]) == (rows + 1, "ok")
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)
+def test_inductor_writes_through_views_at_symbolic_offsets():
+    both = fw.fuse(lambda q, k: (q.copy_(q * 2), k.copy_(k * 3)))
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def step(buffer, start):
+        q, k = buffer[start:].chunk(2, dim=-1)
+        both(q.unflatten(1, (-1, 8)), k.unflatten(1, (-1, 8)))
+
+    for rows, start in ((10, 3), (13, 5)):
+        buffer = torch.ones(rows, 64, device=DEVICE)
+        expected = buffer.clone()
+        expected[start:, :32], expected[start:, 32:] = 2, 3
+        step(buffer, start)
+        assert buffer.equal(expected)
+
+
 @pytest.mark.parametrize("fn", [swiglu, add_norm])
 def test_the_custom_op_passes_opcheck(fn):
     ops, args = [], (data(5, 256), data(512 if fn is swiglu else 5, 256))

@@ -6,6 +6,7 @@ opaque to it, and runs on fake tensors: it registers the op for those, and calls
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,8 @@ from fusewright.runtime.call import DISPATCHERS, Call, Dispatcher, Outline
 from fusewright.runtime.gradients import forbid_backward, stays_leaf
 from fusewright.torch_types import TO_TORCH
 
+_VERSION = 2
+"""Part of every op's name. Raise it when graphs in Inductor's cache must not be used again."""
 _OPS: dict[str, Callable[..., Any]] = {}
 _NAMED_TUPLES: list[type] = []
 _LATEST = threading.local()
@@ -128,6 +131,22 @@ def _register(
     return op
 
 
+@functools.cache
+def _keep_offsets_in_inductor() -> None:
+    """Inductor rebuilds a written view from its storage offset, and reads a symbolic one as 0.
+
+    It has no lowering for that operator (pytorch#198068), so it gets one like that for sizes.
+    """
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    def traced_offset(tensor: object) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    lowering.lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, traced_offset)
+
+
 @torch.compiler.allow_in_graph
 def _in_graph(handle: str, packed: Any, *tensors: torch.Tensor) -> tuple[Any, ...]:
     function, packed = DISPATCHERS[handle], map_leaves(packed, _fixed)
@@ -137,8 +156,12 @@ def _in_graph(handle: str, packed: Any, *tensors: torch.Tensor) -> tuple[Any, ..
     call = Call(interface.name, interface.signature, *_unpacked(packed, {"argument": tensors}))
     symbols, written = call.fit(interface), [call.tensors[name] for name in interface.written]
 
+    if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in written):
+        _keep_offsets_in_inductor()
+
     # Named by its content, since Inductor's cache on disk knows an op by its name alone.
-    facts = digest(repr((outline.content, packed, _packed(interface.returns, []))).encode())
+    content = _VERSION, outline.content, packed, _packed(interface.returns, [])
+    facts = digest(repr(content).encode())
     name = f"{re.sub('[^A-Za-z]+', '_', interface.name)}_{facts[:12]}"
     if name not in _OPS:
         mutated = [any(tensor is other for other in written) for tensor in tensors]
