@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import inspect
+import pkgutil
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.backends.reference import run_graph
 from fusewright.driver.lowered import Lowered
@@ -23,7 +27,7 @@ from fusewright.ir.errors import FusewrightError, user_origin
 from fusewright.ir.graph import Graph
 from fusewright.ir.interface import Interface, leaves
 from fusewright.ir.printer import format_graph
-from fusewright.ir.target import find_target
+from fusewright.ir.target import TARGETS, find_target
 from fusewright.passes.context import Context
 from fusewright.passes.partition import result_buffers
 from fusewright.runtime.call import Call, Dispatcher, Mismatch, Outline, Runner, returner
@@ -87,10 +91,15 @@ class Fused(Dispatcher):
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
-        super().__init__()
         self._fn, self._options = fn, options
         self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._signature = inspect.signature(fn)
+        try:
+            self._signature = inspect.signature(fn)
+        except ValueError:
+            raise FusewrightError(
+                f"`{self._name}` is built in, and has no signature. Fuse a Python function."
+            ) from None
+        super().__init__(self._signature)
         self._traces: list[_Trace] = []
         self._lock = threading.RLock()
         for name, axes in options.dynamic.items():
@@ -102,6 +111,19 @@ class Fused(Dispatcher):
 
     def __repr__(self) -> str:
         return f"<fused {self._name}{self._signature}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fused:
+        """As in Python, a function is its own copy, and a method follows its object's copy."""
+        fn = copy.deepcopy(self._fn, memo)
+        return self if fn is self._fn else Fused(fn, self._options)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function is pickled by its name. Traces and kernels are never pickled."""
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
+                return name
+        return Fused, (self._fn, self._options)
 
     def __get__(self, instance: object, owner: type | None = None) -> Fused:
         if instance is not None:
@@ -121,7 +143,15 @@ class Fused(Dispatcher):
             else:
                 if known.suits(call):
                     return known, symbols
-        found = _Trace(*trace(self._fn, call.bound, self._options.dynamic))
+        # A fused function that this one calls must join the trace, and not become a custom op.
+        with _disable_current_modes():
+            found = _Trace(*trace(self._fn, call.bound, self._options.dynamic))
+        for name, constant in found.interface.constants.items():
+            if repr(constant) != repr(call.values[name]):
+                raise FusewrightError(
+                    f"{self._name} changes its argument `{name}`, and its Python code only runs "
+                    f"when it is traced. Change a copy, such as `list({name})`, and return that."
+                )
         self._traces.append(found)
         if len(self._traces) == _QUIET_SPECIALISATIONS + 1 and not self._options.quiet:
             origin = user_origin()
@@ -141,12 +171,25 @@ class Fused(Dispatcher):
         )
         return Lowered(found.graph, found.interface, context, symbols)
 
-    def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Plan the kernels for arguments like these, which may be on the CPU or on "meta".
 
-        The target defaults to the arguments' GPU, or else to "sm90".
+        `target=` names a GPU, and defaults to the arguments' GPU, or else to "sm90". If the
+        function has a `target` of its own, the keyword is that one unless it names a GPU.
         """
-        return self._lower_call(args, kwargs, target)
+        others = {name: value for name, value in kwargs.items() if name != "target"}
+        target = kwargs.get("target")
+        names_gpu = isinstance(target, str) and target in TARGETS and self._binds(args, others)
+        if self._binds(args, kwargs) and not names_gpu:
+            return self._lower_call(args, kwargs, None)
+        return self._lower_call(args, others, target)
+
+    def _binds(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
 
     def _lower_call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None

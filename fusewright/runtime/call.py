@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fusewright.ir import sizes
@@ -17,12 +22,15 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Interface, Record, Slot, leaves, spread, take_apart
 from fusewright.ir.program import ALIGNMENT, Buffer
 from fusewright.runtime.gradients import forbid_backward
+from fusewright.runtime.transforms import reject_transformed, wants_custom_op
 from fusewright.torch_types import TO_TORCH, is_constant
 
 Runner: TypeAlias = Callable[[Sequence[Any]], Any]
 """Takes a call's positional arguments then its keywords' values, then its records' parts."""
 
 _REMEMBERED_CALLS = 4096
+_PLAIN_CONSTANTS = frozenset([int, bool, str, type(None), torch.dtype])
+"""Types whose values are their own keys."""
 
 
 class Mismatch(Exception):
@@ -70,7 +78,8 @@ class Call:
                 self.defaults.append(value)
             _check_argument(name, value)
             self.values[name] = value
-            return value
+            # A trace keeps its constants, so it must not share a list with the caller.
+            return copy.deepcopy(value) if isinstance(value, tuple | list) else value
 
         spread(self.bound, record)
         self.tensors = {k: v for k, v in self.values.items() if isinstance(v, torch.Tensor)}
@@ -86,6 +95,15 @@ class Call:
                 f"as with `{that}.to('{here}')`."
             )
         return next(iter(devices), torch.device("cpu"))
+
+    def require_memory(self) -> None:
+        """Kernels take addresses, which a tensor that only wraps others does not have."""
+        for name, tensor in self.tensors.items():
+            if tensor.numel() and not tensor.data_ptr():
+                raise FusewrightError(
+                    f"`{name}` is a {type(tensor).__name__} with no memory of its own. Pass the "
+                    "plain tensor that holds its data."
+                )
 
     def match(self, interface: Interface) -> dict[str, int]:
         """The value of each symbol in this call."""
@@ -148,6 +166,7 @@ def _check_argument(name: str, value: object) -> None:
                 f"`{name}` is a {type(value).__name__}, and kernels only see one device. Pass "
                 f"`{name}.to_local()`, or wrap the function in `local_map`."
             )
+        reject_transformed(name, value)
         if value.layout != torch.strided or value.is_nested or value.is_neg():
             raise FusewrightError(
                 f"`{name}` is not a plain strided tensor. Pass a dense copy of it."
@@ -200,6 +219,21 @@ class Outline:
     """Equal only where the computation is."""
 
 
+def _mutable_defaults(signature: inspect.Signature) -> list[tuple[int, inspect.Parameter]]:
+    """The parameters whose defaults may change between calls, and their positions."""
+
+    def is_mutable(value: Any) -> bool:
+        if isinstance(value, tuple):
+            return any(map(is_mutable, value))
+        return isinstance(value, torch.Tensor) or take_apart(value) is not None
+
+    return [
+        (sys.maxsize if parameter.kind is parameter.KEYWORD_ONLY else position, parameter)
+        for position, parameter in enumerate(signature.parameters.values())
+        if is_mutable(parameter.default) and parameter.kind is not parameter.POSITIONAL_ONLY
+    ]
+
+
 DISPATCHERS: WeakValueDictionary[str, Dispatcher] = WeakValueDictionary()
 """Under names, since Dynamo's graph can hold those."""
 _HANDLES = itertools.count()
@@ -208,8 +242,9 @@ _HANDLES = itertools.count()
 class Dispatcher:
     """Works out how to run each new kind of call once, and from then on only looks it up."""
 
-    def __init__(self) -> None:
+    def __init__(self, signature: inspect.Signature | None = None) -> None:
         self._runners: dict[Hashable, Runner] = {}
+        self._mutable_defaults = _mutable_defaults(signature) if signature else []
         self._handle = f"function {next(_HANDLES)}"
         DISPATCHERS[self._handle] = self
 
@@ -220,27 +255,40 @@ class Dispatcher:
         """The runner must keep no tensor of this call alive, and be in no reference cycle."""
         raise NotImplementedError
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            # Importing it imports Dynamo, which takes seconds.
-            from fusewright.runtime import custom_op
+    def _call_custom_op(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        # Importing it imports Dynamo, which takes seconds.
+        from fusewright.runtime import custom_op
 
-            return custom_op.call(self._handle, args, kwargs)
+        return custom_op.call(self._handle, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The key holds all that `_prepare` reads of a call. This is the path of a warm one."""
+        for position, parameter in self._mutable_defaults:
+            if len(args) <= position:
+                kwargs.setdefault(parameter.name, parameter.default)
+        if is_dynamo_compiling() or (_len_torch_dispatch_stack() and wants_custom_op()):
+            return self._call_custom_op(args, kwargs)
         values = [*args, *kwargs.values()]
         kinds: list[object] = [*kwargs]
         try:
             for v in values:
-                if isinstance(v, torch.Tensor):
-                    kinds += v.shape, v.stride(), v.dtype, v.device, v.data_ptr() % ALIGNMENT
-                    kinds += type(v), v.requires_grad
+                kind = type(v)
+                if kind in _PLAIN_CONSTANTS:
+                    kinds += kind, v
+                elif isinstance(v, Tensor):
+                    kinds += kind, v.shape, v.stride(), v.dtype, v.device
+                    kinds += v.data_ptr() % ALIGNMENT, v.requires_grad, v.is_neg()
                 elif isinstance(v, float):
                     kinds.append(float)
                 elif isinstance(v, Record) and not v.constant:
-                    kinds.append(type(v))
+                    kinds.append(kind)
                     values += v.parts().values()
                 else:
-                    kinds += type(v), repr(v)
+                    kinds += kind, repr(v)
         except RuntimeError:  # A tensor without strides or storage: `_prepare` says which.
+            return self._prepare(args, kwargs)(values)
+        if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+            # The key does not show tangents and wrappers, so `_prepare` must see this call.
             return self._prepare(args, kwargs)(values)
         key = tuple(kinds)
         runner = self._runners.get(key)

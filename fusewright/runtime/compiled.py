@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import tempfile
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,18 @@ class Compiled(Dispatcher):
     def __repr__(self) -> str:
         return f"<{self._plan.interface.name}, compiled for {self._plan.target}>"
 
+    def __copy__(self) -> Compiled:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled as the files of its bundle, so that it opens on another machine."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(folder)
+            return _unpickled, ({path.name: path.read_bytes() for path in Path(folder).iterdir()},)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle: a folder that `fusewright.load` opens without any compiler."""
         bundle.write(Path(path), self._plan, self._libraries, self._checks.to_store())
@@ -51,6 +65,7 @@ class Compiled(Dispatcher):
         call = Call(interface.name, interface.signature, args, kwargs)
         symbols = call.fit(interface)
         functions = self._functions(call.device())
+        call.require_memory()
         self._checks.require(functions, call.device())
         return bind(self._plan, functions, call, symbols)
 
@@ -106,3 +121,13 @@ class InProcess(Compiled):
 def load(path: str | os.PathLike[str]) -> Compiled:
     """Open a bundle. Calling it runs its native code, so load only bundles that you trust."""
     return Compiled(*bundle.read(Path(path)))
+
+
+def _unpickled(files: Mapping[str, bytes]) -> Compiled:
+    """Stored pickles name this function, so it must keep its name and its module."""
+    folder = tempfile.TemporaryDirectory(prefix="fusewright-")
+    for name, data in files.items():
+        Path(folder.name, name).write_bytes(data)
+    compiled = load(folder.name)
+    weakref.finalize(compiled, folder.cleanup)
+    return compiled
