@@ -113,6 +113,15 @@ def test_a_daemonic_fork_has_a_server_of_its_own(notes):
     assert soon(lambda: not is_running(child))
 
 
+def test_a_caller_that_ignores_its_children(notes):
+    def caller():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        assert [build(source) for source in "abc"] == [["A"], ["B"], ["C"]]
+
+    assert exit_code(in_child(caller)) == 0
+    assert len({note["server"] for note in notes()}) == 1
+
+
 def test_the_server_waits_for_the_next_function_and_then_goes(notes, monkeypatch):
     build("a")
     monkeypatch.setattr(client, "IDLE_SECONDS", 0.1)

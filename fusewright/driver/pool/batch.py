@@ -56,7 +56,9 @@ class _Batch:
         setup: Setup,
         advance: Callable[[int], object],
     ) -> None:
-        self.pending, self.target, self.setup, self.advance = list(recipes), target, setup, advance
+        self.target, self.setup, self.advance = target, setup, advance
+        # Longer sources tend to build more slowly, and a slow build should not start last.
+        self.pending = sorted(recipes, key=lambda recipe: len(recipe.source), reverse=True)
         self.slots = Slots(setup.folder, setup.cores)
         self.running: dict[Connection, tuple[_Build, BaseFileLock]] = {}
 
@@ -102,7 +104,7 @@ class _Batch:
 
 def folder() -> Path:
     """The pool's own files in the cache."""
-    return cache.cache_folder() / "pool"
+    return cache.cache_folder() / "build-pool"
 
 
 def build_all(

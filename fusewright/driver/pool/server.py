@@ -123,6 +123,8 @@ def main() -> None:
     setup: Setup = pickle.load(sys.stdin.buffer)
     control = socket.socket(fileno=int(sys.argv[1]))
     os.register_at_fork(after_in_child=control.close)
+    # If the caller ignores SIGCHLD then so do we, and could not learn how a worker ended.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.environ.update(_NO_GPUS)
     sys.path[:] = setup.imports.path
     for name in setup.imports.blocked:
