@@ -20,6 +20,7 @@ from support import ROOT, bf16, output_of, python
 
 import fusewright as fw
 from fusewright.backends.cute import CuteBackend
+from fusewright.cli import main
 from fusewright.driver import progress
 from fusewright.driver.pool import client, limits
 from fusewright.driver.pool.batch import build_all
@@ -254,6 +255,13 @@ def test_a_cache_that_cannot_be_written(notes, empty_cache):
     empty_cache.write_text("a file, not a folder")
     with pytest.raises(fw.FusewrightError, match="set FUSEWRIGHT_CACHE"):
         build("a")
+
+
+def test_clearing_the_cache_removes_the_files_of_the_pool(notes, empty_cache):
+    build("a")
+    assert main(["cache", "clear"]) == 0
+    assert not list(empty_cache.iterdir())
+    assert build("a") == ["A"]
 
 
 @pytest.fixture

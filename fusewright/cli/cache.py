@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from fusewright.driver.pool import batch
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime import cache, records
 
@@ -63,8 +64,9 @@ def list_cache() -> int:
 @_reading()
 def clear_cache(tuning: bool) -> int:
     entries, verdicts = _entries(), cache.cache_folder() / "checks"
+    folders = [*entries, verdicts, batch.folder(), *([records.folder()] if tuning else [])]
     try:
-        for folder in filter(Path.exists, [*entries, verdicts, *[records.folder()] * tuning]):
+        for folder in filter(Path.exists, folders):
             shutil.rmtree(folder)
     except OSError as problem:
         raise FusewrightError(
