@@ -18,7 +18,8 @@ class NoResult(Exception):
 
 
 def _child(parent: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Ctrl-C is the parent's to handle, or it would look like a call that died.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     while True:
         try:
             function, args = parent.recv()
@@ -60,6 +61,11 @@ class Isolated:
             why = "its process died"
         self.close()
         raise NoResult(why)
+
+    def interrupt(self) -> None:
+        """End the call that another thread is waiting for."""
+        if child := self._child:
+            child[0].kill()
 
     def close(self) -> None:
         if self._child is not None:

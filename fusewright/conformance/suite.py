@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import math
 import traceback
@@ -118,7 +117,15 @@ def run_suite(
         finally:
             idle.put(process)
 
-    with contextlib.ExitStack() as stack:
-        for _ in range(processes):
-            idle.put(stack.enter_context(contextlib.closing(Isolated())))
-        yield from stack.enter_context(ThreadPoolExecutor(processes)).map(run, names)
+    everyone, pool = [Isolated() for _ in range(processes)], ThreadPoolExecutor(processes)
+    for process in everyone:
+        idle.put(process)
+    try:
+        yield from pool.map(run, names)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for process in everyone:
+            process.interrupt()
+        pool.shutdown()
+        for process in everyone:
+            process.close()
