@@ -1,6 +1,7 @@
 """`quantize` and `Quantized` as users meet them. The conformance cases check the bits."""
 
 import json
+import math
 
 import ml_dtypes
 import numpy as np
@@ -108,3 +109,54 @@ def test_blackwell_converts_to_fp4_in_hardware():
 
     assert "pack_e2m1_in_hardware" in built("sm100")
     assert "pack_e2m1_in_hardware" not in built("sm90")
+
+
+SCALES = [
+    *((torch.float32, rule) for rule in ("exact", "ceil", "floor")),
+    *((torch.float8_e8m0fnu, rule) for rule in ("ceil", "floor")),
+    (torch.float8_e4m3fn, "exact"),
+]
+ELEMENTS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, FP4]
+GLOBAL_SCALES = [None, 1e-33, 0.3, 2688.0, 1e37, math.inf]
+LARGEST = torch.finfo(torch.float32).max
+
+
+def blocks_of_every_size():
+    """Rows of one block, whose largest magnitudes run from 0 to the largest float."""
+    powers = 2.0 ** torch.arange(-150, 128, dtype=torch.float64)
+    sizes = powers[:, None] * torch.tensor([1, 1.3, 1.6, 1.9, 2 - 2**-23], dtype=torch.float64)
+    return (sizes.view(-1, 1) * torch.tensor([1, -1, 0.3, 0])).float()
+
+
+@pytest.mark.parametrize(("scale_dtype", "rule"), SCALES)
+@pytest.mark.parametrize("element", ELEMENTS)
+def test_finite_input_gives_finite_results_and_infinity_shows(element, scale_dtype, rule):
+    x = blocks_of_every_size()
+    assert (x[0, 0], x[-1, 0]) == (0, LARGEST)
+    spoilt = torch.tensor([[1, math.inf, 0, 0], [-math.inf, 1, 0, 0]])
+    for floor, global_scale in [(1e39, None), *((0, g) for g in GLOBAL_SCALES)]:
+        fmt = fw.Format(element, 4, scale_dtype, rule, floor)
+        q = fw.quantize(torch.cat([x, spoilt]), fmt, global_scale=global_scale)
+        back = q.dequantize()
+        parts = values_of(q.data, element), values_of(q.scale, scale_dtype), back
+        assert all(part[:-2].isfinite().all() for part in parts)
+        assert ((back[:-2].double() - x).abs() <= x[:, :1]).all()
+        assert not back[-2:].isfinite().any()
+
+
+def test_a_tiny_block_with_an_fp32_scale_keeps_its_values():
+    x = torch.tensor([1.0, -0.5, 0.25, 0]) * 2.0**-125
+    assert fw.quantize(x, fw.Format(torch.float8_e4m3fn, 4, amax_floor=0)).dequantize().equal(x)
+
+
+def test_the_usual_global_scale_of_zeros_gives_zeros():
+    x = torch.zeros(4, 32)
+    q = fw.quantize(x, fw.NVFP4, global_scale=448 * 6 / x.abs().max())
+    assert q.dequantize().equal(x)
+    assert fw.fuse(lambda q: q @ q.T)(q).equal(torch.zeros(4, 4))
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-40])
+def test_a_static_scale_without_a_reciprocal_gives_zeros(scale):
+    x = torch.tensor([0.0, 1.0])
+    assert fw.quantize(x, fw.FP8_TENSOR, scale=scale).data.tolist() == [0, 0]

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 FP4 = torch.float4_e2m1fn_x2
 
+_FP32 = torch.finfo(torch.float32)
 _SLACK = 1e-5
 """How far fp32 arithmetic may have moved the values, relative to their block's largest."""
 
@@ -73,25 +74,31 @@ class Quantization:
         )
         return x, height or max(x.shape[1], 1), width or x.shape[2]
 
+    def _global_scale(self) -> torch.Tensor:
+        return torch.as_tensor(self.global_scale).float().clamp(max=_FP32.max)
+
     def _scale_for(self, amax: torch.Tensor) -> torch.Tensor:
+        """NaN stands for any scale that is not finite."""
         fmt, largest = self.format, float(magnitudes(self.format.element)[-1])
-        amax = amax.float().clamp(min=fmt.amax_floor) * torch.as_tensor(self.global_scale).float()
         if self.static is not None:
             return torch.full_like(amax, self.static).double()
+        finite, amax = amax.isfinite(), amax.float().clamp(min=fmt.amax_floor)
+        if fmt.rule == "exact" and fmt.scale_dtype == torch.float32:
+            amax = torch.where(amax == 0, 0, amax.clamp(min=largest * _FP32.tiny))
+        amax = amax * self._global_scale()
         if fmt.rule == "exact":
             scale = amax / torch.tensor(largest)
-            return (
-                scale.double()
-                if fmt.scale_dtype == torch.float32
-                else nearest(scale, fmt.scale_dtype)
-            )
+            narrow = fmt.scale_dtype != torch.float32
+            scale = nearest(scale, fmt.scale_dtype) if narrow else scale.double()
+            return torch.where(finite, scale, math.nan)
         if fmt.rule == "ceil":
             fraction, exponent = torch.frexp(amax.double() / largest)
             exponent = exponent - (fraction == 0.5).int()
         else:
             exponent = torch.frexp(amax.double())[1] - math.frexp(largest)[1]
-        exponent = torch.where(amax == 0, -127, exponent.clamp(min=-127))
-        return torch.where(amax.isfinite(), 2.0 ** exponent.double(), math.nan)
+        highest = math.floor(math.log2(_FP32.max / largest))
+        exponent = torch.where(amax == 0, -127, exponent.clamp(-127, highest))
+        return torch.where(finite, 2.0 ** exponent.double(), math.nan)
 
     def _stored_scales(self, scale: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
         if self.layout == "column" and rows * cols:
@@ -139,14 +146,14 @@ class Quantization:
         )
         low, high = (self._scale_for(amax * (1 + way * slack)) for way in (-1, 1))
         require(
-            (low <= scales) & (scales <= high) | (low.isnan() & scales.isnan()),
+            (low <= scales) & (scales <= high) | (low.isnan() & ~scales.isfinite()),
             "scales",
             scales,
             low,
         )
 
-        factor = torch.as_tensor(self.global_scale).float() / scales.float()
-        factor = spread(torch.where(scales == 0, 0, factor))
+        factor = self._global_scale() / scales.float()
+        factor = spread(torch.where(factor.isinf(), 0, factor))
         got = values_of(data, self.format.element).reshape(x.shape)
         moved = (x + way * slack * spread(amax) if slack else x for way in (-1, 1))
         low, high = (nearest(y.float() * factor, self.format.element) for y in moved)

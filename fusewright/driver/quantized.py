@@ -38,8 +38,8 @@ def _check_options(format: object, layout: object, global_scale: Any) -> None:
 
 def _number(global_scale: Any) -> Any:
     if isinstance(global_scale, Tensor):
-        return global_scale.reshape(()).float()
-    return 1.0 if global_scale is None else float(global_scale)
+        return quantization.finite_global_scale(global_scale.reshape(()).float())
+    return None if global_scale is None else quantization.finite_global_scale(float(global_scale))
 
 
 class Quantized(Record):

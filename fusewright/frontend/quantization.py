@@ -11,7 +11,7 @@ import torch
 from fusewright.frontend import build
 from fusewright.frontend.dims import Dim, dim, size_of
 from fusewright.frontend.formats import FP4, LARGEST, Format
-from fusewright.frontend.library import arange, maximum, where
+from fusewright.frontend.library import arange, maximum, minimum, where
 from fusewright.frontend.matmul import Factor
 from fusewright.frontend.tensor import Operand, Tensor, apply
 from fusewright.ir import sizes
@@ -19,6 +19,12 @@ from fusewright.ir.dtypes import BF16, F16, DType
 from fusewright.ir.sizes import Shape, Size
 
 _MANTISSA_BITS, _BIAS, _NAN_EXPONENT = 23, 127, 255
+_FP32_TINY, _FP32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+
+
+def finite_global_scale(value: Tensor | float) -> Tensor | float:
+    """The usual `448 * 6 / amax` is infinite for zeros, and then counts as the largest float."""
+    return minimum(value, _FP32_MAX) if isinstance(value, Tensor) else min(value, _FP32_MAX)
 
 
 def _lengths(shape: Sequence[Size], fmt: Format) -> list[int | None]:
@@ -72,14 +78,14 @@ def _bits_of(value: float) -> int:
     return int(struct.unpack("i", struct.pack("f", value))[0])
 
 
-def _exponent(amax: Tensor, fmt: Format) -> Tensor:
+def _exponent(target: Tensor, fmt: Format) -> Tensor:
     """The biased exponent of a power-of-two scale. A logarithm would be wrong near such powers."""
-    bits, largest = amax.view(torch.int32), _bits_of(LARGEST[fmt.element])
+    bits, largest = target.view(torch.int32), _bits_of(LARGEST[fmt.element])
     if fmt.rule == "ceil":
         exponent = (bits - largest + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
     else:
         exponent = (bits >> _MANTISSA_BITS) - (largest >> _MANTISSA_BITS)
-    return where(amax < math.inf, maximum(exponent + _BIAS, 0), _NAN_EXPONENT)
+    return maximum(exponent + _BIAS, 0)
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
@@ -93,27 +99,80 @@ def scale_value(scales: Tensor, fmt: Format) -> Tensor:
     return (scales.view(fmt.scale_dtype) if scales.dtype == torch.uint8 else scales).float()
 
 
-def _scales(amax: Tensor, fmt: Format, global_scale: Operand) -> tuple[Tensor, Tensor]:
+def _largest_amax(fmt: Format) -> float:
+    """Up to this, no element times its scale overflows, even though the scale is rounded."""
+    if _is_exact_fp32(fmt):
+        return _FP32_MAX / (1 + 2**-20)
+    largest = LARGEST[fmt.element]
+    growth = {"exact": 1 + 2**-4, "ceil": 2, "floor": 2 * math.frexp(largest)[0]}[fmt.rule]
+    if fmt.element == torch.int8:
+        growth *= 128 / largest
+    return _FP32_MAX / growth
+
+
+def _floored(amax: Tensor, fmt: Format) -> Tensor:
+    floored = maximum(amax, min(fmt.amax_floor, _FP32_MAX)) if fmt.amax_floor else amax
+    least = LARGEST[fmt.element] * _FP32_TINY
+    if _is_exact_fp32(fmt) and fmt.amax_floor < least:
+        # A subnormal scale may have no reciprocal.
+        return where(floored == 0, 0.0, maximum(floored, least))
+    return floored
+
+
+def _capped(amax: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
+    """Times the global scale, and small enough to dequantise. Larger values then saturate."""
+    most = _largest_amax(fmt)
+    if global_scale is not None:
+        return minimum(amax * global_scale, minimum(apply("abs", global_scale), 1.0) * most)
+    return amax if fmt.scale_dtype == torch.float8_e4m3fn else minimum(amax, most)
+
+
+def _exact_scales(amax: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
+    target = _floored(amax, fmt)
+    # Such a format needs no cap: its largest element times its scale rounds back to a finite amax.
+    plain = _is_exact_fp32(fmt) and fmt.element != torch.int8 and global_scale is None
+    if not plain:
+        target = _capped(target, fmt, global_scale) + _nan_unless_finite(amax)
+    return (target / LARGEST[fmt.element]).to(fmt.scale_dtype)
+
+
+def _scales(amax: Tensor, fmt: Format, global_scale: Operand | None) -> tuple[Tensor, Tensor]:
     """The scales to store, and what to multiply their blocks by."""
-    amax = maximum(amax, fmt.amax_floor) if fmt.amax_floor else amax
     if fmt.rule == "exact":
-        scales = (amax * global_scale / LARGEST[fmt.element]).to(fmt.scale_dtype)
+        scales = _exact_scales(amax, fmt, global_scale)
         return scales, reciprocal(scales, fmt, global_scale)
-    exponent = _exponent(amax * global_scale, fmt)
+    exponent = _exponent(_capped(_floored(amax, fmt), fmt, global_scale), fmt)
+    exponent = where(amax < math.inf, exponent, _NAN_EXPONENT)
     inverse = ((2 * _BIAS - exponent) << _MANTISSA_BITS).view(torch.float32)
-    inverse = where(exponent == _NAN_EXPONENT, math.nan, inverse) * global_scale
+    inverse = inverse + _nan_unless_finite(amax)
+    if global_scale is not None:
+        inverse = _zero_if_infinite(inverse * global_scale)
     if fmt.scale_dtype == torch.float32:
         return _power_of_two(exponent), inverse
     return exponent.to(torch.uint8).view(fmt.scale_dtype), inverse
 
 
-def reciprocal(scales: Tensor, fmt: Format, global_scale: Operand) -> Tensor:
-    value = scale_value(scales, fmt)
-    return where(value == 0, 0.0, apply("div", global_scale, value))
+def _is_exact_fp32(fmt: Format) -> bool:
+    return fmt.rule == "exact" and fmt.scale_dtype == torch.float32
+
+
+def _nan_unless_finite(amax: Tensor) -> Tensor:
+    """Otherwise 0. Adding it takes one instruction, where a comparison and a choice take two."""
+    return amax * 0.0
+
+
+def _zero_if_infinite(factor: Tensor) -> Tensor:
+    return where(factor.abs() == math.inf, 0.0, factor)
+
+
+def reciprocal(scales: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
+    """A scale of 0, or one that is too small to divide by, gives elements of 0."""
+    numerator = 1.0 if global_scale is None else global_scale
+    return _zero_if_infinite(apply("div", numerator, scale_value(scales, fmt)))
 
 
 def quantized(
-    x: Tensor, fmt: Format, static: Tensor | None, global_scale: Operand
+    x: Tensor, fmt: Format, static: Tensor | None, global_scale: Operand | None
 ) -> tuple[Tensor, Tensor]:
     """The elements, and the scales in the shape of `scale_shape`."""
     x = x.float()
@@ -140,9 +199,12 @@ def elements(data: Tensor, fmt: Format) -> Tensor:
     return _unpacked(data) if fmt.element == FP4 else data.view(fmt.element).float()
 
 
-def dequantized(values: Tensor, scales: Tensor, fmt: Format, global_scale: Operand) -> Tensor:
-    shape = tuple(map(size_of, values.shape))
-    return values * _per_element(scale_value(scales, fmt) / global_scale, shape, fmt)
+def dequantized(
+    values: Tensor, scales: Tensor, fmt: Format, global_scale: Operand | None
+) -> Tensor:
+    shape, factors = tuple(map(size_of, values.shape)), scale_value(scales, fmt)
+    factors = factors if global_scale is None else factors / global_scale
+    return values * _per_element(factors, shape, fmt)
 
 
 def _exact_in(fmt: Format) -> tuple[DType, ...]:
