@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,12 +10,17 @@ import torch
 from fusewright.driver.fused import library_op
 from fusewright.driver.quantized import Quantized, quantize
 from fusewright.frontend.formats import FP4, MXFP4, NVFP4, Format
-from fusewright.frontend.layouts import swizzled_length
+from fusewright.frontend.layouts import TILE_COLS, TILE_ROWS
 from fusewright.frontend.library import rms_norm
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.sizes import ceil_div, estimate
+from fusewright.ir.sizes import ceil_div
 
-__all__ = ["add_rmsnorm_fp4quant", "gemm_fp8_nt_groupwise", "rmsnorm_fp4quant"]
+__all__ = [
+    "add_rmsnorm_fp4quant",
+    "gemm_fp8_nt_blockscaled",
+    "gemm_fp8_nt_groupwise",
+    "rmsnorm_fp4quant",
+]
 
 _FORMATS = {
     (16, None): NVFP4,
@@ -46,10 +52,34 @@ def _norm_into(
         Quantized(data, scale, fmt, layout).copy_(result)
 
 
-def _scales_for(x: torch.Tensor, block_size: int, fmt: Format, layout: str) -> torch.Tensor:
-    shape = (*x.shape[:-1], x.shape[-1] // block_size)
-    dtype = torch.uint8 if fmt.scale_dtype == torch.float8_e8m0fnu else fmt.scale_dtype
-    return x.new_empty(shape if layout == "row" else estimate(swizzled_length(shape)), dtype=dtype)
+def _scale_shape(x: torch.Tensor, block_size: int, layout: str) -> tuple[int, ...]:
+    blocks = (*x.shape[:-1], x.shape[-1] // block_size)
+    if layout == "row":
+        return blocks
+    rows, cols = math.prod(blocks[:-1]), blocks[-1]
+    return (ceil_div(rows, TILE_ROWS) * TILE_ROWS * ceil_div(cols, TILE_COLS) * TILE_COLS,)
+
+
+def _with_rows_of(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """An output may be a matrix though `x` has more axes."""
+    if x.ndim > out.ndim == 2 and len(out) == math.prod(x.shape[:-1]):
+        return torch.unflatten(out, 0, x.shape[:-1])
+    return out
+
+
+def _scale_place(
+    x: torch.Tensor, buffer: torch.Tensor, fmt: Format, block_size: int, layout: str
+) -> torch.Tensor:
+    """FlashInfer writes a buffer's bytes. Engines pass int32 words, and more than are needed."""
+    words = buffer.dtype == torch.int32 and buffer.stride()[-1:] == (1,)
+    if words or (buffer.itemsize == 1 and buffer.dtype not in (fmt.scale_dtype, torch.uint8)):
+        buffer = buffer.view(torch.uint8)
+    if layout == "row":
+        return _with_rows_of(x, buffer)
+    (length,) = _scale_shape(x, block_size, layout)
+    if buffer.shape == (length,) or not buffer.is_contiguous():
+        return buffer
+    return buffer.view(-1)[:length]
 
 
 def add_rmsnorm_fp4quant(
@@ -86,18 +116,23 @@ def add_rmsnorm_fp4quant(
     given = {"swizzled" if is_sf_swizzled_layout else "row": block_scale}
     if output_both_sf_layouts:
         given = {"swizzled": block_scale, "row": block_scale_unswizzled}
-    scales = {
-        layout: _scales_for(input, block_size, fmt, layout) if tensor is None else tensor
-        for layout, tensor in given.items()
-    }
+    dtype = torch.uint8 if fmt.scale_dtype == torch.float8_e8m0fnu else fmt.scale_dtype
+    scales, places = [], {}
+    for layout, buffer in given.items():
+        if buffer is None:
+            buffer = input.new_empty(_scale_shape(input, block_size, layout), dtype=dtype)
+            places[layout] = buffer
+        else:
+            places[layout] = _scale_place(input, buffer, fmt, block_size, layout)
+        scales.append(buffer)
     if y_fp4 is None:
         y_fp4 = input.new_empty((*input.shape[:-1], input.shape[-1] // 2), dtype=FP4)
-    places = dict(scales)
-    if "swizzled" in places and places["swizzled"].is_contiguous():
-        places["swizzled"] = places["swizzled"].view(-1)
+    residual, y_out, data = (
+        None if out is None else _with_rows_of(input, out) for out in (residual, y_out, y_fp4)
+    )
     global_scale = global_scale if fmt.rule == "exact" else None
-    _norm_into(input, residual, weight, float(eps), global_scale, fmt, y_out, y_fp4, **places)
-    return y_fp4, *scales.values()
+    _norm_into(input, residual, weight, float(eps), global_scale, fmt, y_out, data, **places)
+    return y_fp4, *scales
 
 
 def rmsnorm_fp4quant(
@@ -125,11 +160,6 @@ def _multiply_into(a: Quantized, b: Quantized, out: Any) -> None:
 def _groupwise(
     name: str, data: torch.Tensor, scale: torch.Tensor, block: tuple[int, int], mode: str | None
 ) -> Quantized:
-    if data.ndim < 2 or scale.ndim != data.ndim:
-        raise FusewrightError(
-            f"`{name}` has {data.ndim} axes and `{name}_scale` has {scale.ndim}. Give two "
-            "matrices, or two batches of them."
-        )
     counts = tuple(map(ceil_div, data.shape[-2:], block))
     if mode is None and counts[0] == counts[1] > 1:
         raise FusewrightError(
@@ -138,6 +168,21 @@ def _groupwise(
         )
     transposed = mode == "MN" or (mode is None and scale.shape[-2:] != counts)
     return Quantized(data, scale.mT if transposed else scale, Format(data.dtype, block))
+
+
+def _trtllm_modes(
+    a_scale: torch.Tensor, b_scale: torch.Tensor, mode: str | None
+) -> tuple[str | None, str | None]:
+    """That kernel ignores the mode, and reads memory: A's scales with M dense, and B's with K.
+
+    Callers pass either that memory or its transposed view, so shapes decide unless they are square.
+    """
+    a_mode = "MN" if mode == "MN" and a_scale.stride(-1) == 1 else "K"
+    b_mode = "MN" if b_scale.stride(-2) == 1 else "K"
+    return (
+        a_mode if a_scale.shape[-2] == a_scale.shape[-1] else None,
+        b_mode if b_scale.shape[-2] == b_scale.shape[-1] else None,
+    )
 
 
 def gemm_fp8_nt_groupwise(
@@ -155,18 +200,43 @@ def gemm_fp8_nt_groupwise(
     """`a` (m, k) times the transpose of `b` (n, k), in `out` or else in bfloat16.
 
     In mode "K" the scales have K last, and in "MN" first. Without a mode their shapes decide.
+    `backend` only says how the scales lie: "trtllm" has layouts of its own, and "cutile" has "K".
     """
     if scale_major_mode not in ("K", "MN", None) or len(scale_granularity_mnk) != 3:
         raise FusewrightError(
             f"There are no scales with scale_major_mode={scale_major_mode!r} and a granularity of "
             f'{scale_granularity_mnk!r}. Give "K" or "MN", and three sizes such as (1, 128, 128).'
         )
+    for name, data, scale in (("a", a, a_scale), ("b", b, b_scale)):
+        if data.ndim < 2 or scale.ndim != data.ndim:
+            raise FusewrightError(
+                f"`{name}` has {data.ndim} axes and `{name}_scale` has {scale.ndim}. Give two "
+                "matrices, or two batches of them."
+            )
     rows, cols, depth = scale_granularity_mnk
-    trtllm = backend == "trtllm" and scale_major_mode is None
-    modes = ("K", "MN") if trtllm else (scale_major_mode,) * 2
+    modes = scale_major_mode, scale_major_mode
+    if backend == "trtllm":
+        modes = _trtllm_modes(a_scale, b_scale, scale_major_mode)
+    elif backend == "cutile" and scale_major_mode is None:
+        modes = "K", "K"
     left = _groupwise("a", a, a_scale, (rows, depth), modes[0])
     right = _groupwise("b", b, b_scale, (cols, depth), modes[1])
     if out is None:
         out = a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype or torch.bfloat16)
     _multiply_into(left, right, out)
     return out
+
+
+def gemm_fp8_nt_blockscaled(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    scale_major_mode: str | None = "MN",
+    mma_sm: int = 1,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`gemm_fp8_nt_groupwise` where both operands have a scale for each 128 by 128."""
+    options = scale_major_mode, mma_sm, (128, 128, 128), out, out_dtype
+    return gemm_fp8_nt_groupwise(a, b, a_scale, b_scale, *options)

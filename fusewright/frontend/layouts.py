@@ -14,7 +14,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.sizes import Shape, Size
 from fusewright.torch_types import TO_TORCH
 
-_TILE_ROWS, _TILE_COLS = 128, 4
+TILE_ROWS, TILE_COLS = 128, 4
 _COLUMN_PITCH = 4
 
 
@@ -28,7 +28,7 @@ def _matrix(shape: Sequence[Size]) -> tuple[Size, Size]:
 
 def swizzled_length(shape: Sequence[Size]) -> Size:
     rows, cols = _matrix(shape)
-    return sizes.blocks(rows, _TILE_ROWS) * sizes.blocks(cols, _TILE_COLS) * _TILE_ROWS * _TILE_COLS
+    return sizes.blocks(rows, TILE_ROWS) * sizes.blocks(cols, TILE_COLS) * TILE_ROWS * TILE_COLS
 
 
 def _swizzle(row: Tensor, col: Tensor, tiles_across: int | Dim) -> Tensor:
@@ -41,7 +41,7 @@ def _swizzle(row: Tensor, col: Tensor, tiles_across: int | Dim) -> Tensor:
 def _positions(like: Tensor, shape: Shape) -> Tensor:
     """Of each scale in the swizzled layout. Leading axes count as rows."""
     row = arange(_count(like, _matrix(shape)[0])).reshape([_count(like, n) for n in shape[:-1]])
-    across = _count(like, sizes.blocks(shape[-1], _TILE_COLS))
+    across = _count(like, sizes.blocks(shape[-1], TILE_COLS))
     return _swizzle(row[..., None], arange(_count(like, shape[-1])), across)
 
 
@@ -49,8 +49,8 @@ def _swizzled(scales: Tensor) -> Tensor:
     """GEMMs read whole tiles, so the padding is written too."""
     shape = tuple(map(size_of, scales.shape))
     rows, cols = _matrix(shape)
-    across = sizes.blocks(cols, _TILE_COLS)
-    all_rows, all_cols = sizes.blocks(rows, _TILE_ROWS) * _TILE_ROWS, across * _TILE_COLS
+    across = sizes.blocks(cols, TILE_COLS)
+    all_rows, all_cols = sizes.blocks(rows, TILE_ROWS) * TILE_ROWS, across * TILE_COLS
 
     def span(start: Size, stop: Size) -> Tensor:
         return arange(_count(scales, stop - start)) + _count(scales, start)
