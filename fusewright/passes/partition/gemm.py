@@ -134,6 +134,9 @@ def _kernel(placed: Sequence[Placed], declines: Declines) -> Kernel:
         for piece, renaming in zip(placed, renamings, strict=True)
         for node, at in piece.products
     }
+    # The offsets count the kernel's own rows, so those must be the product's, from its first on.
+    if kernel.offsets and any(index[-2] != position(kernel.rows) for _, index in products):
+        raise unfused("its user skips rows of a grouped GEMM", pieces)
     for (x, i), (y, j) in itertools.combinations(products, 2):
         if x is y and not disjoint(i, kernel.axes, j, kernel.axes):
             raise unfused("its users read overlapping ranges of it at different places", pieces)
