@@ -199,7 +199,10 @@ def floordiv(a: Value, b: Value) -> Value:
 
 @_device
 def shl(a: Value, b: Value) -> Value:
-    return tl.where((b >= 0) & (b < a.dtype.primitive_bitwidth), a << b, 0)
+    """In two steps: LLVM turns a select of 0 into a shift that ignores the count's high word."""
+    width: tl.constexpr = a.dtype.primitive_bitwidth
+    count = tl.where((b >= 0) & (b < width), b, width)
+    return (a << (count >> 1)) << (count - (count >> 1))
 
 
 @_device

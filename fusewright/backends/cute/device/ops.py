@@ -90,7 +90,9 @@ def mod(a: Value, b: Value) -> Value:
 
 
 def shl(a: Value, b: Value) -> Value:
-    return select((b < 0) | (b >= type(a).width), 0, a << b)
+    """In two steps: LLVM turns a select of 0 into a shift that ignores the count's high word."""
+    count = select((b < 0) | (b >= type(a).width), type(a).width, b)
+    return (a << (count >> 1)) << (count - (count >> 1))
 
 
 def shr(a: Value, b: Value) -> Value:

@@ -55,6 +55,13 @@ FW_DEVICE To converted(From x) {
   }
 }
 
+// In two steps: LLVM turns a select of 0 into a shift that ignores the count's high word.
+template <class T>
+FW_DEVICE T shl(T a, T b) {
+  const auto count = least<Bits<T>>(b, 8 * sizeof(T));
+  return T(Bits<T>(a) << count / 2 << (count - count / 2));
+}
+
 template <class T>
 FW_DEVICE T maximum(T a, T b) {
   if constexpr (kSame<T, f32>) return ptx::max_nan(a, b);
@@ -141,7 +148,7 @@ FW_BINARY(minimum, scalar::minimum(a, b))
 FW_BINARY(div, __fdiv_rn(a, b))
 FW_BINARY(floordiv, scalar::floordiv(a, b))
 FW_BINARY(mod, scalar::mod(a, b))
-FW_BINARY(shl, Bits<T>(b) < 8 * sizeof(T) ? T(Bits<T>(a) << b) : T(0))
+FW_BINARY(shl, scalar::shl(a, b))
 FW_BINARY(shr, T(a >> least<Bits<T>>(b, 8 * sizeof(T) - 1)))
 FW_BINARY(differ, a != b)
 FW_BINARY(pack_e2m1, scalar::pack_e2m1(a, b))
