@@ -12,7 +12,6 @@ from benchmarks.shapes import POPULATIONS, draw
 from benchmarks.workload import Peer, Workload
 from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
-from fusewright.ir import sizes
 from fusewright.ir.program import Kernel
 from fusewright.runtime.compiled import Compiled
 
@@ -40,9 +39,8 @@ def lower_for_one_call(
     def pruned(kernel: Kernel) -> Kernel:
         if kernel.skeleton != "gemm":
             return kernel
-        rows = sizes.evaluate(kernel.height, lowered._symbols)
-        groups = sizes.evaluate(kernel.group_count, lowered._symbols)
-        return replace(kernel, variants=(kernel.untuned(sizes.ceil_div(rows, groups)),))
+        chosen = kernel.untuned(kernel.extents_at(lowered._symbols))
+        return replace(kernel, variants=(chosen,))
 
     program = lowered._program
     lowered._program = replace(program, kernels=tuple(map(pruned, program.kernels)))

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,11 @@ def swiglu(x, w):
 def swiglu_exactly(x, w):
     gate, up = (x.double() @ w.double().T).chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up
+
+
+def schedule_at(kernel, size):
+    """The cost model's choice when every size that varies is `size`."""
+    return kernel.untuned(kernel.extents_at(defaultdict(lambda: size))).schedule
 
 
 def python(script, *args):

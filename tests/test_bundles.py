@@ -45,11 +45,24 @@ def test_a_plan_still_runs_after_the_trip_through_json():
     assert result["out"][0] is out
 
 
+def as_version_2(plan):
+    """Which had one range of rows for each choice."""
+    written = json.loads(json.dumps(manifest.write_plan(plan)))
+    for launch in written["launches"]:
+        extents = launch.pop("extents")
+        launch.update(rows=extents["m"], cols=extents["n"])
+        for choice in launch["choices"]:
+            (region,) = choice.pop("regions")
+            choice["min_rows"], choice["max_rows"] = region.pop("m", (0, None))
+            assert not region
+    return written
+
+
 @pytest.mark.parametrize("name", ["manifest-v1", "manifest-v1-quantized"])
 def test_a_version_1_manifest_still_reads(name):
     stored = json.loads((ROOT / f"tests/fixtures/{name}.json").read_text())
     plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
-    written = json.loads(json.dumps(manifest.write_plan(plan)))
+    written = as_version_2(plan)
     for choice in (choice for launch in written["launches"] for choice in launch["choices"]):
         assert (choice.pop("min_rows"), choice.pop("gpu")) == (0, None)
     assert written == stored["plan"]
@@ -69,6 +82,13 @@ def test_a_version_2_manifest_still_reads():
     stored = json.loads((ROOT / "tests/fixtures/manifest-v2.json").read_text())
     plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
     assert plan.launches[0].choices[0].gpu == "NVIDIA H100 80GB HBM3"
+    assert as_version_2(plan) == stored["plan"]
+
+
+def test_a_version_3_manifest_still_reads():
+    stored = json.loads((ROOT / "tests/fixtures/manifest-v3.json").read_text())
+    plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
+    assert any("k" in r.limits for choice in plan.launches[0].choices for r in choice.regions)
     assert json.loads(json.dumps(manifest.write_plan(plan))) == stored["plan"]
 
 
@@ -111,8 +131,8 @@ def test_a_call_that_does_not_fit(bundle, call, message):
         ("*.json", lambda data: data.replace(b'"64"', b'"65"'), "checksum"),
         (
             "*.json",
-            lambda data: data.replace(b'"version": 2', b'"version": 3'),
-            "version 3.*Upgrade",
+            lambda data: data.replace(b'"version": 3', b'"version": 4'),
+            "version 4.*Upgrade",
         ),
     ],
 )

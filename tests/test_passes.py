@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import pytest
-from support import bf16, swiglu
+from support import bf16, schedule_at, swiglu
 
 import fusewright as fw
 from fusewright.backends.cute import CuteBackend
@@ -17,7 +17,7 @@ from fusewright.ir.verify import InvalidIR
 from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
 
-CONTEXT = Context(CuteBackend(), TARGETS["sm90"], reassociate=True)
+CONTEXT = Context(CuteBackend(), TARGETS["sm90"], CuteBackend().cost_model, reassociate=True)
 FILES = sorted(Path(__file__).with_name("passes").glob("*.txt"))
 
 
@@ -39,15 +39,6 @@ def test_the_verifier_runs_after_each_pass(monkeypatch):
     assert "pair_columns" in caught.value.__notes__[0]
 
 
-def test_batch_invariance_leaves_one_variant():
-    def variants(**options):
-        lowered = fw.fuse(swiglu, **options).lower(bf16(4, 1024), bf16(4096, 1024))
-        return lowered._program.kernels[0].variants
-
-    assert len(variants()) > 1
-    assert len(variants(batch_invariant=True)) == 1
-
-
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("swiglu")])
 def test_gating_repacks_no_weights(name):
     assert "copies" not in CASES[name].lower("sm90").explain()
@@ -66,14 +57,14 @@ def test_an_epilogue_with_three_tiles_takes_a_stage_for_second_buffers():
         return h, (h * gain).to(x.dtype)
 
     lowered = fw.fuse(twice).lower(bf16(4, 1024), bf16(1024, 1024), bf16(4, 1024), bf16(1024))
-    schedule = lowered._program.kernels[0].untuned(8192).schedule
+    schedule = schedule_at(lowered._program.kernels[0], 8192)
     assert (schedule.pingpong, schedule.stages, schedule.buffers) == (True, 5, 2)
 
 
 def test_few_rows_with_much_arithmetic_spread_over_a_cluster():
     def blocks(fn):
         (kernel,) = fw.fuse(fn).lower(bf16(4, 4096), bf16(4096))._program.kernels
-        return [kernel.untuned(rows).schedule.blocks_per_row for rows in (32, 8192)]
+        return [schedule_at(kernel, rows).blocks_per_row for rows in (32, 8192)]
 
     assert blocks(lambda x, w: fw.rms_norm(x, w).to(x.dtype)) == [1, 1]
     assert blocks(lambda x, w: fw.quantize(fw.rms_norm(x, w), fw.MXFP4)) == [2, 1]

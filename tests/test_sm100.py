@@ -7,7 +7,7 @@ import torch
 from sm100_build import build
 from sm100_twin import on_hopper
 from sm100_twin.cases import CASES
-from support import bf16
+from support import bf16, schedule_at
 
 import fusewright as fw
 from fusewright.backends.cute.sm100_variants import Sm100Needs
@@ -140,7 +140,7 @@ def test_a_long_body_is_packed_in_part():
 def test_large_products_share_their_mmas(target):
     x, w = (torch.empty(8192, 8192, dtype=torch.bfloat16, device="meta") for _ in range(2))
     (kernel,) = fw.fuse(lambda x, w: x @ w.T).lower(x, w, target=target)._program.kernels
-    many, few = kernel.untuned(8192).schedule, kernel.untuned(8).schedule
+    many, few = schedule_at(kernel, 8192), schedule_at(kernel, 8)
     assert (many.tile, many.cluster) == ((128, 256), (2, 1)) and few.swapped
 
 

@@ -1,6 +1,7 @@
 """Our layouts and descriptors for `tcgen05` are those that NVIDIA's own atoms have."""
 
 import itertools
+import math
 import re
 from types import SimpleNamespace as Stub
 
@@ -8,15 +9,32 @@ import cutlass
 import cutlass.cute as cute
 import cutlass.utils.blockscaled_layout as scaled
 import pytest
-from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 
-from fusewright.backends.cute.device.issuer import Issuer, operand_layout
+from fusewright.backends.cute.device.descriptors import operand_layout
+from fusewright.backends.cute.device.issuer import Issuer
 from fusewright.backends.cute.device.tcgen05 import FRAGMENT, Mma, matrix_descriptor, register_of
-from fusewright.backends.cute.device.tma import element_type, shared_tensor, swizzled_layout
 from fusewright.ir.dtypes import BF16, E4M3, E5M2, F16, I8
 
 OPTIONS = "--gpu-arch sm_100a --divmod-semantics=python"
 ADDRESSES = 0x400, 0x8400
+TYPES = {
+    BF16: cutlass.BFloat16,
+    F16: cutlass.Float16,
+    E4M3: cutlass.Float8E4M3FN,
+    E5M2: cutlass.Float8E5M2,
+    I8: cutlass.Int8,
+}
+
+
+def staged(address, dtype, shape, major, held):
+    """NVIDIA's layout of a stage in which every `held` lines lie together."""
+    width = 128 if major == "k" else math.gcd(128, held * dtype.size)
+    kind = getattr(warpgroup.SmemLayoutAtomKind, f"{major.upper()}_SW{width}")
+    layout = cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, TYPES[dtype]), shape, (1, 0))
+    space = cutlass.AddressSpace.smem
+    pointer = cute.make_ptr(TYPES[dtype], cutlass.Int32(address), space, assumed_align=512)
+    return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
 
 
 def test_the_fragment_is_the_layout_of_the_load():
@@ -49,7 +67,7 @@ def atom(types, majors, blocks, width):
     modes = [OperandMajorMode.K if major == "k" else OperandMajorMode.MN for major in majors]
     group = tcgen05.CtaGroup.TWO if blocks == 2 else tcgen05.CtaGroup.ONE
     rest = (128 * blocks, width, 32 // types[0].size), group, tcgen05.OperandSource.SMEM, *modes
-    a, b = map(element_type, types)
+    a, b = map(TYPES.get, types)
     if types[0] == I8:
         return tcgen05.MmaI8Op(a, *rest)
     if types[0].size == 1:
@@ -90,8 +108,7 @@ def test_descriptors(tmp_path, types, majors, blocks, width, parts):
         mma, fragments = cute.make_tiled_mma(atom(types, majors, blocks, width)), []
         for side, make in enumerate((mma.make_fragment_A, mma.make_fragment_B)):
             shape = extents[side], 128 // size
-            layout = swizzled_layout(types[side], shape, int(majors[side] == "k"), held[side])
-            stage = shared_tensor(cutlass.Int32(ADDRESSES[side]), types[side], layout)
+            stage = staged(ADDRESSES[side], types[side], shape, majors[side], held[side])
             fragments.append(make(cute.tiled_divide(stage, (extents[side], 32 // size))))
         sums = mma.make_fragment_C(mma.partition_shape_C((128 * blocks, width)))
         for k in range(4):

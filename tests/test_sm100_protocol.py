@@ -100,6 +100,13 @@ def test_a_missing_fence_is_found(mainloop, role, missing):
         Machine(without(traces, warp_that(traces, role), lambda e: e[0] == missing)).check()
 
 
+def test_the_issuing_warp_outlives_its_commits():
+    traces = traced("tma")
+    events = traces[warp_that(traces, "multiply")]
+    last_commit = max(n for n, event in enumerate(events) if event[0] == "commit")
+    assert any(event[0] == "wait" for event in events[last_commit:])
+
+
 def test_a_missing_producer_tail_is_found():
     traces = traced("tma")
     loader = warp_that(traces, "bulk")

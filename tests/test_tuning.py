@@ -52,7 +52,7 @@ def test_a_record_holds_for_its_card_and_its_rows_only():
     ours = tune(fw.fuse(swiglu), bf16(100, 64), w)
     theirs = tune(fw.fuse(swiglu), bf16(200, 64), w, gpu=H100, winner=9)
     tuned = fw.fuse(swiglu).lower(bf16(7, 64), w)
-    assert f"129 to 256 rows as tuned on {H100}" in tuned.explain()
+    assert f"M 129 to 256 as tuned on {H100}" in tuned.explain()
     for rows in (64, 65, 128, 129, 200):
         x = bf16(rows, 64)
         usual = schedule_run(untuned, x, w)
@@ -82,7 +82,7 @@ def test_a_bundle_carries_the_records_of_every_card(tmp_path):
     fused.lower(x).compile().save(tmp_path / "norm.fw")
     shutil.rmtree(records.folder())
     choices = fw.load(tmp_path / "norm.fw")._plan.launches[0].choices
-    tuned = [(choice.gpu, choice.min_rows, choice.max_rows) for choice in choices if choice.gpu]
+    tuned = [(choice.gpu, *choice.regions[0].m) for choice in choices if choice.gpu]
     assert tuned == [(H100, 65, 128), ("NVIDIA H200", 65, 128)]
 
 
@@ -97,8 +97,9 @@ def test_a_version_1_record_still_applies():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2"),
-        ('"min_rows": 65', '"min_rows": "65"', "wrong type"),
+        ('"version": 2', '"version": 3', "version 3"),
+        (" 65,", ' "65",', "wrong type"),
+        ('"region"', '"sizes"', "region"),
         ('"gpu"', '"card"', "card"),
         ("{", "[", "Expecting"),
     ],

@@ -130,11 +130,16 @@ class Case:
 
 def sm100_pins(pinned: Pinned) -> dict[str, object]:
     """The nearest schedule: 128 rows unless swapped, and a cluster only along them."""
-    pins: dict[str, Any] = {key: pin for key, pin in pinned.items() if key != "pingpong"}
+    pins: dict[str, Any] = {
+        key: pin for key, pin in pinned.items() if key not in ("pingpong", "ctas_per_sm")
+    }
     if "pingpong" in pinned or "tile" in pinned:
         pins.setdefault("swapped", "split" in pinned)
-    if pins.get("cluster") == (1, 2):
+    if pins.get("cluster") == (1, 2) or pins.get("swapped"):
         pins["cluster"] = (1, 1)
+    if "tile" in pins and pins.get("swapped"):
+        rows, cols = pins["tile"]
+        pins["tile"] = min(1 << (rows.bit_length() - 1), 128), 256 if cols == 256 else 128
     if "tile" in pins and not pins.get("swapped"):
         widest = 128 if pins.get("threaded") else 256
         pins["tile"] = 128, min(pins["tile"][1], widest)

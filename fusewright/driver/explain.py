@@ -54,9 +54,11 @@ def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -
                 f"{buffer.name} {_amount(count, 'B')}" for buffer, count in moved.items()
             )
             yield f"{verb}  {_amount(sum(moved.values()), 'B')}: {each}"
+    if kernel.offsets and kernel.variants[1:]:
+        yield "M below is the mean number of rows in a group"
     for variant in kernel.variants:
-        each = " a group" * bool(kernel.offsets and variant.max_rows)
-        yield f"for {format_guard(variant)}{each}: {format_schedule(variant.schedule)}"
+        mark = " (this call)" if variant is chosen and kernel.variants[1:] else ""
+        yield f"for {format_guard(variant)}{mark}: {format_schedule(variant.schedule)}"
     for edge, packing in zip(kernel.edges, chosen.packings, strict=True):
         if packing and packing.copy and not packing.expected(access_of(edge)):
             yield (
@@ -79,9 +81,7 @@ def kernel_reports(program: Program, example: Mapping[str, int]) -> Iterator[tup
     """`example` gives the symbols the values that bytes are counted for."""
     symbols = dict(example)
     for number, kernel in enumerate(program.kernels):
-        groups = sizes.evaluate(kernel.group_count, symbols)
-        rows = sizes.ceil_div(sizes.evaluate(kernel.height, symbols), groups)
-        chosen = kernel.untuned(rows)
+        chosen = kernel.untuned(kernel.extents_at(symbols))
         for axis, extent, grain in kernel.tile_counts(chosen.schedule):
             symbols[str(axis.extent)] = sizes.ceil_div(sizes.evaluate(extent, symbols), grain)
         title = f"kernel {number}: {kernel.skeleton}({format_domain(kernel)})"

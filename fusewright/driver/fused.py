@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusewright.backends.costs import cost_models
 from fusewright.backends.reference import run_graph
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.registry import REFERENCE, backend_for, device_of, find_backend
@@ -167,7 +168,12 @@ class Fused(Dispatcher):
         target, options = find_target(name), self._options
         backend = backend_for(target, options.backend)
         context = Context(
-            backend, target, options.batch_invariant, options.pinned, options.reassociate
+            backend,
+            target,
+            cost_models(backend),
+            options.batch_invariant,
+            options.pinned,
+            options.reassociate,
         )
         return Lowered(found.graph, found.interface, context, symbols)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ir.interface import Interface
 from fusewright.ir.printer import format_graph, format_ir
 from fusewright.ir.program import Kernel, Program, Variant
+from fusewright.ir.regions import LARGEST
 from fusewright.ir.target import Target
 from fusewright.passes import run_passes
 from fusewright.passes.context import Context
@@ -94,7 +94,7 @@ class Lowered:
     @functools.cached_property
     def kernels(self) -> list[EmittedKernel]:
         """In launch order."""
-        return [EmittedKernel(self._source(k, k.untuned(math.inf))) for k in self._program.kernels]
+        return [EmittedKernel(self._source(k, k.untuned(LARGEST))) for k in self._program.kernels]
 
     def explain(self) -> str:
         """The kernels, the bytes that each moves, and why each edge between them is not fused."""

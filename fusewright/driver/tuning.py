@@ -6,7 +6,10 @@ will meet in use.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,8 +20,9 @@ from tqdm import tqdm
 from fusewright.ir import sizes
 from fusewright.ir.printer import format_schedule
 from fusewright.ir.program import Kernel, Program, Variant
+from fusewright.ir.regions import EVERYWHERE, Extents, Range, Region
 from fusewright.passes.context import Context
-from fusewright.passes.schedule import form, ranked
+from fusewright.passes.schedule import candidates, form, ranked
 from fusewright.runtime import records
 from fusewright.runtime.cache import digest
 from fusewright.runtime.records import TuningRecord
@@ -32,6 +36,8 @@ _FINALISTS = 3
 _HEATS, _FINAL = 5, 15
 """Rounds. The fastest of many is partly just lucky, so the best few race again."""
 _LEAST_GAIN = 0.005
+_SIZED_TO_FIT = "stages", "subtile", "buffers"
+"""Fields of a schedule that follow from the others, and that a later release may size anew."""
 
 
 def _key(kernel: Kernel, context: Context) -> str:
@@ -43,17 +49,27 @@ def _described(variant: Variant) -> tuple[dict[str, Any], list[bool]]:
     return json.loads(json.dumps(asdict(variant.schedule))), list(map(bool, variant.packings))
 
 
+def _distance(record: TuningRecord, variant: Variant) -> float:
+    """The fields in which they differ, or infinity if the variant is not the one recorded."""
+    schedule, packed = _described(variant)
+    different = {name for name, value in record.schedule.items() if schedule.get(name) != value}
+    return len(different) if packed == record.packed and different <= {*_SIZED_TO_FIT} else math.inf
+
+
 def _recorded(kernel: Kernel, context: Context, key: str) -> list[Variant]:
     """A record whose schedule the backend does not offer has no effect."""
     found = []
     for record in records.read(key):
-        for variant in ranked(kernel, context, record.min_rows):
-            schedule, packed = _described(variant)
-            if record.schedule.items() <= schedule.items() and record.packed == packed:
-                first, last = record.min_rows, record.max_rows
-                found.append(replace(variant, gpu=record.gpu, min_rows=first, max_rows=last))
-                break
+        nearest = next(candidates(kernel, context, functools.partial(_distance, record)))
+        if _distance(record, nearest) < math.inf:
+            found.append(replace(nearest, gpu=record.gpu, regions=(record.region,)))
     return found
+
+
+def _octave(size: int) -> Range:
+    """The sizes above one power of two and up to the next."""
+    last = 1 << (size - 1).bit_length()
+    return last // 2 + 1, last
 
 
 def _preferring(
@@ -83,7 +99,8 @@ class _Contest:
 
     number: int
     key: str
-    rows: int
+    region: Region
+    """The sizes for which the winner will stand."""
     candidates: list[Variant]
     """The untuned choice is the first."""
 
@@ -101,14 +118,25 @@ class Tuner:
         self.contests: dict[str, _Contest] = {}
         self.winners: dict[str, Variant] = {}
         for number, kernel in enumerate(program.kernels):
-            groups = sizes.evaluate(kernel.group_count, symbols)
-            rows = sizes.ceil_div(sizes.evaluate(kernel.height, symbols), groups)
-            if rows and (key := _key(kernel, context)) not in self.contests:
-                usual = replace(kernel.untuned(rows), max_rows=None)
+            extents = kernel.extents_at(symbols)
+            if extents.m and (key := _key(kernel, context)) not in self.contests:
+                usual = replace(kernel.untuned(extents), regions=EVERYWHERE)
                 others = (
-                    v for v in ranked(kernel, context, rows) if _described(v) != _described(usual)
+                    v
+                    for v in ranked(kernel, context, extents)
+                    if _described(v) != _described(usual)
                 )
-                self.contests[key] = _Contest(number, key, rows, [usual, *others][:CANDIDATES])
+                entered = [usual, *itertools.islice(others, CANDIDATES - 1)]
+                self.contests[key] = _Contest(number, key, self._region(kernel, extents), entered)
+
+    def _region(self, kernel: Kernel, extents: Extents) -> Region:
+        """The octave of M, and of each size that varies. Batch invariance allows one schedule."""
+        if self.context.batch_invariant:
+            return Region()
+        pairs = zip(Extents._fields, kernel.extents, extents, strict=True)
+        return Region(
+            **{name: _octave(n) for name, size, n in pairs if name == "m" or sizes.symbols(size)}
+        )
 
     def _with(self, choices: Mapping[str, Variant]) -> Program:
         def chosen(kernel: Kernel, key: str) -> list[Variant]:
@@ -125,11 +153,10 @@ class Tuner:
         return len(trials)
 
     def _record(self, contest: _Contest, gpu: str, variant: Variant, *times: float) -> TuningRecord:
-        """It stands for the row counts up to the next power of two."""
-        most = 1 << (contest.rows - 1).bit_length()
-        first, last = (0, None) if self.context.batch_invariant else (most // 2 + 1, most)
         (schedule, packed), (tuned, untuned) = _described(variant), (round(t, 2) for t in times)
-        return TuningRecord(gpu, first, last, schedule, packed, self.program.name, tuned, untuned)
+        return TuningRecord(
+            gpu, contest.region, schedule, packed, self.program.name, tuned, untuned
+        )
 
     def race(self, gpu: str, timer: Timer) -> Iterator[tuple[_Contest, TuningRecord]]:
         """One kernel after another, each among the winners so far."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from fusewright.ir.program import Kernel, Variant
+from fusewright.ir.regions import Extents
 from fusewright.ir.target import Target
 
 Function: TypeAlias = Callable[..., object]
@@ -53,6 +54,36 @@ class JitBackend(Backend, Protocol):
 
     def load(self, source: str, target: Target) -> Function:
         """Compile now, so that no call has to."""
+
+
+class Cell(NamedTuple):
+    """A range of one size, which starts after the cell before it."""
+
+    last: int | None
+    typical: int
+
+
+class CostModel(Protocol):
+    """How long the variants of one kernel take. Only their ranking matters."""
+
+    least_gain: tuple[float, float]
+    """The share and the cycles that a variant must save somewhere, since it adds a build."""
+
+    def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
+        """For each of those `Extents`, the ranges to choose a variant for. The last is open."""
+
+    def cycles(self, variant: Variant, at: Extents) -> Any:
+        """The extents are numbers, or NumPy arrays that broadcast together."""
+
+    def order_of_sums(self, variant: Variant) -> Hashable:
+        """Variants that have the same give the same bits."""
+
+
+@runtime_checkable
+class HasCostModel(Protocol):
+    """A backend with schedules of its own. For others, `backends/costs` has the models."""
+
+    def cost_model(self, kernel: Kernel, target: Target) -> CostModel: ...
 
 
 @runtime_checkable

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Mapping
 
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.program import Kernel, Program, Schedule, Variant, access_of
+from fusewright.ir.regions import Region
 
 GRAPH_VERSION = 1
+_SHOWN_REGIONS = 3
 
 
 def _call(node: Node, names: Mapping[Node, str]) -> str:
@@ -44,12 +46,26 @@ def format_domain(kernel: Kernel) -> str:
     return ", ".join(f"{name}={list(axes)}" for name, axes in groups.items() if axes)
 
 
+def _format_range(first: int, last: int | None) -> str:
+    if last is None:
+        return f"from {first}"
+    return f"{first} to {last}" if first else f"up to {last}"
+
+
+def format_region(region: Region) -> str:
+    names = {"m": "M", "n": "N", "k": "K", "batch": "a batch"}
+    ranges = (f"{names[name]} {_format_range(*span)}" for name, span in region.limits.items())
+    return " with ".join(ranges) or "any size"
+
+
 def format_guard(variant: Variant) -> str:
-    rows = "any rows" if variant.max_rows is None else f"up to {variant.max_rows} rows"
+    shown, rest = variant.regions[:_SHOWN_REGIONS], variant.regions[_SHOWN_REGIONS:]
+    text = ", ".join(map(format_region, shown))
+    if rest:
+        text += f" and {len(rest)} more"
     if variant.gpu:
-        span = f"{variant.min_rows} to {variant.max_rows} rows" if variant.max_rows else rows
-        rows = f"{span} as tuned on {variant.gpu}"
-    return rows if variant.general else f"{rows}, if aligned"
+        text += f" as tuned on {variant.gpu}"
+    return text if variant.general else f"{text}, if aligned"
 
 
 def _kernel_lines(kernel: Kernel) -> Iterator[str]:

@@ -30,13 +30,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, KeysView, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import Field, dataclass, field, replace
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import FP8, DType
 from fusewright.ir.graph import Node, reachable
+from fusewright.ir.regions import EVERYWHERE, Extents, Region, evaluate_extents
 from fusewright.ir.sizes import Shape, Size
 
 ALIGNMENT = 16
@@ -145,10 +146,22 @@ class Access:
         return (steps[-1] if steps else 0) if even else None
 
 
-@dataclass(frozen=True)
-class GemmSchedule:
+class Tiling:
+    """What other layers know of a GEMM's schedule. The rest of it is its backend's own."""
+
     tile: tuple[int, int]
-    """Rows and columns of accumulators. Parts share the columns."""
+    """M and N of the accumulators. Parts share N."""
+    reduced_rows: int
+    """Rows that one partial of a reduction over rows covers."""
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    """It is a dataclass, whose fields `explain` prints and tuning records store."""
+
+
+@dataclass(frozen=True)
+class GemmSchedule(Tiling):
+    """For a backend that has no schedule and no cost model of its own."""
+
+    tile: tuple[int, int]
     cluster: tuple[int, int]
     pingpong: bool
     stages: int
@@ -159,7 +172,6 @@ class GemmSchedule:
     buffers: int
     """Subtiles that each staged load or store has in flight. With 0, none is staged."""
     reduced_rows: int = 64
-    """Rows that one partial of a reduction over rows covers."""
     swapped: bool = False
     """B takes the MMA's rows, of which there are at least 64, so that a tile can have few of A."""
     split: int = 1
@@ -184,7 +196,7 @@ class RowSchedule:
     """Neighbouring threads take neighbouring rows, not neighbouring columns."""
 
 
-Schedule: TypeAlias = GemmSchedule | RowSchedule
+Schedule: TypeAlias = Tiling | RowSchedule
 
 
 @dataclass(frozen=True)
@@ -218,9 +230,9 @@ class Variant:
     schedule: Schedule
     packings: tuple[Packing | None, ...]
     """One for each of the kernel's edges. None accepts any strides."""
-    max_rows: int | None = None
+    regions: tuple[Region, ...] = EVERYWHERE
+    """The sizes that it is meant for. It gives right results at any."""
     cols_multiple: int = 1
-    min_rows: int = 0
     gpu: str | None = None
     """The card that it was tuned on, and is only used on."""
 
@@ -384,13 +396,22 @@ class Kernel:
         """Accumulators for each column of a GEMM: two when it is gated."""
         return sum(1 + (PAIR.name in self.varies[dot]) for dot in self.find("dot"))
 
-    def untuned(self, rows: float) -> Variant:
-        """The cost model's choice for so many rows in each group, if all is aligned."""
-        return next(v for v in self.variants if not v.gpu and rows <= (v.max_rows or rows))
+    @property
+    def extents(self) -> Extents:
+        """As sizes, and with the rows of all groups."""
+        return Extents(self.height, *map(extent_of, (self.cols, self.depth, self.batch)))
+
+    def extents_at(self, symbols: Mapping[str, int]) -> Extents:
+        return evaluate_extents(self.extents, self.group_count, symbols)
+
+    def untuned(self, extents: Extents) -> Variant:
+        """The cost model's choice for those sizes, if all is aligned."""
+        meant = (v for v in self.variants if any(region.holds(extents) for region in v.regions))
+        return next(variant for variant in meant if not variant.gpu)
 
     def tile_counts(self, schedule: Schedule) -> list[tuple[Axis, Size, int]]:
         """For each of `tiles`, the extent that it divides up and how much one partial covers."""
-        if not self.tiles or not isinstance(schedule, GemmSchedule):
+        if not self.tiles or not isinstance(schedule, Tiling):
             return []
         return [
             (self.tiles[0], self.height, schedule.reduced_rows),

@@ -12,6 +12,7 @@ from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64
 from fusewright.ir.graph import SCALE_DEPTH, Graph, Node, elements_of, merges_axes, multipliable
 from fusewright.ir.ops import ELEMENTWISE, POINTWISE, REDUCTIONS, VIEWS
 from fusewright.ir.program import GROUP, PAIR, Kernel, Program, access_of, buffers_of, free_symbols
+from fusewright.ir.regions import EVERYWHERE
 from fusewright.ir.sizes import Poly, Shape
 
 
@@ -373,7 +374,7 @@ def _verify_kernel(kernel: Kernel, known: set[str]) -> None:
     (_verify_gemm if kernel.skeleton == "gemm" else _verify_row)(kernel)
     if kernel.variants:
         _require(
-            kernel.variants[-1].max_rows is None and kernel.variants[-1].general,
+            kernel.variants[-1].regions == EVERYWHERE and kernel.variants[-1].general,
             "the last variant must take any call",
         )
     for variant in kernel.variants:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from fusewright.ir.backend import Backend
+from fusewright.ir.backend import Backend, CostModel
+from fusewright.ir.program import Kernel
 from fusewright.ir.target import Target
 
 
@@ -13,6 +14,7 @@ from fusewright.ir.target import Target
 class Context:
     backend: Backend
     target: Target
+    cost_model: Callable[[Kernel, Target], CostModel]
     batch_invariant: bool = False
     pinned: Mapping[str, object] = field(default_factory=dict)
     """Schedule fields to hold fixed, so that tests and benchmarks can reach every schedule."""

@@ -1,9 +1,8 @@
-"""Give each kernel its variants: the backend's cheapest candidate for each range of rows."""
+"""Give each kernel its variants: the backend's cheapest candidate for each range of sizes."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -22,23 +21,11 @@ from fusewright.ir.program import (
     load,
     store,
 )
+from fusewright.ir.regions import Extents
+from fusewright.passes.choose import choose, with_equal_bits
 from fusewright.passes.context import Context
-from fusewright.passes.cost import Cycles, cost_model
 
-_Range = tuple[int | None, tuple[int, ...]]
-"""The most rows of a range, and the counts that stand for it."""
-
-_MANY_ROWS: _Range = None, (4096, 8192, 16384)
-_FEW_ROWS: dict[str, list[_Range]] = {
-    "gemm": [(16, (16,)), (32, (24,)), (64, (64,)), (128, (128,)), (256, (256,)), (512, (512,))],
-    "row": [(32, (32,)), (256, (64, 128))],
-}
-_WORTH_A_VARIANT = {"gemm": (0.02, 700), "row": (0.02, 0)}
-"""The share and the cycles that it must save, since it adds a compilation to the first call."""
-
-
-def _mean(cycles: Cycles, counts: tuple[int, ...]) -> float:
-    return float(math.prod(map(cycles, counts)) ** (1 / len(counts)))
+_TYPICAL_COPY = Extents(m=4096, n=4096, k=1, batch=1)
 
 
 def _copy_kernel(context: Context, element_size: int, rank: int) -> Kernel:
@@ -51,8 +38,8 @@ def _copy_kernel(context: Context, element_size: int, rank: int) -> Kernel:
     code = store(Access(copy, index), load(Access(source, index)))
     kernel = Kernel("row", (code,), axes[:-1], axes[-1:])
     general = (v for v in context.backend.candidates(kernel, context.target) if v.general)
-    model = cost_model(kernel, context.target)
-    return replace(kernel, variants=(min(general, key=lambda v: model(v)(_MANY_ROWS[1][0])),))
+    model = context.cost_model(kernel, context.target)
+    return replace(kernel, variants=(min(general, key=lambda v: model.cycles(v, _TYPICAL_COPY)),))
 
 
 def _with_copies(kernel: Kernel, variant: Variant, copier: Callable[[int, int], Kernel]) -> Variant:
@@ -73,47 +60,41 @@ def _pinned(offered: Sequence[Variant], context: Context) -> list[Variant]:
     return [v for v in offered if all(getattr(v.schedule, key, pin) == pin for key, pin in pins)]
 
 
-def _ranges(kernel: Kernel, context: Context) -> list[_Range]:
-    rows, groups = kernel.height, kernel.group_count
-    if context.batch_invariant:
-        return [_MANY_ROWS]
-    if isinstance(rows, int) and isinstance(groups, int):
-        return [(None, (sizes.ceil_div(rows, groups),))]
-    return [*_FEW_ROWS[kernel.skeleton], _MANY_ROWS]
-
-
 def _chosen(kernel: Kernel, context: Context) -> list[Variant]:
     offered = context.backend.candidates(kernel, context.target)
-    if not (candidates := _pinned(offered, context)):
+    if not (allowed := _pinned(offered, context)):
         pins = f" with {dict(context.pinned)}" if offered else ""
         raise FusewrightError(
             f"No schedule{pins} fits this {kernel.skeleton} kernel on {context.target.name}. "
             "Split the function in two."
         )
-    model, ranges = cost_model(kernel, context.target), _ranges(kernel, context)
-    priced = [(variant, model(variant)) for variant in candidates]
+    model = context.cost_model(kernel, context.target)
 
-    variants: list[Variant] = []
-    (share, least), following = _WORTH_A_VARIANT[kernel.skeleton], None
-    for max_rows, counts in reversed(ranges):
-        best, cycles = min(priced, key=lambda pair: _mean(pair[1], counts))
-        otherwise = _mean(following, counts) if following else 0
-        if not following or otherwise - _mean(cycles, counts) > max(share * otherwise, least):
-            variants, following = [replace(best, max_rows=max_rows), *variants], cycles
+    def best_of(variants: Sequence[Variant]) -> list[Variant]:
+        if context.batch_invariant:
+            variants = with_equal_bits(kernel, model, variants)
+        return choose(kernel, model, variants)
+
+    variants = best_of(allowed)
     if kernel.skeleton == "row" and not variants[-1].general:
         general = [variant for variant in offered if variant.general]
-        general = _pinned(general, context) or general
-        variants.append(min(general, key=lambda v: _mean(model(v), ranges[-1][1])))
+        variants.append(best_of(_pinned(general, context) or general)[-1])
     return variants
 
 
-def ranked(kernel: Kernel, context: Context, rows: int) -> Iterator[Variant]:
-    """Every candidate, the one that should be fastest on so many rows first."""
-    model = cost_model(kernel, context.target)
+def ranked(kernel: Kernel, context: Context, extents: Extents) -> Iterator[Variant]:
+    """Every candidate, the one that should be fastest at those sizes first."""
+    model, at = context.cost_model(kernel, context.target), Extents(*(max(n, 1) for n in extents))
+    return candidates(kernel, context, lambda variant: model.cycles(variant, at))
+
+
+def candidates(
+    kernel: Kernel, context: Context, key: Callable[[Variant], float]
+) -> Iterator[Variant]:
+    """Ready to build, in the order of `key`."""
     offered = _pinned(context.backend.candidates(kernel, context.target), context)
     copier = functools.cache(functools.partial(_copy_kernel, context))
-    for variant in sorted(offered, key=lambda variant: model(variant)(max(rows, 1))):
-        yield _with_copies(kernel, variant, copier)
+    return (_with_copies(kernel, variant, copier) for variant in sorted(offered, key=key))
 
 
 def form(kernel: Kernel) -> Hashable:

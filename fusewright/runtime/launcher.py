@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ from fusewright.ir import sizes
 from fusewright.ir.backend import Function
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.program import Axis, Buffer
+from fusewright.ir.regions import Extents, evaluate_extents
 from fusewright.ir.sizes import Size
 from fusewright.runtime.call import Call, Runner, returner
 from fusewright.runtime.overlap import overlap_check
@@ -21,6 +23,14 @@ _WORKSPACE_ALIGNMENT = 256
 _CACHE_LINE = 128
 """The rows of a copy start on these, or each load of a GEMM would straddle two."""
 _MOST_GEMM_EXTENT = 2**31 - 1024
+
+
+class _Thread(threading.local):
+    has_context = False
+    """The CUDA driver, which encodes tensor maps, does not give a new thread its context."""
+
+
+_thread = _Thread()
 
 
 class _Address(NamedTuple):
@@ -62,12 +72,10 @@ class _Binder:
         self.workspace += sizes.round_up(max(length, 1), _WORKSPACE_ALIGNMENT)
         return _Address(self.workspace_base, start)
 
-    def admits(self, launch: Launch, choice: Choice) -> bool:
-        rows = sizes.ceil_div(self.value(launch.rows), max(self.value(launch.groups), 1))
-        meant = choice.min_rows <= rows <= (choice.max_rows or rows)
-        meant &= choice.gpu in (None, self.gpu)
+    def admits(self, choice: Choice, extents: Extents) -> bool:
+        meant = choice.gpu in (None, self.gpu) and any(r.holds(extents) for r in choice.regions)
         needs = (edge for edge in choice.edges if edge.groups and edge.copy is None)
-        whole = self.value(launch.cols) % choice.cols_multiple == 0
+        whole = extents.n % choice.cols_multiple == 0
         return meant and whole and all(self.fits(edge, *self.locate(edge)) for edge in needs)
 
     def choose(self, launch: Launch) -> Choice:
@@ -76,7 +84,8 @@ class _Binder:
                 f"A matmul has an axis of {longest}, and the limit is {_MOST_GEMM_EXTENT}. "
                 "Call the function on parts of it."
             )
-        choice = next(choice for choice in launch.choices if self.admits(launch, choice))
+        extents = evaluate_extents(launch.extents, launch.groups, self.symbols)
+        choice = next(choice for choice in launch.choices if self.admits(choice, extents))
         for name, extent, grain in choice.tile_counts:
             self.symbols[name] = sizes.ceil_div(self.value(extent), grain)
         return choice
@@ -203,9 +212,12 @@ def bind(
         return finish(values, results)
 
     def run(values: Sequence[Any]) -> Any:
-        if torch._C._cuda_getDevice() == index:
-            return launch(values)
-        with torch.cuda.device(index):
-            return launch(values)
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return launch(values)
+        if not _thread.has_context:
+            torch.cuda.set_device(index)
+            _thread.has_context = True
+        return launch(values)
 
     return run if on_gpu else launch

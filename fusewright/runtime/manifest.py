@@ -17,10 +17,11 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Interface, Record, Slot
 from fusewright.ir.limits import check_size
 from fusewright.ir.program import Access, Axes, Axis, Buffer
+from fusewright.ir.regions import Extents, Region
 from fusewright.runtime.plan import Choice, Edge, Launch, Plan
 
 FORMAT = "fusewright-bundle"
-VERSION = 2
+VERSION = 3
 
 
 def _read_size(text: str) -> sizes.Size:
@@ -141,8 +142,7 @@ def _write_launch(launch: Launch) -> dict[str, Any]:
         {
             "library": choice.library,
             "edges": list(map(_write_edge, choice.edges)),
-            "max_rows": choice.max_rows,
-            "min_rows": choice.min_rows,
+            "regions": [region.limits for region in choice.regions],
             "gpu": choice.gpu,
             "cols_multiple": choice.cols_multiple,
             "tile_counts": [
@@ -152,9 +152,8 @@ def _write_launch(launch: Launch) -> dict[str, Any]:
         for choice in launch.choices
     ]
     return {
-        "rows": str(launch.rows),
+        "extents": {name: str(size) for name, size in launch.extents._asdict().items()},
         "groups": str(launch.groups),
-        "cols": str(launch.cols),
         "work": str(launch.work),
         "narrow": list(map(str, launch.narrow)),
         "symbols": list(launch.symbols),
@@ -167,19 +166,19 @@ def _read_launch(data: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Laun
         Choice(
             choice["library"],
             tuple(_read_edge(edge, buffers) for edge in choice["edges"]),
-            choice["max_rows"],
+            tuple(map(Region.from_limits, choice["regions"])),
             choice["cols_multiple"],
             tuple(
                 (name, _read_size(extent), grain) for name, extent, grain in choice["tile_counts"]
             ),
-            choice["min_rows"],
             choice["gpu"],
         )
         for choice in data["choices"]
     )
-    rows, groups, cols, work = (_read_size(data[k]) for k in ("rows", "groups", "cols", "work"))
+    extents = Extents(**{name: _read_size(size) for name, size in data["extents"].items()})
+    groups, work = _read_size(data["groups"]), _read_size(data["work"])
     narrow = tuple(map(_read_size, data["narrow"]))
-    return Launch(rows, groups, cols, work, narrow, tuple(data["symbols"]), choices)
+    return Launch(extents, groups, work, narrow, tuple(data["symbols"]), choices)
 
 
 def write_plan(plan: Plan) -> dict[str, Any]:
@@ -201,10 +200,17 @@ def write_plan(plan: Plan) -> dict[str, Any]:
 def migrated(plan: Mapping[str, Any], version: int) -> Mapping[str, Any]:
     """The plan of an older manifest, as this release would have written it."""
     plan = copy.deepcopy(plan)
-    if version < 2:
-        for launch in plan["launches"]:
+    for launch in plan["launches"]:
+        if version < 2:
             for choice in launch["choices"]:
                 choice.update(min_rows=0, gpu=None)
+        if version < 3:
+            batch, *_, k = launch["narrow"] or ("1", "1")
+            rows, cols = launch.pop("rows"), launch.pop("cols")
+            launch["extents"] = {"m": rows, "n": cols, "k": k, "batch": batch}
+            for choice in launch["choices"]:
+                region = Region(m=(choice.pop("min_rows"), choice.pop("max_rows")))
+                choice["regions"] = [region.limits]
     return plan
 
 

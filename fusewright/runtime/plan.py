@@ -17,6 +17,7 @@ from fusewright.ir.program import (
     access_of,
     extent_of,
 )
+from fusewright.ir.regions import Extents, Region
 from fusewright.ir.sizes import Shape, Size
 
 
@@ -39,20 +40,18 @@ class Choice:
 
     library: str
     edges: tuple[Edge, ...]
-    max_rows: int | None
+    regions: tuple[Region, ...]
     cols_multiple: int
     tile_counts: tuple[tuple[str, Size, int], ...]
     """Symbols that this choice defines, each as an extent over a grain, rounded up."""
-    min_rows: int
     gpu: str | None
 
 
 @dataclass(frozen=True)
 class Launch:
-    rows: Size
+    extents: Extents
     groups: Size
-    """That share the rows. A choice's `max_rows` is for each."""
-    cols: Size
+    """That share the rows. A choice's range of M is for each."""
     work: Size
     """Nothing is launched when this is 0."""
     narrow: tuple[Size, ...]
@@ -95,10 +94,9 @@ def make_plan(
         return Choice(
             build(kernel, variant),
             tuple(edges),
-            variant.max_rows,
+            variant.regions,
             variant.cols_multiple,
             (*counts, *((name, value, 1) for name, value in constants(kernel).items())),
-            variant.min_rows,
             variant.gpu,
         )
 
@@ -110,9 +108,8 @@ def make_plan(
             work = 1
         choices = tuple(choice(kernel, variant) for variant in kernel.variants)
         return Launch(
-            rows,
+            kernel.extents,
             kernel.group_count,
-            extent_of(kernel.cols),
             work,
             tuple(map(extent_of, groups)),
             (*kernel.symbols, *constants(kernel)),

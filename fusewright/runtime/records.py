@@ -1,7 +1,7 @@
 """Tuning records on disk. This is a stored format: a change needs a new version and a migration.
 
-They lie in the cache's folder, as `tuning/<kernel's key>/<card>-<rows>.json`. Each is a file of its
-own that is replaced whole, so processes need no lock.
+They lie in the cache's folder, as `tuning/<kernel's key>/<card>-<sizes>.json`. Each is a file of
+its own that is replaced whole, so processes need no lock.
 """
 
 from __future__ import annotations
@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from fusewright.ir.errors import FusewrightError
+from fusewright.ir.regions import Region
 from fusewright.runtime.cache import cache_folder, make_folder
 
 FORMAT = "fusewright-tuning"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
 class TuningRecord:
     gpu: str
-    min_rows: int
-    max_rows: int | None
+    region: Region
     schedule: dict[str, Any]
     packed: list[bool]
     """For each of the kernel's edges, whether it moves in bulk."""
@@ -43,29 +43,42 @@ def _parse(path: Path) -> TuningRecord:
     fields = json.loads(path.read_bytes())
     if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
         raise ValueError("it is not a tuning record")
-    if (version := fields.pop("version", None)) != VERSION:
-        raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+    if (version := fields.pop("version", None)) not in range(1, VERSION + 1):
+        raise ValueError(f"it has version {version}, and this release reads up to {VERSION}")
+    if version < 2:
+        fields["region"] = {"m": (fields.pop("min_rows"), fields.pop("max_rows"))}
+    fields["region"] = Region.from_limits(fields["region"])
     match record := TuningRecord(**fields):
-        case TuningRecord(str(), int(), int() | None, dict(), list()):
+        case TuningRecord(str(), _, dict(), list()):
             return record
     raise ValueError("a field has the wrong type")
 
 
 def read(key: str) -> list[TuningRecord]:
-    """A record that cannot be read only costs speed, so it is passed over with a warning."""
+    """The narrowest come first. One that cannot be read only costs speed, and gets a warning."""
     records = []
     for path in sorted((folder() / key).glob("*.json")):
         try:
             records.append(_parse(path))
-        except (OSError, ValueError, TypeError, RecursionError) as problem:
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            TypeError,
+            RecursionError,
+        ) as problem:
             warnings.warn(f"Ignoring {path}: {problem}. Tune again to replace it.", stacklevel=2)
-    return records
+    return sorted(records, key=lambda record: -len(record.region.limits))
 
 
 def write(key: str, record: TuningRecord) -> None:
-    name = re.sub(r"\W+", "-", f"{record.gpu} {record.max_rows or 'any'}").lower()
+    limits = record.region.limits
+    others = (f"{name} {last}" for name, (_, last) in limits.items() if name != "m")
+    words = record.gpu, str(record.region.m[1] or "any"), *others
+    name = re.sub(r"\W+", "-", " ".join(words)).lower()
     path = folder() / key / f"{name}.json"
-    content = {"format": FORMAT, "version": VERSION, **asdict(record)}
+    content = {"format": FORMAT, "version": VERSION, **asdict(record), "region": limits}
     try:
         make_folder(path.parent)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

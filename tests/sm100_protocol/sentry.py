@@ -43,18 +43,18 @@ class Checked:
         arguments = list(enumerate(make_probe(*problem).arguments))
         maps = [
             {
-                "parameter": len(arguments) + 2 * number,
+                "parameter": len(arguments) + number,
                 "object": f"matrix{number}",
-                "element_type": f"u{8 * (size := boxes.memory.dtype.size)}",
+                "element_type": f"u{8 * (size := tensor_map.memory.dtype.size)}",
                 "global_shape": [1024, 1024],
                 "coordinate_strides_bytes": [size, 1024 * size],
-                "box_shape": boxes.shape[::-1],
-                "swizzle": f"{boxes.shape[1] * size}B",
+                "box_shape": [tensor_map.width // size, tensor_map.lines],
+                "swizzle": f"{tensor_map.width}B",
                 "element_strides": [1, 1],
                 "interleave": "none",
                 "oob_fill": "zero",
             }
-            for number, boxes in enumerate(skeleton.boxes)
+            for number, tensor_map in enumerate(skeleton.maps)
         ]
         return {
             "schema": "spverify.kernel-input/v1",

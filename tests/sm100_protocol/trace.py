@@ -20,9 +20,13 @@ from fusewright.backends.cute.device import (
     sm100,
     swapped,
     tensor_memory,
+    tma_feeds,
 )
 
-MODULES = barriers, gemm, issuer, loader, mainloop, memory, scheduler, sm100, swapped, tensor_memory
+MODULES = (
+    *(barriers, gemm, issuer, loader, mainloop, memory, scheduler, sm100, swapped),
+    *(tensor_memory, tma_feeds),
+)
 PEER = 1 << 24
 UNORDERED = """
     sync_warp mbarrier_init_fence griddepcontrol_wait griddepcontrol_launch_dependents
@@ -126,7 +130,7 @@ class Warp:
             reads = [place for address in scales for place in columns(address, 4)]
             for side, (low, _) in zip(self.kernel.sides, matrices, strict=True):
                 start = ((low & 0x3FFF) << 4) - side.address
-                start = side.address + start // side.length * side.length
+                start = side.address + start // side.pitch * side.pitch
                 reads += [self.shared(start, side.length, block) for block in sharers]
             self.note("multiply", reads, columns(sums, mma.shape[1]))
 
@@ -154,13 +158,20 @@ class Warp:
         """Data is only followed as far as the ranges of memory that hold it."""
         cute = SimpleNamespace(arch=self.arch(), make_ptr=lambda _, at, *a, **k: Pointer(at))
         names = {"when": self.when, "loop": self.loop, "Variable": self.variable, "ptx": self.ptx}
-        names |= {"cute": cute, "Int32": int, "Float32": float, "load_run": lambda *args: [0]}
+        names |= {
+            "cute": cute,
+            "Int32": int,
+            "Boolean": bool,
+            "Float32": float,
+            "load_run": lambda *args: [0],
+        }
         yield from (
             (m, name, new) for m in MODULES for name, new in names.items() if hasattr(m, name)
         )
 
-        def bulk(feed, address, k, barrier, rank):
-            self.note("bulk", self.shared(address, feed.boxes.length), (self.block, int(barrier)))
+        def bulk(feed, address, k, barrier):
+            with self.when(feed.length):
+                self.note("bulk", self.shared(address, feed.length), (self.block, int(barrier)))
 
         def write(start, length):
             self.note("write", self.shared(start, length))
@@ -172,10 +183,10 @@ class Warp:
             return nothing
 
         def spill(exchange, *args):
-            stages = exchange.gemm.schedule.stages
-            write(exchange.address, stages * sum(side.length for side in self.kernel.sides))
+            write(exchange.loader.address, exchange.stages * exchange.loader.pitch)
 
-        yield feeds.BoxFeed, "load", bulk
+        yield tma_feeds.TmaFeed, "load", bulk
+        yield tma_feeds.TmaFeed, "prefetch", nothing
         yield feeds.ThreadFeed, "load", lambda feed, at, k, short: write(at, feed.extent * 128)
         yield feeds.ScaleFeed, "load", lambda feed, at, k: write(at, feed.count * 4)
         yield block_scales.BlockScales, "load", lambda s, at, k, short: write(s.at(at), s.length)
@@ -183,7 +194,6 @@ class Warp:
         yield block_scales.BlockScales, "begin_tile", nothing
         yield mainloop.Mainloop, "scales", scales
         yield swapped.Exchange, "_write", spill
-        yield swapped.Exchange, "_add_up", nothing
         yield gemm.GemmKernel, "warm_up", nothing
         yield ops, "packed", lambda *args: (0, 0)
 
@@ -195,7 +205,7 @@ class Warp:
             epilogue = kernel.epilogue
             epilogue.start = epilogue.begin_tile = epilogue.finish = nothing
             if problem.schedule.swapped:
-                epilogue.run = nothing
+                epilogue.run = lambda read, end_strip: list(map(end_strip, range(epilogue.strips)))
             else:
                 parts = list(itertools.product(epilogue.subtiles, range(problem.parts)))
                 epilogue.run = lambda read: [read(*part) for part in parts]

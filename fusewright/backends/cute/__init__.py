@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from fusewright.backends.costs.rows import RowModel
 from fusewright.backends.cute import toolchain
 from fusewright.backends.cute.gemm_module import GemmModule
 from fusewright.backends.cute.gemm_variants import gemm_variants
@@ -12,6 +13,7 @@ from fusewright.backends.cute.row_module import RowModule
 from fusewright.backends.cute.row_variants import row_variants
 from fusewright.backends.cute.sm100_module import Sm100Module, fp8_formats
 from fusewright.backends.tiles import declines, has_scaled_mma
+from fusewright.ir.backend import CostModel
 from fusewright.ir.dtypes import I8
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.program import Kernel, Variant
@@ -52,6 +54,12 @@ class CuteBackend:
                 "them exactly."
             )
         return gemm_variants(_GEMMS[target.name].needs_of(kernel), target)
+
+    def cost_model(self, kernel: Kernel, target: Target) -> CostModel:
+        if kernel.skeleton == "row":
+            return RowModel(kernel, target)
+        module = _GEMMS[target.name]
+        return module.cost_model(module.needs_of(kernel), target)
 
     def emit(self, kernel: Kernel, variant: Variant, target: Target) -> str:
         module = _GEMMS[target.name] if kernel.skeleton == "gemm" else RowModule

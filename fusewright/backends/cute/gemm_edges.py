@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from fusewright.backends.cute.gemm_schedule import Schedule
 from fusewright.backends.tiles import QUAD_COLUMNS, batch_groups
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node
@@ -75,10 +76,10 @@ def coalesced_count(kernel: Kernel, edge: Node) -> int | None:
     ) // edge.dtype.size or 1
 
 
-def scale_grain(kernel: Kernel, role: str, tile: tuple[int, int]) -> int:
+def scale_grain(kernel: Kernel, role: str, schedule: Schedule) -> int:
     """A run of a tile's rows ("a") or columns ("b") that always has one scale, in every part."""
     dots = kernel.find("dot")
-    grain = tile[0] if role == "a" else tile[1] // len(dots)
+    grain = schedule.row_grain if role == "a" else schedule.tile[1] // len(dots)
     for dot in dots:
         scale, own = in_role(dot, role), kernel.operands[dot.operands["ab".index(role)]]
         assert scale is not None

@@ -7,7 +7,9 @@ import math
 from fusewright.backends.body import indent, items, size_text
 from fusewright.backends.cute.body import Scope, type_name
 from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
+from fusewright.backends.cute.gemm_cost import HopperModel
 from fusewright.backends.cute.gemm_edges import coalesced_count, scale_grain
+from fusewright.backends.cute.gemm_schedule import Schedule
 from fusewright.backends.cute.gemm_variants import Needs
 from fusewright.backends.cute.module import DEVICE, Module, group
 from fusewright.backends.tiles import block_shape
@@ -16,7 +18,6 @@ from fusewright.ir.graph import Node
 from fusewright.ir.program import (
     ALIGNMENT,
     PAIR,
-    GemmSchedule,
     Kernel,
     Variant,
     access_of,
@@ -29,10 +30,11 @@ from fusewright.ir.target import Target
 class GemmModule(Module):
     skeleton = "sm90"
     needs_of: type[Needs] = Needs
+    cost_model: type[HopperModel] = HopperModel
 
     def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
-        assert isinstance(variant.schedule, GemmSchedule)
+        assert isinstance(variant.schedule, Schedule)
         self.schedule, self.dots = variant.schedule, kernel.find("dot")
         self.needs = self.needs_of(kernel)
         self.imports = (
@@ -122,7 +124,7 @@ class GemmModule(Module):
         if packing.alignment != ALIGNMENT:
             fields.append(f"alignment={packing.alignment}")
         if scale := in_role(dot, role):
-            grain = scale_grain(self.kernel, role, self.schedule.tile)
+            grain = scale_grain(self.kernel, role, self.schedule)
             given = [self.memory(scale), str(scale.attrs["block"]), f"grain={grain}"]
             given += [f"position=lambda at: {self.size(x.attrs['value'])}" for x in scale.operands]
             given += [

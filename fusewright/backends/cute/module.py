@@ -75,7 +75,7 @@ class Module:
             f"from {DEVICE}.memory import Group, Memory",
             f"from {DEVICE}.sharing import shared",
             "from fusewright.ir import dtypes",
-            f"from fusewright.ir.program import {type(schedule).__name__}",
+            f"from {type(schedule).__module__} import {type(schedule).__name__}",
             "",
             f"SCHEDULE = {type(schedule).__name__}({format_schedule(schedule)})",
             *["", ""],

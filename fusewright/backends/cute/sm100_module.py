@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from fusewright.backends.cute.body import type_name
 from fusewright.backends.cute.gemm_module import GemmModule
+from fusewright.backends.cute.sm100_cost import Sm100Model
 from fusewright.backends.cute.sm100_variants import Sm100Needs
 from fusewright.ir.dtypes import E5M2, F32, FP8
 from fusewright.ir.graph import Node
@@ -31,7 +32,7 @@ def fp8_formats(kernel: Kernel) -> dict[str, int]:
 
 class Sm100Module(GemmModule):
     skeleton = "sm100"
-    needs_of = Sm100Needs
+    needs_of, cost_model = Sm100Needs, Sm100Model
     needs: Sm100Needs
 
     def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from fusewright.backends.cute.gemm_variants import (
-    STAGE_ROW_BYTES,
-    Needs,
-    open_schedule,
-    swapped_shapes,
-)
-from fusewright.ir.program import ALIGNMENT, GemmSchedule, Kernel, in_role
+from fusewright.backends.cute.gemm_schedule import STAGE_ROW_BYTES, Schedule
+from fusewright.backends.cute.gemm_variants import Needs, open_schedule, swapped_shapes
+from fusewright.ir.program import ALIGNMENT, Kernel, in_role
 from fusewright.ir.sizes import ceil_div, round_up
 
 TENSOR_COLUMNS = 512
 _LANES = 128
 _WIDTHS = (256, 192, 128, 64)
+_SWAPPED_TILES = tuple(itertools.product((16, 32, 64, 128), (128, 256)))
+_EPILOGUE_WARPS, _MOST_STAGES = 8, 8
 _CLUSTERS = ((2, 1), (1, 1))
 """Two blocks along the rows share each MMA."""
 _MOST_ACCUMULATORS = 4
@@ -36,47 +34,50 @@ class Sm100Needs(Needs):
         # Tensor memory holds full fp32 sums, so FP8 alone is no reason.
         self.promotes = kernel.has_plain_scales
 
-    def shapes(self) -> Iterator[GemmSchedule]:
+    def shapes(self) -> Iterator[Schedule]:
         for width, cluster in itertools.product(_WIDTHS, _CLUSTERS):
             yield open_schedule((_LANES, width), cluster)
-        yield from swapped_shapes(self.kernel)
+        yield from swapped_shapes(self.kernel, _SWAPPED_TILES)
 
-    def _chunks(self, schedule: GemmSchedule) -> int:
+    def warps(self, schedule: Schedule) -> int:
+        return _EPILOGUE_WARPS
+
+    def _chunks(self, schedule: Schedule) -> int:
         """Of block scales, in one stage."""
         return self.words * sum(ceil_div(extent, _LANES) for extent in schedule.tile)
 
-    def _sum_columns(self, schedule: GemmSchedule) -> int:
+    def _sum_columns(self, schedule: Schedule) -> int:
         return schedule.tile[0] * schedule.tile[1] // _LANES
 
-    def accumulators(self, schedule: GemmSchedule) -> int:
+    def accumulators(self, schedule: Schedule) -> int:
         """A swapped block has one tile, and so needs more than one only to promote."""
         left = TENSOR_COLUMNS - schedule.stages * self._chunks(schedule) * _CHUNK_COLUMNS
         wanted = _MOST_ACCUMULATORS if self.promotes else 1 if schedule.swapped else 2
         return min(wanted, left // self._sum_columns(schedule))
 
-    def tensor_columns(self, schedule: GemmSchedule) -> int:
+    def tensor_columns(self, schedule: Schedule) -> int:
         scales = schedule.stages * self._chunks(schedule) * _CHUNK_COLUMNS
         return self.accumulators(schedule) * self._sum_columns(schedule) + scales
 
-    def operand_bytes(self, schedule: GemmSchedule) -> int:
+    def operand_bytes(self, schedule: Schedule) -> int:
         return (schedule.tile[0] + schedule.tile[1] // schedule.cluster[0]) * STAGE_ROW_BYTES
 
-    def most_stages(self, schedule: GemmSchedule) -> int:
-        most, each = super().most_stages(schedule), self._chunks(schedule) * _CHUNK_COLUMNS
+    def most_stages(self, schedule: Schedule) -> int:
+        most, each = _MOST_STAGES, self._chunks(schedule) * _CHUNK_COLUMNS
         return min(most, (TENSOR_COLUMNS - self._sum_columns(schedule)) // each) if each else most
 
-    def stage_bytes(self, schedule: GemmSchedule, stages: int) -> int:
+    def stage_bytes(self, schedule: Schedule, stages: int) -> int:
         """With the accumulators' barriers, and the slot for their address."""
         scales = round_up(stages * self._chunks(schedule) * _CHUNK_BYTES, 1024)
         return super().stage_bytes(schedule, stages) + scales + 16 * _MOST_ACCUMULATORS + ALIGNMENT
 
-    def rules_out(self, schedule: GemmSchedule, *, may_spill: bool) -> bool:
-        sums, others = self.registers(schedule)
+    def in_registers(self, shape: Schedule, *, may_spill: bool) -> Schedule | None:
+        sums, others = self.registers(shape)
         usual = 208 if self.words else 224 if self.kernel.offsets else 232
-        spare = (184 if schedule.threaded else usual) - _RESERVED_REGISTERS
-        return sums + others > spare and sums > (128 if may_spill else 64)
+        spare = (184 if shape.threaded else usual) - _RESERVED_REGISTERS
+        return shape if sums + others <= spare or sums <= (128 if may_spill else 64) else None
 
-    def registers(self, schedule: GemmSchedule) -> tuple[int, int]:
+    def registers(self, schedule: Schedule) -> tuple[int, int]:
         """Promotion takes a few columns at a time, and not half a tile as on Hopper."""
         sums = self._sum_columns(schedule) // 2
-        return sums, self.beside_sums(schedule, 1) + self.for_body() + 16 * self.promotes
+        return sums, self.beside_sums(schedule) + self.for_body() + 16 * self.promotes

@@ -45,7 +45,7 @@ def _options(target: Target) -> str:
 def _skeletons() -> str:
     """A hash of everything that an emitted module imports from us."""
     shared = [_PACKAGE / "ir" / f"{name}.py" for name in ("dtypes", "ops", "program", "sizes")]
-    files = [*sorted(_DEVICE.rglob("*.py")), *shared]
+    files = [*sorted(_DEVICE.rglob("*.py")), _DEVICE.with_name("gemm_schedule.py"), *shared]
     return hashlib.sha256("\0".join(file.read_text("utf-8") for file in files).encode()).hexdigest()
 
 

@@ -11,7 +11,7 @@ from fusewright.backends.cutlass_cpp.gemm_variants import declines, gemm_variant
 from fusewright.backends.cutlass_cpp.row_source import row_source
 from fusewright.backends.cutlass_cpp.row_variants import row_variant
 from fusewright.backends.tiles import has_scaled_mma
-from fusewright.ir.program import GemmSchedule, Kernel, Variant
+from fusewright.ir.program import GemmSchedule, Kernel, RowSchedule, Variant
 from fusewright.ir.target import Target
 
 
@@ -38,6 +38,7 @@ class CutlassBackend:
         """The same text for every target: the headers choose the instructions."""
         if isinstance(variant.schedule, GemmSchedule):
             return gemm_source(kernel, variant.schedule)
+        assert isinstance(variant.schedule, RowSchedule)
         return row_source(kernel, variant.schedule)
 
     def fingerprint(self, target: Target) -> str:

@@ -36,9 +36,9 @@ from fusewright.ir.program import (
     PAIR,
     Axes,
     Axis,
-    GemmSchedule,
     Kernel,
     Packing,
+    Tiling,
     Variant,
     access_of,
     extent_of,
@@ -114,7 +114,7 @@ class ReferenceKernel:
             groups += [(axis,) for axis in kernel.cols if axis != PAIR]
         lengths = [math.prod(sizes.evaluate(a.extent, symbols) for a in group) for group in groups]
         height, width = _ROWS_AT_ONCE, 1
-        if isinstance(schedule, GemmSchedule):
+        if isinstance(schedule, Tiling):
             folded = {axis for node in kernel.find("block_reduce") for axis in node.attrs["over"]}
             height = schedule.tile[0] if folded & set(kernel.rows) else schedule.reduced_rows
             width = schedule.tile[1] // kernel.parts

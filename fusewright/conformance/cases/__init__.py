@@ -15,6 +15,7 @@ from fusewright.conformance.cases import (
     reductions,
     rows,
     scaled,
+    swap_ab,
     unaligned,
 )
 
@@ -22,6 +23,6 @@ _GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, heads, decode
 
 CASES = {
     case.name: case
-    for module in (*_GEMMS, block_scaled, rows, norms, formats, attention)
+    for module in (*_GEMMS, swap_ab, block_scaled, rows, norms, formats, attention)
     for case in module.CASES
 }

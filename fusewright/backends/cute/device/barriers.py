@@ -52,9 +52,8 @@ class Barriers:
         cute.arch.sync_warp()
 
     def expect(self, index: Value, length: Value) -> None:
-        """Arrive for a warp that is about to request `length` bytes."""
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self[index], length)
+        """One thread arrives for a warp that is about to request `length` bytes."""
+        cute.arch.mbarrier_arrive_and_expect_tx(self[index], length)
 
 
 class ClusterBarriers(Barriers):

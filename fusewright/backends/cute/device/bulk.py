@@ -1,21 +1,25 @@
-"""Packed tiles of an epilogue, which the copy engine moves to and from a warp's buffers."""
+"""Packed tiles of an epilogue, which TMA moves to and from a warp's buffers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 import cutlass.cute as cute
+from cutlass import Int32
 
 from fusewright.backends.cute.device.barriers import Barriers
-from fusewright.backends.cute.device.control import Value
+from fusewright.backends.cute.device.control import Value, Variable, when
 from fusewright.backends.cute.device.epilogue import Edge, Epilogue, Input, Output, Subtile, Values
 from fusewright.backends.cute.device.memory import Group, SharedMemory
 from fusewright.backends.cute.device.staging import Staging
-from fusewright.backends.cute.device.tma import Boxes
+from fusewright.backends.cute.device.tma import SWIZZLE_LINES, TensorMap
 
 
 class _Bulk(Edge):
-    boxes: Boxes
+    tensor_map: TensorMap
+
+    def box_rows(self) -> int:
+        return self.warp.fragment.height
 
     def attach(self, warp: Epilogue) -> None:
         self.warp, self.staging = warp, Staging(warp, self.memory, warp.buffers)
@@ -24,25 +28,22 @@ class _Bulk(Edge):
         if span := memory.span:
             memory, self.start = memory.at(cols.point(span.start)), span.start
             cols = Group(**cols.extents).ending_at(len(span))
-        self.boxes = Boxes(
-            memory,
-            (warp.gemm.rows, cols),
-            warp.gemm.batch,
-            major=1,
-            shape=(warp.fragment.height, self.staging.panel_width // self.memory.dtype.size),
-            writes=isinstance(self, Output),
-        )
+        gemm, width = warp.gemm, self.staging.panel_width
+        self.tensor_map = TensorMap(memory, cols, gemm.rows, gemm.batch, width, self.box_rows())
 
     def allocate(self, shared: SharedMemory) -> None:
         self.staging.allocate(shared, self)
 
-    def transfers(self, subtile: Subtile) -> Iterator[tuple[Value, tuple[Value, Value], Value]]:
-        """The shared address, the box and the batch of each panel of the subtile."""
-        warp, staging = self.warp, self.staging
+    def transfers(
+        self, subtile: Subtile, row: int = 0
+    ) -> Iterator[tuple[Value, tuple[Value, ...]]]:
+        """The shared address and position of a box in each panel, from that row of the strip."""
+        warp, staging, width = self.warp, self.staging, self.staging.panel_width
         first = staging.elements(warp.first_col + (subtile.offset - self.start))
-        for panel in range(staging.length // self.boxes.length):
-            box = warp.first_rows[subtile.strip], first + panel * self.boxes.shape[1]
-            yield staging.buffer(subtile) + panel * self.boxes.length, box, warp.tile.batch
+        for panel in range(staging.row_bytes // width):
+            address = staging.buffer(subtile) + (panel * warp.fragment.height + row) * width
+            col = first + panel * width // self.memory.dtype.size
+            yield address, (col, warp.first_rows[subtile.strip] + row, warp.tile.batch)
 
 
 class TileLoad(_Bulk, Input):
@@ -53,12 +54,15 @@ class TileLoad(_Bulk, Input):
         self.landed.initialise(self.warp.buffers, 1)
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
+        self.parities = Variable(Int32(0))
+        """A bit for each buffer."""
 
     def request(self, subtile: Subtile) -> None:
         buffer = subtile.number % self.warp.buffers
-        self.landed.expect(buffer, self.staging.length)
-        for transfer in self.transfers(subtile):
-            self.boxes.load(*transfer, self.landed[buffer])
+        with when(self.warp.present[subtile.strip]), cute.arch.elect_one():
+            self.landed.expect(buffer, self.staging.length)
+            for address, box in self.transfers(subtile):
+                self.tensor_map.load(address, box, self.landed[buffer])
 
     def request_tile(self) -> None:
         subtiles, buffers = self.warp.subtiles, self.warp.buffers
@@ -66,14 +70,14 @@ class TileLoad(_Bulk, Input):
             self.request(subtile)
         # The rest can only be requested as buffers free up. From L2 they will not be long.
         for subtile in subtiles[buffers:]:
-            for transfer in self.transfers(subtile):
-                self.boxes.prefetch(*transfer)
+            with when(self.warp.present[subtile.strip]), cute.arch.elect_one():
+                for _, box in self.transfers(subtile):
+                    self.tensor_map.prefetch(box)
 
     def get(self, subtile: Subtile) -> Values:
-        warp = self.warp
-        lap, buffer = divmod(subtile.number, warp.buffers)
-        laps = warp.tiles_done.get() * (len(warp.subtiles) // warp.buffers) + lap
-        self.landed.wait(buffer, laps & 1)
+        buffer, parities = subtile.number % self.warp.buffers, self.parities.get()
+        self.landed.wait(buffer, parities >> buffer & 1)
+        self.parities.set(parities ^ 1 << buffer)
         return self.staging.read(subtile)
 
     def end_subtile(self, subtile: Subtile) -> None:
@@ -82,9 +86,18 @@ class TileLoad(_Bulk, Input):
 
 
 class TileStore(_Bulk, Output):
+    def box_rows(self) -> int:
+        """A swap-AB tile may end within a strip, where another CTA's rows begin."""
+        schedule, height = self.warp.gemm.schedule, self.warp.fragment.height
+        return SWIZZLE_LINES if schedule.swapped and schedule.row_step % height else height
+
     def put(self, subtile: Subtile, values: Values) -> None:
         self.staging.write(subtile, values)
 
     def end_subtile(self, subtile: Subtile) -> None:
-        for transfer in self.transfers(subtile):
-            self.boxes.store(*transfer)
+        warp = self.warp
+        with cute.arch.elect_one():
+            for row in range(0, warp.fragment.height, self.box_rows()):
+                with when(warp.has_row(warp.first_rows[subtile.strip] + row)):
+                    for address, box in self.transfers(subtile, row):
+                        self.tensor_map.store(address, box)

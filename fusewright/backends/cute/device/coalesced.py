@@ -94,7 +94,7 @@ class TileLoad(_Coalesced, Input):
         """Have the tile brought to L2, since its loads will be waited for."""
         warp, staging, size = self.warp, self.staging, self.memory.dtype.size
         across, row = split(warp.lane, warp.fragment.height)
-        first, width = staging.elements(warp.first_col), staging.elements(warp.gemm.tile_cols)
+        first, width = staging.elements(warp.first_col), staging.elements(warp.warp_cols)
         each = _CACHE_LINE // size
         for top in warp.first_rows:
             line = self.memory.at(warp.row_point(top + row))

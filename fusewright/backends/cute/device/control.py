@@ -10,7 +10,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32, Uint64
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import scf
+from cutlass._mlir.dialects import llvm, scf
 
 Value: TypeAlias = Any
 """A number in a register, or a Python number if it is known while compiling."""
@@ -105,6 +105,21 @@ def split(value: Value, by: Value) -> tuple[Value, Value]:
 
 def ceil_div(value: Value, by: Value) -> Value:
     return split(value + (by - 1), by)[0]
+
+
+def ptx_in_place(code: str, registers: Sequence[Value], *operands: Value) -> list[Value]:
+    """Inline PTX that updates 32-bit `registers`. They come first, and `operands` follow."""
+    kind, count = type(registers[0]), len(registers)
+    letter = "f" if kind is cutlass.Float32 else "r"
+    constraints = [*[f"={letter}"] * count, *["r"] * len(operands), *map(str, range(count))]
+    results = llvm.inline_asm(
+        llvm.StructType.get_literal([kind.mlir_type] * count),
+        [value.ir_value() for value in (*map(Int32, operands), *registers)],
+        code.replace("%", "$"),
+        ",".join(constraints),
+        has_side_effects=True,
+    )
+    return [kind(llvm.extractvalue(kind.mlir_type, results, [at])) for at in range(count)]
 
 
 def ptx(

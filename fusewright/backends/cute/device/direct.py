@@ -56,7 +56,7 @@ class RowVector(Input):
     def begin_tile(self) -> None:
         warp = self.warp
         vector = self.memory.at(warp.gemm.batch.point(warp.tile.batch))
-        cols = (warp.first_col + warp.lane + start for start in range(0, warp.gemm.tile_cols, WARP))
+        cols = (warp.first_col + warp.lane + start for start in range(0, warp.warp_cols, WARP))
         if span := self.memory.span:
             cols = (least(greatest(col, span.start), span.stop - 1) for col in cols)
         self.words = [vector.at(warp.col_point(col)).word() for col in cols]

@@ -6,6 +6,7 @@ reductions over rows. Each input and output keeps its own state.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from fusewright.backends.cute.device.elements import Element, Elements
 from fusewright.backends.cute.device.memory import Memory, Point, SharedMemory, store_run
 from fusewright.backends.cute.device.problem import Gemm
 from fusewright.backends.cute.device.scheduler import Tile
-from fusewright.backends.cute.device.tma import Boxes
+from fusewright.backends.cute.device.tma import TensorMap
 from fusewright.ir.dtypes import DType
 from fusewright.ir.sizes import round_up
 
@@ -65,7 +66,7 @@ class Subtile:
     number: int
     strip: int
     offset: int
-    """Of its first column in the tile."""
+    """Of its first column among the warp's."""
     columns: range
     """The numbers of a thread's columns."""
     ends_strip: bool
@@ -75,7 +76,7 @@ class Edge:
     """The life cycle of an input or an output. `warp` is set before any other method runs."""
 
     warp: Epilogue
-    boxes: Boxes | None = None
+    tensor_map: TensorMap | None = None
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -91,10 +92,10 @@ class Edge:
         """Before the mainloop, which hides the latency of whatever is loaded here."""
 
     def request_tile(self) -> None:
-        """Likewise, but only in the warps that will run the epilogue, and keeping no values."""
+        """Likewise, but only in the warps that have a strip, and keeping no values."""
 
     def end_subtile(self, subtile: Subtile) -> None:
-        """The warp is done with the subtile's shared memory, and the copy engine may have it."""
+        """The warp is done with the subtile's shared memory, and TMA may have it."""
 
 
 class Input(Edge):
@@ -111,6 +112,8 @@ class Input(Edge):
 class Output(Edge):
     together = 1
     """Warps that must all run this if one does."""
+    reduces = False
+    """Whether it stores one partial for all of a tile's columns or rows."""
     step = 1
     """It takes a value for each so many of a thread's columns."""
 
@@ -123,14 +126,25 @@ class Output(Edge):
 
 
 class Epilogue:
-    def __init__(self, gemm: Gemm, fragment: Fragment, warps: int, strips: int) -> None:
+    """Each of `warps` takes `strips` of a tile, and of those `warp_cols` columns.
+
+    Only the first `busy_warps` ever have a strip.
+    """
+
+    def __init__(
+        self,
+        gemm: Gemm,
+        fragment: Fragment,
+        warps: int,
+        strips: int,
+        warp_cols: int,
+        busy_warps: int,
+    ) -> None:
         self.gemm, self.fragment, self.warps, self.strips = gemm, fragment, warps, strips
-        self.active_warps = (
-            gemm.schedule.tile[0] // fragment.height if gemm.schedule.swapped else warps
-        )
+        self.warp_cols, self.busy_warps = warp_cols, busy_warps
         self.edges: list[Edge] = [*gemm.inputs, *gemm.outputs]
         self.width, self.buffers = gemm.schedule.subtile, gemm.schedule.buffers
-        across, each = gemm.tile_cols // self.width, self.width // fragment.lanes_per_row
+        across, each = warp_cols // self.width, self.width // fragment.lanes_per_row
         self.subtiles = [
             Subtile(
                 s * across + i, s, i * self.width, range(i * each, (i + 1) * each), i == across - 1
@@ -140,8 +154,8 @@ class Epilogue:
         ]
         for edge in self.edges:
             edge.attach(self)
-        self.boxes = [edge.boxes for edge in self.edges if edge.boxes]
-        self.stages_stores = any(output.boxes for output in gemm.outputs)
+        self.maps = [edge.tensor_map for edge in self.edges if edge.tensor_map]
+        self.stages_stores = any(output.tensor_map for output in gemm.outputs)
 
     def start(self, shared: SharedMemory, number: Value) -> None:
         """`number` counts the warps of the epilogue."""
@@ -160,7 +174,7 @@ class Epilogue:
         kind = (type(edge), length) if span else edge
         self._taken[kind, span] += 1
         if (key := (kind, self._taken[kind, span])) not in self._buffers:
-            everyone = round_up(self.active_warps * length, shared.ALIGNMENT)
+            everyone = round_up(self.busy_warps * length, shared.ALIGNMENT)
             self._buffers[key] = shared.take(everyone, shared.ALIGNMENT)
         return self._buffers[key] + self.number * length
 
@@ -181,8 +195,7 @@ class Epilogue:
 
     def has_col(self, col: Value) -> Value:
         """Plain True where the tiles are known to divide the columns."""
-        size, span = self.gemm.cols.size, self.gemm.tile_cols * self.gemm.schedule.cluster[1]
-        return True if isinstance(size, int) and size % span == 0 else col < size
+        return self.gemm.tiles_divide_cols or col < self.gemm.cols.size
 
     def row_point(self, row: Value) -> Point:
         """Rows past the edge stand for the last one, so that loads need no predicate."""
@@ -215,15 +228,20 @@ class Epilogue:
         for value in values if self.gemm.frugal else ():
             store_run("shared", self.scratch, dtype, [value], self._zero != 0)
 
-    def begin_tile(self, tile: Tile, offsets: Sequence[Value], only_if: Value = True) -> None:
-        """`offsets` are the first rows of this warp's strips within the tile."""
-        self.tile = tile
+    def begin_tile(
+        self, tile: Tile, rows: Sequence[Value], col: Value = 0, present: Sequence[Value] = ()
+    ) -> None:
+        """`rows` and `col` are where this warp's strips start within the tile.
+
+        Strips that are not `present` are skipped, and they must be the last ones.
+        """
+        self.tile, self.present = tile, present or [True] * self.strips
         self._forget_addresses(0)
-        self.first_rows = [tile.first_row + offset for offset in offsets]
-        self.first_col = tile.n * self.gemm.tile_cols
+        self.first_rows = [tile.first_row + row for row in rows]
+        self.first_col = tile.n * self.gemm.tile_cols + col
         for edge in self.edges:
             edge.begin_tile()
-        with when(only_if):
+        with when(self.present[0]):
             for edge in self.edges:
                 edge.request_tile()
 
@@ -232,17 +250,17 @@ class Epilogue:
         if self.stages_stores:
             cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
             cute.arch.sync_warp()
-        for output in (output for output in results if output.boxes):
+        for output in (output for output in results if output.tensor_map):
             output.put(subtile, results[output])
-        if self.boxes:
-            # Orders this thread's accesses to shared memory before the copy engine's.
+        if self.maps:
+            # Orders this thread's accesses to shared memory before TMA's.
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
         for edge in (*self.gemm.inputs, *results):
             edge.end_subtile(subtile)
         if self.stages_stores:
             cute.arch.cp_async_bulk_commit_group()
-        for output in (output for output in results if not output.boxes):
+        for output in (output for output in results if not output.tensor_map):
             output.put(subtile, results[output])
 
     def _bodies(self, subtile: Subtile) -> Iterator[list[Output]]:
@@ -253,16 +271,31 @@ class Epilogue:
         for number in first_true([self.first_col < n - subtile.offset for n in starts[1:]]):
             yield [output for output, span in spans.items() if not span or starts[number] in span]
 
-    def run(self, accumulators: Callable[[Subtile, int], Values]) -> None:
+    def _run_subtile(
+        self, subtile: Subtile, accumulators: Callable[[Subtile, int], Values]
+    ) -> None:
+        self._forget_addresses(1 + subtile.number)
+        for outputs in self._bodies(subtile):
+            # Everything is read before anything is written, so a store may replace a load.
+            elements = Elements(self, subtile, accumulators)
+            self._put(subtile, {out: elements.each(out.value, out.step) for out in outputs})
+
+    def run(
+        self,
+        accumulators: Callable[[Subtile, int], Values],
+        end_strip: Callable[[int], None] = lambda strip: None,
+    ) -> None:
         """`accumulators` gives a subtile of one part."""
         for source in self.gemm.inputs:
             source.settle()
-        for subtile in self.subtiles:
-            self._forget_addresses(1 + subtile.number)
-            for outputs in self._bodies(subtile):
-                # Everything is read before anything is written, so a store may replace a load.
-                elements = Elements(self, subtile, accumulators)
-                self._put(subtile, {out: elements.each(out.value, out.step) for out in outputs})
+        if self.present[0] is not True:
+            # Skipped strips break the buffers' rotation. The last tile's stores ended long ago.
+            self.finish()
+        for strip, subtiles in itertools.groupby(self.subtiles, lambda subtile: subtile.strip):
+            with when(self.present[strip]):
+                for subtile in subtiles:
+                    self._run_subtile(subtile, accumulators)
+            end_strip(strip)
         self.tiles_done.set(self.tiles_done.get() + 1)
 
     def finish(self) -> None:

@@ -1,10 +1,10 @@
-"""The ways in which one step of an operand, or of its scales, gets to shared memory."""
+"""One step of an operand, or of its scales, from global to shared memory by threads."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
-import cutlass.cute as cute
 from cutlass import Int64
 
 from fusewright.backends.cute.device.control import (
@@ -20,11 +20,21 @@ from fusewright.backends.cute.device.control import (
 )
 from fusewright.backends.cute.device.memory import Group, copy_async, load_or_zero, store_words
 from fusewright.backends.cute.device.problem import Gemm, Operand
-from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, Boxes, swizzled
+from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, swizzled
 from fusewright.ir.dtypes import F32
 from fusewright.ir.program import AT, DEPTH_AT
 
 _SMALLEST_ASYNC_COPY = 4
+
+
+@dataclass(frozen=True)
+class Lines:
+    """The rows of A, or the columns of B, that a tile needs."""
+
+    batch: Value
+    first: Value
+    end: Value
+    """None if the tile is known to be whole."""
 
 
 class Feed:
@@ -33,32 +43,12 @@ class Feed:
     def __init__(self, gemm: Gemm, operand: Operand, group: Group, extent: int) -> None:
         self.gemm, self.operand, self.group, self.extent = gemm, operand, group, extent
 
-    def begin_tile(self, batch: Value, first: Value, thread: Value) -> None:
-        self.batch, self.first, self.thread = batch, first, thread
-
-
-class BoxFeed(Feed):
-    """By the copy engine. `sharers` blocks each fetch a share, and all receive the whole."""
-
-    def __init__(
-        self, gemm: Gemm, operand: Operand, group: Group, extent: int, sharers: int
-    ) -> None:
-        super().__init__(gemm, operand, group, extent)
-        self.boxes = Boxes(
-            operand.memory,
-            (group, gemm.depth),
-            gemm.batch,
-            major=int(operand.major == "k"),
-            shape=(extent, gemm.tile_depth),
-            sharers=sharers,
-        )
-
-    def load(self, address: Value, k: Value, barrier: cute.Pointer, rank: Value) -> None:
-        self.boxes.load(address, (self.first, k), self.batch, barrier, rank)
+    def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
+        self.lines, self.thread = lines, thread
 
 
 class ThreadFeed(Feed):
-    """By a warpgroup, into the layout that the copy engine would make. Any alignment will do.
+    """By a warpgroup, into the layout that TMA would make. Any alignment will do.
 
     That layout is panels of swizzled lines, which run along the operand's dense axis.
     """
@@ -68,7 +58,7 @@ class ThreadFeed(Feed):
         gemm, memory, unit = self.gemm, self.operand.memory, self.operand.alignment
         size, along_k = memory.dtype.size, self.operand.major == "k"
         width = WIDEST_SWIZZLE if along_k else math.gcd(WIDEST_SWIZZLE, self.extent * size)
-        own = self.first, self.group.size - self.first, self.extent
+        own = self.lines.first, self.group.size - self.lines.first, self.extent
         deep = k, gemm.depth.size - k if short else None, gemm.tile_depth
         (top, lines_left, lines), (left, elements_left, elements) = (
             (own, deep) if along_k else (deep, own)
@@ -76,7 +66,7 @@ class ThreadFeed(Feed):
         across = self.group if along_k else gemm.depth
         pitch = memory.pitch(across) * size if across.extents else 0
         line, byte = split(self.thread * unit, width)
-        origin = memory.at(gemm.batch.point(self.batch)).address + (top + line) * pitch
+        origin = memory.at(gemm.batch.point(self.lines.batch)).address + (top + line) * pitch
         at_once = WARPGROUP * unit // width
         batch = math.gcd(lines, gemm.accesses_in_flight[0] * at_once)
 
@@ -116,11 +106,11 @@ class ScaleFeed(Feed):
         self.scales, self.threads = operand.scales, threads
         self.count = extent // self.scales.grain
 
-    def begin_tile(self, batch: Value, first: Value, thread: Value) -> None:
+    def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
         scales, self.thread, self.sources = self.scales, thread, []
         for skip in range(0, self.count, self.threads):
-            own = least(first + (thread + skip) * scales.grain, self.group.size - 1)
-            point = {**self.gemm.batch.point(batch), **self.group.point(own)}
+            own = least(lines.first + (thread + skip) * scales.grain, self.group.size - 1)
+            point = {**self.gemm.batch.point(lines.batch), **self.group.point(own)}
             block = split(scales.position(point), scales.block[0])[0]
             self.sources.append(scales.memory.at({**point, AT.name: block}))
 

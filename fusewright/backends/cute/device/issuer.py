@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import math
-
 import cutlass.cute as cute
 from cutlass import Int32
 
 from fusewright.backends.cute.device.barriers import Barriers, Cursor, Ring
 from fusewright.backends.cute.device.block_scales import CHUNK_BYTES, CHUNK_COLUMNS, PER_WORD
 from fusewright.backends.cute.device.control import Value, ceil_div, loop, ptx
+from fusewright.backends.cute.device.descriptors import STEP_BYTES, operand_layout
 from fusewright.backends.cute.device.loader import Side
-from fusewright.backends.cute.device.mainloop import STEP_BYTES
 from fusewright.backends.cute.device.scheduler import Scheduler
 from fusewright.backends.cute.device.tcgen05 import LANES, Mma, matrix_descriptor
 from fusewright.backends.cute.device.tensor_memory import TensorMemory
-from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
+from fusewright.backends.cute.device.tma import SWIZZLE_LINES, WIDEST_SWIZZLE
 
-_ATOM_LINES = 8
-"""Descriptors count the lines of shared memory in groups of so many."""
 _SCALE_LINE = 16
-
-
-def operand_layout(major: str, size: int, held: int) -> tuple[tuple[int, int, int], int]:
-    """The swizzle and the two offsets of a stage's descriptor, and the bytes from MMA to MMA."""
-    if major == "k":
-        return (WIDEST_SWIZZLE, 16, _ATOM_LINES * WIDEST_SWIZZLE), STEP_BYTES
-    width = math.gcd(WIDEST_SWIZZLE, held * size)
-    panel = WIDEST_SWIZZLE // size * width
-    return (width, panel, _ATOM_LINES * width), STEP_BYTES // size * width
 
 
 def _matrix(side: Side, stage: Value, first: int, k: int) -> tuple[Value, int]:
@@ -73,7 +60,7 @@ class Issuer:
         """
         for side in (self.left, self.right):
             assert side.codes is not None
-            low, high = matrix_descriptor(side.codes.at(stage), 0, 0, _ATOM_LINES * _SCALE_LINE)
+            low, high = matrix_descriptor(side.codes.at(stage), 0, 0, SWIZZLE_LINES * _SCALE_LINE)
             for chunk in range(side.codes.columns // CHUNK_COLUMNS):
                 target = self.memory.scales(stage, side) + chunk * CHUNK_COLUMNS
                 self.cores.copy_scales(target, (low + (chunk * CHUNK_BYTES >> 4), high))
@@ -125,6 +112,8 @@ class Issuer:
                     self._fill(None)
             else:
                 self._fill(tile.steps)
+        # The warp stays until its last commit has arrived, and the epilogue has answered it.
+        self.memory.ring.drain(self.accumulators)
 
     def report(self, scheduler: Scheduler) -> None:
         """Tell the first block of each stage that has landed in this one."""

@@ -12,9 +12,7 @@ from fusewright.backends.cute.device.barriers import Cursor, Ring
 from fusewright.backends.cute.device.control import Value, select
 from fusewright.backends.cute.device.epilogue import Fragment, Subtile, Values
 from fusewright.backends.cute.device.loader import Side
-
-STEP_BYTES = 32
-"""The depth of one instruction."""
+from fusewright.backends.cute.device.scheduler import Tile
 
 
 def _unpaired(low: Value, high: Value) -> list[Value]:
@@ -45,7 +43,7 @@ class Mainloop:
         """This warp's first row of a strip."""
         raise NotImplementedError
 
-    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
+    def run(self, ring: Ring, cursor: Cursor, tile: Tile, issued: Callable[[], None]) -> None:
         """`issued` is called once the tensor cores have all of this tile's work."""
         raise NotImplementedError
 

@@ -29,6 +29,8 @@ _IN_FLIGHT = 4
 
 
 class _Partial(Output):
+    reduces = True
+
     def __init__(self, memory: Memory, kind: str, term: Function) -> None:
         super().__init__(memory, term)
         self.kind, self.dtype = kind, memory.dtype

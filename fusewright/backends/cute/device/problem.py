@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal
 from fusewright.backends.cute.device.control import Value
 from fusewright.backends.cute.device.memory import Group, Memory, Point
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
-from fusewright.ir.program import ALIGNMENT, PAIR, GemmSchedule
+from fusewright.backends.cute.gemm_schedule import Schedule
+from fusewright.ir.program import ALIGNMENT, PAIR
 
 if TYPE_CHECKING:
     from fusewright.backends.cute.device.direct import Fill
@@ -41,7 +42,7 @@ class Operand:
 
 @dataclass
 class Gemm:
-    schedule: GemmSchedule
+    schedule: Schedule
     shared_bytes: int
     batch: Group
     rows: Group
@@ -74,6 +75,10 @@ class Gemm:
         self.block_scaled = bool(self.a.scales and self.a.scales.codes)
         self.parts = 2 if self.paired else len(self.b)
         self.tile_cols = self.schedule.tile[1] // self.parts
+        size, span = self.cols.size, self.tile_cols * self.schedule.cluster[1]
+        self.tiles_divide_cols = isinstance(size, int) and size % span == 0
+        self.tile_rows: Value = self.schedule.tile[0]
+        """With swap-AB, the launch fits this to M."""
         self.tile_depth = WIDEST_SWIZZLE // self.a.memory.dtype.size
         known = isinstance(self.depth.size, int) and self.schedule.split == 1 and not self.promotes
         self.remainder = self.depth.size % self.tile_depth if known else 0

@@ -1,13 +1,12 @@
-"""Which tiles a block works on."""
+"""Which tiles a CTA works on."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, Int64
 
 from fusewright.backends.cute.device.control import (
     WARP,
@@ -30,32 +29,49 @@ class Tile:
     batch: Value
     first_row: Value
     row_end: Value
-    """Of the matrix or the group. The tile may reach past it."""
+    """Rows from here on are not this tile's, though its accumulators may reach past it."""
     n: Value
     first_step: Value
     steps: Value
     """Along the depth. A tile with nothing to multiply takes one step past the end, for zeros."""
 
+    @property
+    def rows(self) -> Value:
+        return self.row_end - self.first_row
+
+
+def _clusters_across(gemm: Gemm) -> Value:
+    return ceil_div(gemm.cols.size, gemm.tile_cols * gemm.schedule.cluster[1])
+
+
+def fitted_rows(gemm: Gemm, sm_count: Value) -> Value:
+    """On the host: the rows of a tile in this launch, unless they are fixed."""
+    if not gemm.schedule.swapped or gemm.offsets:
+        return None
+    across = Int64(gemm.batch.size) * Int64(_clusters_across(gemm))
+    return Int32(gemm.schedule.fitted_rows(Int64(gemm.rows.size), across, sm_count, greatest))
+
 
 class Scheduler:
-    """Clusters take tiles in turn. One at the edge may have a block whose tile is all outside."""
+    """Clusters take tiles in turn. One at the edge may have a CTA whose tile is all outside."""
 
     def __init__(self, gemm: Gemm) -> None:
         self.gemm, self.schedule = gemm, gemm.schedule
-        self.blocks = math.prod(self.schedule.cluster) * self.schedule.split
-        self.height = self.schedule.tile[0] * self.schedule.cluster[0]
-        self.across = ceil_div(gemm.cols.size, gemm.tile_cols * self.schedule.cluster[1])
+        self.blocks = self.schedule.cluster_size
+        self.height = gemm.tile_rows * self.schedule.cluster[0]
+        self.across = _clusters_across(gemm)
         self.down = ceil_div(gemm.rows.size, self.height)
 
     def most(self) -> Value:
         """Clusters of tiles."""
         return self.gemm.batch.size * self.down * self.across
 
-    def grid(self, sm_count: Value) -> Value:
-        """Blocks are persistent, but swapped ones take a single tile."""
+    def grid(self, sm_count: Value, *, persistent: bool) -> Value:
         most = at_least_one(self.most())
-        resident = split(sm_count, self.blocks)[0]
-        return (most if self.schedule.swapped else least(resident, most)) * self.blocks
+        resident = (
+            at_least_one(self.schedule.clusters_in_a_wave(sm_count)) * self.schedule.ctas_per_sm
+        )
+        return (least(resident, most) if persistent else most) * self.blocks
 
     def rank(self) -> Value:
         """Of this block in its cluster, which extends along one of rows, columns and depth."""
@@ -72,6 +88,7 @@ class Scheduler:
         if shares > 1:
             first, end = (split((self.rank() + i) * total, shares)[0] for i in range(2))
             count = end - first
+            multiplies = both(multiplies, (isinstance(total, int) and total >= shares) or count > 0)
         if (multiplies := both(multiplies, depth > 0)) is True:
             return first, count
         # A descriptor cannot be empty, so with no depth the step past the end is the second.
@@ -90,7 +107,10 @@ class Scheduler:
             at * blocks + self.rank() if blocks > 1 else at
             for at, blocks in zip((band * size + m, n), self.schedule.cluster, strict=True)
         )
-        return Tile(batch, start + m * self.schedule.tile[0], end, n, *self._steps(multiplies))
+        first = start + m * self.gemm.tile_rows
+        if self.schedule.swapped:
+            end = first + least(end - first, self.gemm.tile_rows)
+        return Tile(batch, first, end, n, *self._steps(multiplies))
 
     def tiles(self) -> Iterator[Tile]:
         first, clusters = self._turns()

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 
 from fusewright.backends.cute.device.barriers import Barriers, ClusterBarriers, Ring
 from fusewright.backends.cute.device.control import WARP, WARPGROUP, Value, select, split, when
-from fusewright.backends.cute.device.gemm import EPILOGUE_WARPS, GemmKernel, launcher
+from fusewright.backends.cute.device.gemm import GemmKernel, launcher
 from fusewright.backends.cute.device.issuer import Issuer
 from fusewright.backends.cute.device.memory import SharedMemory
 from fusewright.backends.cute.device.problem import Gemm
@@ -20,6 +20,7 @@ from fusewright.backends.cute.device.tcgen05 import FRAGMENT, LANES, TensorCores
 from fusewright.backends.cute.device.tensor_memory import Promoted, Streamed, TensorMemory, Unloaded
 from fusewright.ir.sizes import round_up
 
+_EPILOGUE_WARPS = 8
 _QUARTERS = WARPGROUP // WARP
 """A warp can only read the quarter of tensor memory's lanes that has its number modulo four."""
 _REGISTERS = 512
@@ -28,9 +29,11 @@ _REGISTERS = 512
 
 class Kernel(GemmKernel):
     def __init__(self, gemm: Gemm, cores: Callable[[int], TensorCores] = TensorCores) -> None:
-        super().__init__(gemm, FRAGMENT, gemm.schedule.tile[gemm.schedule.swapped] // LANES)
+        swapped = gemm.schedule.swapped
+        strips = gemm.schedule.tile[swapped] // LANES
+        super().__init__(gemm, FRAGMENT, _EPILOGUE_WARPS, strips, persistent=not swapped)
         self.cores, self.shared_mma = cores, gemm.mma_blocks > 1
-        self.issuer = EPILOGUE_WARPS + self.loader.threads // WARP
+        self.issuer = _EPILOGUE_WARPS + self.loader.threads // WARP
         self.threads = round_up((self.issuer + 1) * WARP, WARPGROUP)
 
     def _registers(self) -> list[int]:
@@ -43,11 +46,11 @@ class Kernel(GemmKernel):
         """The roles part at once, since ptxas spills values that are live across `setmaxnreg`."""
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         cores, kept = self.cores(self.gemm.mma_blocks), self._registers()
-        for group, count in enumerate(kept, start=EPILOGUE_WARPS // _QUARTERS):
+        for group, count in enumerate(kept, start=_EPILOGUE_WARPS // _QUARTERS):
             with when(split(warp, _QUARTERS)[0] == group):
                 cute.arch.setmaxregister_decrease(count)
                 self._produce(warp, group, cores)
-        with when(warp < EPILOGUE_WARPS):
+        with when(warp < _EPILOGUE_WARPS):
             groups = self.threads // WARPGROUP
             spare = _REGISTERS // groups // 8 * 8 * groups - sum(kept)
             cute.arch.setmaxregister_increase(spare // 2)
@@ -55,7 +58,7 @@ class Kernel(GemmKernel):
 
     def _produce(self, warp: Value, group: int, cores: TensorCores) -> None:
         _, ring, memory = self._lay_out(cores)
-        if loads := group == EPILOGUE_WARPS // _QUARTERS:
+        if loads := group == _EPILOGUE_WARPS // _QUARTERS:
             self.warm_up(warp)
         self._await_other_block()
         self._start(memory)
@@ -64,9 +67,6 @@ class Kernel(GemmKernel):
             self.load(warp, ring, drains=True)
         if group == self.issuer // _QUARTERS:
             self._multiply(warp, ring, memory)
-        if self.schedule.swapped:
-            # Only now, so that the next kernel's prefetch fills the gap between the two.
-            cute.arch.griddepcontrol_launch_dependents()
 
     def _consume(self, warp: Value, cores: TensorCores) -> None:
         shared, ring, memory = self._lay_out(cores)
@@ -74,6 +74,8 @@ class Kernel(GemmKernel):
         self._await_other_block()
         self._set_up(warp, ring, memory)
         self._start(memory)
+        # So far this overlaps the previous kernel. The loader waits for it in its own time.
+        cute.arch.griddepcontrol_wait()
         self._finish_tiles(warp, shared, ring, memory)
         self._tear_down(warp, memory)
 
@@ -99,9 +101,9 @@ class Kernel(GemmKernel):
         with when(warp == 1):
             # The second block reports its stages to the first. Promoting warps read their scales.
             reports = select(self._leads(), self.gemm.mma_blocks - 1, 0)
-            readers = 1 + EPILOGUE_WARPS * self.gemm.promotes
+            readers = 1 + _EPILOGUE_WARPS * self.gemm.promotes
             ring.initialise(self.loader.threads // WARP + reports, readers)
-            memory.ring.initialise(1, EPILOGUE_WARPS * self.gemm.mma_blocks)
+            memory.ring.initialise(1, _EPILOGUE_WARPS * self.gemm.mma_blocks)
 
     def _start(self, memory: TensorMemory) -> None:
         """All warps meet here, each from its own role's code."""
@@ -109,14 +111,12 @@ class Kernel(GemmKernel):
         cute.arch.barrier(barrier_id=0, number_of_threads=self.threads)
         self._await_other_block()
         memory.locate()
-        # So far this overlaps the previous kernel. No global memory is touched before this.
-        cute.arch.griddepcontrol_wait()
-        if not self.schedule.swapped:
-            cute.arch.griddepcontrol_launch_dependents()
 
     def _multiply(self, warp: Value, ring: Ring, memory: TensorMemory) -> None:
         leads = self._leads()
         with when(warp == self.issuer):
+            # With groups, the scheduler reads global memory.
+            cute.arch.griddepcontrol_wait()
             with when(leads):
                 Issuer(memory, ring).issue(self.scheduler)
             if self.shared_mma:
@@ -128,7 +128,7 @@ class Kernel(GemmKernel):
     ) -> None:
         """The epilogue numbers its warps by their rows: two share each quarter of the lanes."""
         half, quarter = split(warp, _QUARTERS)
-        number = quarter * (EPILOGUE_WARPS // _QUARTERS) + half
+        number = quarter * (_EPILOGUE_WARPS // _QUARTERS) + half
         self.epilogue.start(shared, number)
         plain = Streamed if self.gemm.accumulators > 1 else Unloaded
         mainloop = (Promoted if self.gemm.promotes else plain)(memory, number)

@@ -1,7 +1,8 @@
-"""Hopper's GEMM kernel: a loader, and two warpgroups that multiply and run the epilogue.
+"""Hopper's GEMM kernel: a loader, and warpgroups that multiply and run the epilogue.
 
-Cooperatively, the warpgroups share each tile by rows. In ping-pong they take whole tiles in turn,
-so that one's epilogue runs while the other has the tensor cores. Swapped, they share it by columns.
+Cooperatively, two warpgroups share each tile by rows. In ping-pong they take whole tiles in turn,
+so that one's epilogue runs while the other has the tensor cores. With swap-AB, one to three share
+each tile by columns.
 """
 
 from __future__ import annotations
@@ -18,24 +19,33 @@ from fusewright.backends.cute.device.control import (
     split,
     when,
 )
-from fusewright.backends.cute.device.gemm import EPILOGUE_WARPS, GemmKernel, launcher
+from fusewright.backends.cute.device.gemm import GemmKernel, launcher
 from fusewright.backends.cute.device.mainloop import Mainloop
 from fusewright.backends.cute.device.memory import SharedMemory
 from fusewright.backends.cute.device.problem import Gemm
-from fusewright.backends.cute.device.wgmma import FRAGMENT, STRIP, Accumulating, Promoting
+from fusewright.backends.cute.device.wgmma import FRAGMENT, Accumulating, Promoting
+from fusewright.backends.cute.gemm_schedule import WGMMA_M
 
-_GROUPS = 2
 _WARPS_PER_GROUP = WARPGROUP // WARP
-_MMA_WARPS = EPILOGUE_WARPS
-_REGISTERS = 504
-"""For a thread of each of the three warpgroups. The loader's gives up what it does not need."""
+_REGISTERS = 512
+"""For one thread of every warpgroup together."""
 
 
 class _Kernel(GemmKernel):
     def __init__(self, gemm: Gemm) -> None:
-        swapped, sharers = gemm.schedule.swapped, 1 if gemm.schedule.pingpong else _GROUPS
-        super().__init__(gemm, FRAGMENT, gemm.schedule.tile[swapped] // (sharers * STRIP))
-        self.threads = _MMA_WARPS * WARP + (self.loader.threads if swapped else WARPGROUP)
+        schedule = gemm.schedule
+        self.groups = schedule.warpgroups
+        warps, persistent = self.groups * _WARPS_PER_GROUP, schedule.split == 1
+        super().__init__(gemm, FRAGMENT, warps, schedule.wgmma_strips, persistent=persistent)
+        self.moves_registers = self.groups > 1 and schedule.ctas_per_sm == 1
+        self.threads = warps * WARP + (WARPGROUP if self.moves_registers else self.loader.threads)
+
+    def _registers(self) -> tuple[int, int]:
+        """The loader's warpgroup gives the others what it does not need."""
+        gemm, loader, groups = self.gemm, self.loader, self.groups + 1
+        busy = loader.copiers or gemm.offsets or self.schedule.swapped
+        kept = 104 if loader.threaded else 40 if busy else 24
+        return kept, (_REGISTERS // groups // 8 * 8 * groups - kept) // self.groups // 8 * 8
 
     def run(self) -> None:
         gemm, loader, schedule = self.gemm, self.loader, self.schedule
@@ -46,29 +56,24 @@ class _Kernel(GemmKernel):
 
         self.warm_up(warp)
         with when(warp == 0):
-            readers = _WARPS_PER_GROUP if schedule.pingpong else _MMA_WARPS
+            readers = _WARPS_PER_GROUP if schedule.pingpong else self.warps
             ring.initialise(loader.threads // WARP, readers)
         if ring.blocks > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
         else:
             cute.arch.sync_threads()
-        # All of the above overlaps the previous kernel. No global memory is touched before this.
-        cute.arch.griddepcontrol_wait()
-        if not schedule.swapped:
-            cute.arch.griddepcontrol_launch_dependents()
 
-        kept = 104 if loader.threaded else 40 if loader.copiers or gemm.offsets else 24
-        with when(warp >= _MMA_WARPS):
-            if not schedule.swapped:
-                cute.arch.setmaxregister_decrease(kept)
+        for_loader, for_others = self._registers()
+        with when(warp >= self.warps):
+            if self.moves_registers:
+                cute.arch.setmaxregister_decrease(for_loader)
             self.load(warp, ring, drains=ring.blocks > 1)
-            if schedule.swapped:
-                # Only now, so that the next kernel's prefetch fills the gap between the two.
-                cute.arch.griddepcontrol_launch_dependents()
-        with when(warp < _MMA_WARPS):
-            if not schedule.swapped:
-                cute.arch.setmaxregister_increase((_REGISTERS - kept) // _GROUPS)
+        with when(warp < self.warps):
+            if self.moves_registers:
+                cute.arch.setmaxregister_increase(for_others)
+            # So far this overlaps the previous kernel. The loader waits for it in its own time.
+            cute.arch.griddepcontrol_wait()
             self.epilogue.start(shared, warp)
             group = split(warp, _WARPS_PER_GROUP)[0]
             if schedule.swapped:
@@ -81,7 +86,7 @@ class _Kernel(GemmKernel):
 
     def mainloop(self, group: Value) -> Mainloop:
         kind = Promoting if self.gemm.promotes else Accumulating
-        return kind(*self.sides, group * (self.strips * STRIP), self.strips)
+        return kind(*self.sides, group * (self.strips * WGMMA_M), self.strips)
 
     def take_turns(self, ring: Ring, group: Value) -> None:
         """Turns also keep a warpgroup from waiting on a stage that is still a lap behind."""

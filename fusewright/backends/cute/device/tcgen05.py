@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from cutlass import Int32
 
 from fusewright.backends.cute.device.control import Value, ptx
+from fusewright.backends.cute.device.descriptors import descriptor
 from fusewright.backends.cute.device.epilogue import Fragment
 
 LANES, COLUMNS = 128, 512
@@ -19,7 +20,7 @@ LANES, COLUMNS = 128, 512
 FRAGMENT = Fragment(lanes_per_row=4, rows_per_thread=2, run=2)
 """How `tcgen05.ld.16x256b` spreads 16 lanes of tensor memory over a warp."""
 
-_SWIZZLES = {0: 0, 32: 6, 64: 4, 128: 2}
+_DESCRIPTOR_VERSION = 1 << 14
 _FORMATS = {"f16": 0, "bf16": 1, "e4m3": 0, "e5m2": 1, "i8": 1, "e2m1x2": 1}
 
 
@@ -30,10 +31,8 @@ def register_of(row: int, column: int) -> int:
 
 
 def matrix_descriptor(address: Value, swizzle: int, leading: int, stride: int) -> tuple[Value, int]:
-    """Its two words, for a matrix in shared memory. All four are in bytes."""
-    low = (address & 0x3FFFF) >> 4 | leading >> 4 << 16
-    high = stride >> 4 | 1 << 14 | _SWIZZLES[swizzle] << 29
-    return low, high - (high >> 31 << 32)
+    low, high = descriptor(address, swizzle, leading, stride)
+    return low, high | _DESCRIPTOR_VERSION
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from fusewright.backends.cute.device.epilogue import Subtile, Values
 from fusewright.backends.cute.device.loader import Side
 from fusewright.backends.cute.device.mainloop import Mainloop
 from fusewright.backends.cute.device.memory import SharedMemory, load_run
+from fusewright.backends.cute.device.scheduler import Tile
 from fusewright.backends.cute.device.tcgen05 import (
     COLUMNS,
     FRAGMENT,
@@ -119,7 +120,7 @@ class _Unloading(Mainloop):
 class Streamed(_Unloading):
     """The tensor cores keep the sums, and only the subtile in hand takes registers."""
 
-    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
+    def run(self, ring: Ring, cursor: Cursor, tile: Tile, issued: Callable[[], None]) -> None:
         self.accumulator = self._take()
 
     def read(self, subtile: Subtile, part: int) -> Values:
@@ -140,7 +141,7 @@ class Streamed(_Unloading):
 class Unloaded(_Unloading):
     """With only one accumulator, all of it moves to registers so that the next tile can start."""
 
-    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
+    def run(self, ring: Ring, cursor: Cursor, tile: Tile, issued: Callable[[], None]) -> None:
         self.sums: list[_Sums] = [{} for _ in range(self.strips)]
         accumulator = self._take()
         for strip, first in self.pieces:
@@ -154,11 +155,11 @@ class Unloaded(_Unloading):
 class Promoted(_Unloading):
     """Each stage's products fill an accumulator, and are scaled and added here in fp32."""
 
-    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
+    def run(self, ring: Ring, cursor: Cursor, tile: Tile, issued: Callable[[], None]) -> None:
         count = self.right.extent // FRAGMENT.lanes_per_row
         places = itertools.product(*map(range, (self.strips, FRAGMENT.rows_per_thread, count)))
         self.totals = {place: Variable(Float32(0)) for place in places}
-        for _ in loop(0, steps):
+        for _ in loop(0, tile.steps):
             stage = ring.await_full(cursor)
             scales = self.scales(stage)
             accumulator = self._take()

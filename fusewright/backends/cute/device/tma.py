@@ -1,34 +1,28 @@
-"""Boxes of a packed matrix, moved between global and swizzled shared memory by the copy engine."""
+"""Tensor maps, and the layouts in swizzled shared memory of the boxes that TMA moves with them."""
 
 from __future__ import annotations
 
-import math
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.experimental.cuda import tensor_map
 
-from fusewright.backends.cute.device.control import Value, at_least_one
+from fusewright.backends.cute.device.control import Value, at_least_one, greatest, ptx, when
 from fusewright.backends.cute.device.memory import Group, Memory
-from fusewright.ir.dtypes import BF16, E4M3, E5M2, F16, I8, DType
 from fusewright.ir.program import ALIGNMENT
 
 WIDEST_SWIZZLE = 128
 """Bytes."""
+SWIZZLE_LINES = 8
+"""A swizzle repeats after so many lines, so a box starts on a multiple of them."""
 
-
-def element_type(dtype: DType) -> Any:
-    raw = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Int32, 8: cutlass.Int64}
-    multiplied = {
-        BF16: cutlass.BFloat16,
-        F16: cutlass.Float16,
-        E4M3: cutlass.Float8E4M3FN,
-        E5M2: cutlass.Float8E5M2,
-        I8: cutlass.Int8,
-    }
-    return multiplied.get(dtype, raw[dtype.size])
+_SMALL_TENSOR, _BIT_OF_LARGE_TENSORS = 128 << 10, 85
+"""Some drivers set that bit of a smaller tensor's map, and Blackwell then faults past its end."""
+_RAW = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Int32, 8: cutlass.Int64}
 
 
 def swizzled(line: Value, within: Value, width: int) -> Value:
@@ -37,105 +31,87 @@ def swizzled(line: Value, within: Value, width: int) -> Value:
     return start + (within ^ ((start >> 3) & (width - 16)))
 
 
-def swizzled_layout(dtype: DType, shape: tuple[int, int], major: int, grain: int) -> Any:
-    """A box with mode `major` dense. Every `grain` elements along mode 0 are contiguous bytes."""
-    width = math.gcd(WIDEST_SWIZZLE, (shape[1] if major else grain) * dtype.size)
-    kind = getattr(warpgroup.SmemLayoutAtomKind, f"{'K' if major else 'MN'}_SW{width}")
-    return cute.tile_to_shape(
-        warpgroup.make_smem_layout_atom(kind, element_type(dtype)), shape, (1, 0)
-    )
+def _clear_bit(address: Value, bit: int) -> None:
+    word, within = divmod(bit, Int32.width)
+    words = cute.make_tensor(cute.make_ptr(Int32, address, assumed_align=4), word + 1)
+    words[word] = words[word] & ~(1 << within)
 
 
-def shared_tensor(address: Value, dtype: DType, layout: Any, outer: Any = None) -> cute.Tensor:
-    pointer = cute.make_ptr(
-        element_type(dtype), address, cutlass.AddressSpace.smem, assumed_align=512
-    )
-    return cute.make_tensor(
-        cute.recast_ptr(pointer, layout.inner), layout.outer if outer is None else outer
-    )
+class TensorMap:
+    """A matrix, or a batch of them, that moves in boxes of `lines` lines of `width` bytes.
 
-
-class Boxes:
-    """The copy engine fills what lies outside the matrix with zeros, and drops it when storing."""
+    TMA loads zeros for what lies outside the matrix, and drops it when storing. One thread makes
+    each request, and gives the box's position along `dense`, along `across` and in the batch.
+    """
 
     def __init__(
-        self,
-        memory: Memory,
-        modes: tuple[Group, Group],
-        batch: Group,
-        *,
-        major: int,
-        shape: tuple[int, int],
-        sharers: int = 1,
-        writes: bool = False,
+        self, memory: Memory, dense: Group, across: Group, batch: Group, width: int, lines: Value
     ) -> None:
-        """`sharers` blocks each fetch a share of every box, and all receive the whole."""
-        self.memory, self.major, self.shape = memory, major, shape
-        self.sharers, self.writes = sharers, writes
-        self.batched = memory.moves_along(batch)
-        self.groups = (*modes, batch) if self.batched else modes
-        self.length = math.prod(shape) * memory.dtype.size
-        self.descriptor: Any = None
-
-    def layout(self) -> Any:
-        return swizzled_layout(self.memory.dtype, self.shape, self.major, self.shape[0])
+        self.memory, self.width, self.lines = memory, width, lines
+        self.groups = (dense, across, batch) if memory.moves_along(batch) else (dense, across)
+        self.address: Value = None
+        """On the device: of the encoded map, which is a parameter of the kernel."""
 
     def encode(self) -> Any:
-        """On the host: the descriptor, which the kernel gets as a parameter."""
-        memory, unit = self.memory, ALIGNMENT // self.memory.dtype.size
+        """On the host."""
+        memory, size = self.memory, self.memory.dtype.size
+        extents = [Int64(at_least_one(group.size)) for group in self.groups]
         pitches = [
-            1
-            if mode == self.major
-            else cute.assume(Int64(memory.pitch(group) if group.extents else unit), unit)
-            for mode, group in enumerate(self.groups)
+            Int64(memory.pitch(group) * size if group.extents else ALIGNMENT)
+            for group in self.groups[1:]
         ]
-        extents = tuple(Int32(at_least_one(group.size)) for group in self.groups)
-        pointer = cute.make_ptr(
-            element_type(memory.dtype),
-            memory.address,
-            cutlass.AddressSpace.gmem,
-            assumed_align=ALIGNMENT,
+        encoded = tensor_map.create_tensor_map_tiled(
+            greatest(memory.address, ALIGNMENT),  # An empty tensor's address is null.
+            _RAW[size],
+            extents,
+            [at_least_one(pitch // ALIGNMENT) for pitch in pitches],
+            [self.width // size, self.lines, 1][: len(self.groups)],
+            swizzle=tensor_map.TensorMapSwizzle[f"s{self.width}b"],
+            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
         )
-        matrix = cute.make_tensor(pointer, cute.make_layout(extents, stride=tuple(pitches)))
-        if self.writes:
-            op = cpasync.CopyBulkTensorTileS2GOp()
-        elif self.sharers > 1:
-            op = cpasync.CopyBulkTensorTileG2SMulticastOp()
-        else:
-            op = cpasync.CopyBulkTensorTileG2SOp()
-        return cpasync.make_tiled_tma_atom(op, matrix, self.layout(), self.shape, self.sharers)
+        spans = ((n - 1) * pitch for n, pitch in zip(extents[1:], pitches, strict=True))
+        with when(sum(spans, extents[0] * size) < _SMALL_TENSOR):
+            _clear_bit(Int64(encoded.get_ptr().toint()), _BIT_OF_LARGE_TENSORS)
+        # The DSL takes a kernel argument's box for a constant, and ours may be sized at launch.
+        return dataclasses.replace(encoded, box_dims=())
+
+    def bind(self, encoded: Any) -> None:
+        self.address = Int64(encoded.get_ptr().toint())
 
     def warm(self) -> None:
-        cpasync.prefetch_descriptor(self.descriptor.atom)
+        ptx("prefetch.tensormap [%0];", (), self.address)
 
-    def _ends(self, address: Value, box: tuple[Value, Value], batch: Value, share: Value) -> Any:
-        """`box` is the coordinates of its first element."""
-        start = (*box, batch) if self.batched else box
-        moved = cute.domain_offset(start, self.descriptor.tma_tensor)
-        tile = cute.local_tile(moved, self.shape, (0,) * len(start))
-        staged = shared_tensor(address, self.memory.dtype, self.layout())
-        ends = (cute.group_modes(tensor, 0, 2) for tensor in (staged, tile))
-        return cpasync.tma_partition(
-            self.descriptor.atom, share, cute.make_layout(self.sharers), *ends
-        )
+    def _request(self, code: str, address: Value, box: Sequence[Value], *others: Value) -> None:
+        """In `code`, `{box}` is the map with the position, and `%0`, `%1`, ... are `others`."""
+        rank, first = len(self.groups), len(others)
+        position = ", ".join(f"%{first + 1 + axis}" for axis in range(rank))
+        code = code.format(rank=f"{rank}d", box=f"[%{first}, {{ {position} }}]")
+        ptx(code, (), *others, address, *map(Int32, box[:rank]))
 
     def load(
         self,
-        address: Value,
-        box: tuple[Value, Value],
-        batch: Value,
+        target: Value,
+        box: Sequence[Value],
         barrier: cute.Pointer,
-        share: Value = 0,
+        ctas: int = 1,
+        address: Value = None,
     ) -> None:
-        """A whole warp calls this, and one of its lanes makes the request."""
-        staged, tile = self._ends(address, box, batch, share if self.sharers > 1 else 0)
-        everyone = (
-            {"mcast_mask": cutlass.Int16((1 << self.sharers) - 1)} if self.sharers > 1 else {}
-        )
-        cute.copy(self.descriptor.atom, tile, staged, tma_bar_ptr=barrier, **everyone)
+        """To the same place in each of the cluster's first `ctas`.
 
-    def prefetch(self, address: Value, box: tuple[Value, Value], batch: Value) -> None:
-        cute.prefetch(self.descriptor.atom, self._ends(address, box, batch, 0)[1])
+        `address` is that of another map of the same rank, where the GPU chooses between the two.
+        """
+        code = "cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        others = [Int32(target), Int32(barrier.toint())]
+        tail = ""
+        if ctas > 1:
+            code, tail = f"{code}.multicast::cluster", f", {(1 << ctas) - 1}"
+        code += f" [%0], {{box}}, [%1]{tail};"
+        self._request(code, self.address if address is None else address, box, *others)
 
-    def store(self, address: Value, box: tuple[Value, Value], batch: Value) -> None:
-        cute.copy(self.descriptor.atom, *self._ends(address, box, batch, 0))
+    def prefetch(self, box: Sequence[Value], address: Value = None) -> None:
+        code = "cp.async.bulk.prefetch.tensor.{rank}.L2.global {box};"
+        self._request(code, self.address if address is None else address, box)
+
+    def store(self, source: Value, box: Sequence[Value]) -> None:
+        code = "cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group {box}, [%0];"
+        self._request(code, self.address, box, Int32(source))

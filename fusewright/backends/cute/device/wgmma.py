@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.cute.nvgpu import warpgroup
 
 from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.barriers import Cursor, Ring
@@ -18,109 +17,141 @@ from fusewright.backends.cute.device.control import (
     Value,
     Variable,
     ceil_div,
+    first_true,
     loop,
+    ptx_in_place,
     split,
     when,
 )
+from fusewright.backends.cute.device.descriptors import STEP_BYTES, descriptor, operand_layout
 from fusewright.backends.cute.device.epilogue import Fragment
 from fusewright.backends.cute.device.loader import Side
-from fusewright.backends.cute.device.mainloop import STEP_BYTES, Mainloop
-from fusewright.backends.cute.device.tma import element_type
-from fusewright.ir.dtypes import FP8, I8
+from fusewright.backends.cute.device.mainloop import Mainloop
+from fusewright.backends.cute.device.scheduler import Tile
+from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
+from fusewright.backends.cute.gemm_schedule import WGMMA_M
+from fusewright.ir.dtypes import I8
 
-STRIP = 64
 FRAGMENT = Fragment(lanes_per_row=4, rows_per_thread=2, run=2)
 
-_MOST_ACCUMULATORS = 192
-"""A thread's registers for the totals and for the piece in flight."""
 
-
-def _instruction(left: Side, right: Side, width: int) -> Any:
-    modes = {"k": OperandMajorMode.K, "mn": OperandMajorMode.MN}
-    shape = STRIP, width, STEP_BYTES // left.dtype.size
-    rest = shape, warpgroup.OperandSource.SMEM, modes[left.major], modes[right.major]
-    a, b = element_type(left.dtype), element_type(right.dtype)
-    if left.dtype == I8:
-        return warpgroup.MmaI8Op(a, b, Int32, *rest)
-    if left.dtype in FP8:
-        return warpgroup.MmaF8Op(a, b, Float32, *rest)
-    return warpgroup.MmaF16BF16Op(a, Float32, *rest)
-
-
-def _index(strip: int, row: int, column: int) -> tuple[int, int, int]:
-    """Of one of a thread's rows and columns among its registers."""
+def _register(row: int, column: int) -> int:
+    """Which of an MMA's registers has one of a thread's rows and columns."""
     run, within = divmod(column, FRAGMENT.run)
-    return 4 * run + 2 * row + within, strip, 0
+    return 4 * run + 2 * row + within
 
 
-class _Product:
-    """Registers that the tensor cores fill, from `rows` of one side and `width` of the other."""
-
-    def __init__(self, left: Side, right: Side, rows: int, width: int) -> None:
-        self.left, self.right, self.rows, self.width = left, right, rows, width
-        self.op = _instruction(left, right, width)
-        shape = cute.make_tiled_mma(self.op).partition_shape_C((rows, width))
-        self.registers = cute.make_rmem_tensor(shape, Int32 if left.dtype == I8 else Float32)
-
-    def operands(self, first_row: Value, first_col: int) -> tuple[Any, Any]:
-        mma = cute.make_tiled_mma(self.op)
-        a = mma.get_slice(0).partition_A(self.left.staged(first_row, self.rows))
-        b = mma.get_slice(0).partition_B(self.right.staged(first_col, self.width))
-        return mma.make_fragment_A(a), mma.make_fragment_B(b)
-
-    def multiply(self, operands: tuple[Any, Any], stage: Value, *, first: bool) -> None:
-        """Start the MMAs of one stage. The very first overwrites, which saves zeroing."""
-        mma, (a, b) = cute.make_tiled_mma(self.op), operands
-        gemm = self.left.gemm
-        if gemm.schedule.threaded:
-            # What threads wrote has only now landed, and the tensor cores read by another path.
-            cute.arch.fence_proxy("async.shared", space="cta")
-        warpgroup.fence()
-        depth = (first and gemm.remainder) or gemm.tile_depth
-        for k in range(ceil_div(depth * self.left.dtype.size, STEP_BYTES)):
-            mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not first)
-            at = (None, None, k, stage)
-            cute.gemm(mma, self.registers, a[at], b[at], self.registers)
-        warpgroup.commit_group()
+def _instruction(left: Side, right: Side, width: int) -> tuple[str, str]:
+    """An MMA's name, and the operands that follow its predicate."""
+    name = f"wgmma.mma_async.sync.aligned.m{WGMMA_M}n{width}k{STEP_BYTES // left.dtype.size}"
+    if left.dtype == I8:
+        return f"{name}.s32.s8.s8", ""
+    transposes = [str(int(side.major == "mn")) for side in (left, right) if side.dtype.size == 2]
+    return f"{name}.f32.{left.dtype}.{right.dtype}", ", ".join(["", "1", "1", *transposes])
 
 
 class _Warpgroup(Mainloop):
     """Its strips start at `first_row`."""
 
-    fragment, pitch = FRAGMENT, STRIP
+    fragment, pitch = FRAGMENT, WGMMA_M
 
     def __init__(self, left: Side, right: Side, first_row: Value, strips: int) -> None:
         super().__init__(left, right, strips)
-        self.first_row = first_row
+        self.gemm, self.first_row = left.gemm, first_row
         self.warp = split(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[1]
+        self.zero = Int32(0) if left.dtype == I8 else Float32(0)
+        self.matrices = []
+        """For each side, its descriptor in the first stage, and the bytes from MMA to MMA."""
+        for side, first in ((left, first_row), (right, 0)):
+            layout, step = operand_layout(side.major, side.dtype.size, side.held)
+            self.matrices.append(
+                (*descriptor(side.address + first * WIDEST_SWIZZLE, *layout), step)
+            )
 
     def strip_row(self, strip: int) -> Value:
-        return self.first_row + strip * STRIP + self.warp * FRAGMENT.height
+        return self.first_row + strip * WGMMA_M + self.warp * FRAGMENT.height
+
+    def widths(self, tile: Tile) -> Iterator[int]:
+        """The body of a `for` over this is recorded for each N that the tile's MMAs may have."""
+        if not self.gemm.schedule.swapped:
+            yield self.right.extent
+            return
+        widths = self.gemm.schedule.mma_widths
+        for number in first_true([tile.rows <= width for width in widths[:-1]]):
+            yield widths[number]
+
+    def multiply(
+        self,
+        sums: Sequence[Variable],
+        stage: Value,
+        strips: Sequence[int],
+        col: int,
+        *,
+        first: bool,
+    ) -> None:
+        """Start one stage's MMAs, for those strips and as many columns from `col` as `sums` hold.
+
+        The `first` overwrites the sums. All go in one block of PTX, since the time to compile grows
+        with the registers that each block names.
+        """
+        gemm, count = self.gemm, len(sums) // len(strips)
+        name, options = _instruction(self.left, self.right, 2 * count)
+        depth = (first and gemm.remainder) or gemm.tile_depth
+        lines = [".reg .b32 low; .reg .b64 a, b;"]
+        for k, (number, strip) in itertools.product(
+            range(ceil_div(depth * self.left.dtype.size, STEP_BYTES)), enumerate(strips)
+        ):
+            for side, line in enumerate((strip * WGMMA_M, col)):
+                _, high, step = self.matrices[side]
+                offset = (line * WIDEST_SWIZZLE + k * step) >> 4
+                lines.append(f"add.s32 low, %{len(sums) + side}, {offset};")
+                lines.append(f"mov.b64 {'ab'[side]}, {{ low, {high} }};")
+            registers = ", ".join(f"%{number * count + at}" for at in range(count))
+            lines.append(f"{name} {{ {registers} }}, a, b, {int(k > 0 or not first)}{options};")
+        if gemm.schedule.threaded:
+            # What threads wrote has only now landed, and the tensor cores read by another path.
+            cute.arch.fence_proxy("async.shared", space="cta")
+        code = "\n".join(
+            ["{ wgmma.fence.sync.aligned;", *lines, "wgmma.commit_group.sync.aligned; }"]
+        )
+        lows = [low + stage * (self.left.pitch >> 4) for low, *_ in self.matrices]
+        values = ptx_in_place(code, [cell.get() for cell in sums], *lows)
+        for cell, value in zip(sums, values, strict=True):
+            cell.set(value)
+
+    def at(self, strip: int, row: int, column: int) -> Value:
+        return self.sums[strip][_register(row, column)].get()
+
+    def clear(self, zero: Value) -> None:
+        count = self.right.extent // 2
+        self.sums = [[Variable(zero) for _ in range(count)] for _ in range(self.strips)]
 
 
 class Accumulating(_Warpgroup):
     """The tensor cores keep the sums, and one stage's MMAs are always in flight."""
 
-    def __init__(self, left: Side, right: Side, first_row: Value, strips: int) -> None:
-        super().__init__(left, right, first_row, strips)
-        self.product = _Product(left, right, strips * STRIP, right.extent)
-        self.operands = self.product.operands(first_row, 0)
+    def _step(self, stage: Value, width: int, *, first: bool = False) -> None:
+        sums = [cell for strip in self.sums for cell in strip[: width // 2]]
+        self.multiply(sums, stage, range(self.strips), 0, first=first)
 
-    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
-        in_flight = Variable(ring.await_full(cursor))
-        self.product.multiply(self.operands, in_flight.get(), first=True)
-        for _ in loop(1, steps):
-            stage = ring.await_full(cursor)
-            self.product.multiply(self.operands, stage, first=False)
-            warpgroup.wait_group(1)
-            ring.release(in_flight.get())
-            in_flight.set(stage)
-        issued()
-        warpgroup.wait_group(0)
+    def run(self, ring: Ring, cursor: Cursor, tile: Tile, issued: Callable[[], None]) -> None:
+        """With one width, the first step overwrites the sums. With many, zeroing is less code."""
+        self.clear(self.zero)
+        peeled, in_flight = not self.gemm.schedule.swapped, Variable(Int32(0))
+        if peeled:
+            in_flight.set(ring.await_full(cursor))
+            self._step(in_flight.get(), self.right.extent, first=True)
+        for width in self.widths(tile):
+            for step in loop(int(peeled), tile.steps):
+                stage = ring.await_full(cursor)
+                self._step(stage, width)
+                warpgroup.wait_group(1)
+                with when(peeled or step > 0):
+                    ring.release(in_flight.get())
+                in_flight.set(stage)
+            issued()
+            warpgroup.wait_group(0)
         ring.release(in_flight.get())
-
-    def at(self, strip: int, row: int, column: int) -> Value:
-        return self.product.registers[_index(strip, row, column)]
 
 
 class Promoting(_Warpgroup):
@@ -129,42 +160,35 @@ class Promoting(_Warpgroup):
     While one warpgroup does that, the other has the tensor cores.
     """
 
-    def __init__(self, left: Side, right: Side, first_row: Value, strips: int) -> None:
-        super().__init__(left, right, first_row, strips)
-        whole = (strips + 1) * right.extent // 2 <= _MOST_ACCUMULATORS
-        self.piece = _Product(left, right, STRIP, right.extent // (1 if whole else 2))
-        self.pieces = {
-            (strip, first): self.piece.operands(first_row + strip * STRIP, first)
-            for strip in range(strips)
-            for first in range(0, right.extent, self.piece.width)
-        }
-        self.totals = cute.make_rmem_tensor((right.extent // 2, strips, 1), Float32)
+    def run(self, ring: Ring, cursor: Cursor, tile: Tile, issued: Callable[[], None]) -> None:
+        self.clear(Float32(0))
+        for width in self.widths(tile):
+            self._steps(ring, cursor, tile.steps, width)
+        issued()
 
-    def run(self, ring: Ring, cursor: Cursor, steps: Value, issued: Callable[[], None]) -> None:
-        self.totals.fill(0.0)
-        count = self.piece.width // FRAGMENT.lanes_per_row
-        places = list(itertools.product(range(count), range(FRAGMENT.rows_per_thread)))
+    def _steps(self, ring: Ring, cursor: Cursor, steps: Value, width: int) -> None:
+        each = width // self.gemm.schedule.pieces
+        pieces = list(itertools.product(range(self.strips), range(0, width, each)))
+        columns = range(each // FRAGMENT.lanes_per_row)
+        places = list(itertools.product(columns, range(FRAGMENT.rows_per_thread)))
+        terms = [Variable(self.zero) for _ in places]
         upcoming = Variable(ring.await_full(cursor))
         for step in loop(0, steps):
             stage = upcoming.get()
             scales = self.scales(stage)
-            for number, ((strip, first), operands) in enumerate(self.pieces.items(), start=1):
-                self.piece.multiply(operands, stage, first=True)
-                start = first // FRAGMENT.lanes_per_row
-                wanted = [scales(strip, row, start + column) for column, row in places]
-                if number == len(self.pieces):
+            for strip, col in pieces:
+                self.multiply(terms, stage, [strip], col, first=True)
+                start, last = col // FRAGMENT.lanes_per_row, (strip, col) == pieces[-1]
+                factors = [scales(strip, row, start + column) for column, row in places]
+                if last:
                     # Between here and the next MMA, only the additions are not hidden.
                     with when(step + 1 < steps):
                         upcoming.set(ring.await_full(cursor))
                 warpgroup.wait_group(0)
-                if number == len(self.pieces):
+                if last:
                     cute.arch.sync_warp()
                     ring.release(stage)
-                for (column, row), factor in zip(places, wanted, strict=True):
-                    term = Float32(self.piece.registers[_index(0, row, column)])
-                    at = _index(strip, row, start + column)
-                    self.totals[at] = ops.fma(term, factor, self.totals[at])
-        issued()
-
-    def at(self, strip: int, row: int, column: int) -> Value:
-        return self.totals[_index(strip, row, column)]
+                for (column, row), factor in zip(places, factors, strict=True):
+                    total = self.sums[strip][_register(row, start + column)]
+                    term = Float32(terms[_register(row, column)].get())
+                    total.set(ops.fma(term, factor, total.get()))

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
+
+from fusewright.ir.backend import Cell
 from fusewright.ir.chunks import level, row_reductions
 from fusewright.ir.program import (
     Axes,
@@ -14,6 +18,7 @@ from fusewright.ir.program import (
     access_of,
     extent_of,
 )
+from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import ceil_div, estimate, symbols
 from fusewright.ir.target import Target
 
@@ -38,6 +43,8 @@ _LONE_ROW_WIDTH = 1 << 22
 
 class RowModel:
     """The time that the bytes take, plus that of one row from its first load to its last store."""
+
+    least_gain = 0.02, 0.0
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.sm_count = kernel, target.sm_count
@@ -98,7 +105,14 @@ class RowModel:
         narrow = threads * schedule.chunk * each < min(128, self.width * each)
         return markup * (2 if narrow and not schedule.transposed else 1)
 
-    def __call__(self, variant: Variant) -> Callable[[int], float]:
+    def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
+        rows = Cell(32, 32), Cell(256, 90), Cell(None, 8192)
+        return {name: rows if name == "m" else [Cell(None, self.width)] for name in dynamic}
+
+    def order_of_sums(self, variant: Variant) -> Hashable:
+        return variant
+
+    def cycles(self, variant: Variant, at: Extents) -> Any:
         schedule, width = variant.schedule, self.width
         assert isinstance(schedule, RowSchedule)
         threads, cluster = schedule.threads_per_row, schedule.blocks_per_row
@@ -121,11 +135,7 @@ class RowModel:
         latency += self.passes * _CLUSTER_LATENCY * (cluster > 1)
         traffic *= self._markup(schedule, steps, work, each)
         traffic += teams * threads * (2 + 2 * self.reductions)
-
-        def cycles(rows: int) -> float:
-            busy = min(
-                self.sm_count, _ONE_SM_SHARE * teams * ceil_div(rows, schedule.rows_per_block)
-            )
-            return rows * traffic / (busy * DRAM_BYTES_PER_CYCLE) + latency
-
-        return cycles
+        busy = np.minimum(
+            self.sm_count, _ONE_SM_SHARE * teams * ceil_div(at.m, schedule.rows_per_block)
+        )
+        return at.m * traffic / (busy * DRAM_BYTES_PER_CYCLE) + latency

@@ -1,0 +1,147 @@
+"""One step of an operand, from global to shared memory by TMA.
+
+TMA takes several times as long to fill a line with zeros as to load it. So lines past the operand's
+edge are not requested at all, and whatever the stage held stays there. The epilogue never uses the
+sums that those lines give.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+
+from fusewright.backends.cute.device.control import (
+    Value,
+    at_least_one,
+    ceil_div,
+    greatest,
+    least,
+    select,
+    split,
+    when,
+)
+from fusewright.backends.cute.device.feeds import Feed, Lines
+from fusewright.backends.cute.device.memory import Group
+from fusewright.backends.cute.device.problem import Gemm, Operand
+from fusewright.backends.cute.device.tma import SWIZZLE_LINES, WIDEST_SWIZZLE, TensorMap
+
+_GROUPED_BOX = 32
+"""Rows in a box where each tile has its own number of them."""
+
+
+@dataclass(frozen=True)
+class _Box:
+    """One that this CTA requests in every step of a tile."""
+
+    offset: Value
+    """Bytes into the stage."""
+    line: Value
+    k: Value
+    wanted: Value
+    map_address: Value = None
+
+
+class TmaFeed(Feed):
+    """Each of `sharers` CTAs requests a share of the boxes, and all receive all of them."""
+
+    maps: list[TensorMap]
+    length: Value
+    """Bytes that land in each step of the current tile."""
+    boxes: list[_Box]
+
+    def __init__(
+        self, gemm: Gemm, operand: Operand, group: Group, extent: int, sharers: int
+    ) -> None:
+        super().__init__(gemm, operand, group, extent)
+        self.sharers = sharers
+
+    def _requests(self, k: Value) -> Iterator[tuple[_Box, tuple[Value, ...]]]:
+        for box in self.boxes:
+            position = (k + box.k, box.line) if self.operand.major == "k" else (box.line, k + box.k)
+            with when(box.wanted):
+                yield box, (*position, self.lines.batch)
+
+    def load(self, address: Value, k: Value, barrier: cute.Pointer) -> None:
+        """One thread calls this."""
+        for box, position in self._requests(k):
+            self.maps[0].load(
+                address + box.offset, position, barrier, self.sharers, box.map_address
+            )
+
+    def prefetch(self, k: Value) -> None:
+        for box, position in self._requests(k):
+            self.maps[0].prefetch(position, box.map_address)
+
+
+class KMajorFeed(TmaFeed):
+    """Boxes are runs of lines. A second tensor map has a box that ends at the operand's edge."""
+
+    def __init__(
+        self, gemm: Gemm, operand: Operand, group: Group, extent: int, sharers: int, pitch: Value
+    ) -> None:
+        """Tiles start `pitch` lines apart, or with None wherever their groups do."""
+        super().__init__(gemm, operand, group, extent, sharers)
+        if pitch is None:
+            self.height = extent // sharers
+            if gemm.schedule.swapped:
+                self.height = math.gcd(self.height, _GROUPED_BOX)
+            self.count, self.short = extent // self.height, 0
+        else:
+            self.height = ceil_div(pitch, sharers * SWIZZLE_LINES) * SWIZZLE_LINES
+            last_tile = split(at_least_one(group.size) - 1, pitch)[1] + 1
+            self.count, self.short = sharers, split(last_tile, self.height)[1]
+        heights = [self.height]
+        if not isinstance(self.short, int) or self.short:
+            heights.append(at_least_one(self.short))
+        self.maps = [
+            TensorMap(operand.memory, gemm.depth, group, gemm.batch, WIDEST_SWIZZLE, height)
+            for height in heights
+        ]
+
+    def _box(self, number: Value) -> tuple[_Box, Value]:
+        """That box of the tile, and the lines that it brings."""
+        skipped, lines = number * self.height, self.lines
+        line, wanted, height, address = lines.first + skipped, True, self.height, None
+        if lines.end is not None:
+            wanted = line < lines.end
+        if self.maps[1:]:
+            is_short = self.group.size - line == self.short
+            height = select(is_short, self.short, height)
+            address = select(is_short, self.maps[1].address, self.maps[0].address)
+        return _Box(skipped * WIDEST_SWIZZLE, line, 0, wanted, address), select(wanted, height, 0)
+
+    def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
+        super().begin_tile(lines, thread, rank)
+        self.length = sum(self._box(n)[1] for n in range(self.count)) * WIDEST_SWIZZLE
+        share = rank if self.sharers > 1 else 0
+        self.boxes = [self._box(n + share)[0] for n in range(0, self.count, self.sharers)]
+
+
+class MnMajorFeed(TmaFeed):
+    """Boxes are panels one swizzle wide, whose lines run along M or N. Sharers divide their K."""
+
+    def __init__(
+        self, gemm: Gemm, operand: Operand, group: Group, extent: int, sharers: int
+    ) -> None:
+        super().__init__(gemm, operand, group, extent, sharers)
+        self.width = math.gcd(WIDEST_SWIZZLE, extent * operand.memory.dtype.size)
+        self.share = gemm.tile_depth // sharers
+        self.maps = [
+            TensorMap(operand.memory, group, gemm.depth, gemm.batch, self.width, self.share)
+        ]
+
+    def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
+        super().begin_tile(lines, thread, rank)
+        each, depth = self.width // self.operand.memory.dtype.size, self.gemm.tile_depth
+        panels = most = self.extent // each
+        if lines.end is not None:
+            panels = least(ceil_div(greatest(lines.end - lines.first, 0), each), most)
+        self.length = panels * (depth * self.width)
+        k = rank * self.share if self.sharers > 1 else 0
+        self.boxes = [
+            _Box((panel * depth + k) * self.width, lines.first + panel * each, k, panels > panel)
+            for panel in range(most)
+        ]
