@@ -1,6 +1,6 @@
 """Fusewright: write the maths of a fused op as a Python function, and get fast GPU kernels."""
 
-from fusewright.driver.fused import fuse
+from fusewright.driver.fused import freeze, fuse
 from fusewright.driver.quantized import Quantized, grouped_matmul, quantize
 from fusewright.frontend.formats import (
     FP8_ROW,
@@ -30,7 +30,6 @@ from fusewright.frontend.library import (
     rms_norm,
     rope,
     rsqrt,
-    scatter_rows,
     sigmoid,
     silu,
     softcap,
@@ -40,6 +39,7 @@ from fusewright.frontend.library import (
     tanh,
     where,
 )
+from fusewright.frontend.scatter import scatter_rows
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.compiled import load
 
@@ -62,6 +62,7 @@ __all__ = [
     "cat",
     "erf",
     "exp",
+    "freeze",
     "fuse",
     "gelu",
     "group_of_row",

@@ -9,10 +9,10 @@ import time
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, output_of, python
 
 import fusewright as fw
-from fusewright.frontend import tensor
+from fusewright.frontend import solver
 from fusewright.ir.limits import MOST_VALUES
 from fusewright.ir.parser import parse_graph
 from fusewright.ir.printer import format_graph
@@ -106,14 +106,35 @@ def test_outsized_text_is_refused_soon(rest, message):
     assert time.process_time() - start < 1
 
 
-def test_an_endless_loop_is_refused(monkeypatch):
-    def endless(x):
-        while True:
-            x = x + 1
+ENDLESS = """
+import resource, sys, time, torch, fusewright as fw
+exec(f"def endless(x, n=0):\\n while True: {sys.argv[1]}")
+start, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+try:
+    fw.fuse(endless)(torch.ones(3, 2))
+except fw.FusewrightError as error:
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    print(time.process_time() - start, kilobytes, error.message)
+"""
 
-    monkeypatch.setattr(tensor, "MOST_VALUES", 1000)
-    with pytest.raises(fw.FusewrightError, match=r"(?s)more than 1,000 values.*x = x \+ 1"):
-        fw.fuse(endless)(torch.ones(2))
+
+def test_an_endless_loop_is_refused_within_seconds_and_a_gigabyte():
+    seconds, kilobytes, message = output_of(python(ENDLESS, "x = x + 1")).split(maxsplit=2)
+    assert "more than 50,000 values" in message
+    assert float(seconds) < 10
+    assert int(kilobytes) < 2**19
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["x = x[None]", "x[0] += 1", "n = n + 1", "n > 0", "fw.arange(2) + 1", "x = fw.cat([x, x])"],
+)
+def test_every_kind_of_step_counts_towards_the_limit(monkeypatch, step):
+    monkeypatch.setattr(solver, "MOST_TRACED_VALUES", 500)
+    scope = {"fw": fw}
+    exec(f"def endless(x):\n n = x.shape[0]\n while True: {step}", scope)
+    with pytest.raises(fw.FusewrightError, match=r"(?s)more than 500 values.*<string>:3"):
+        fw.fuse(scope["endless"])(torch.ones(3, 2))
 
 
 def test_a_container_that_holds_itself_is_refused():

@@ -21,8 +21,10 @@ from fusewright.backends.reference import run_graph
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.registry import REFERENCE, backend_for, device_of, find_backend
 from fusewright.driver.trials import Trials
+from fusewright.frontend.active import ACTIVE
+from fusewright.frontend.aliasing import Aliasing
 from fusewright.frontend.dims import Dim
-from fusewright.frontend.tensor import Tensor
+from fusewright.frontend.tensor import Tensor, is_real
 from fusewright.frontend.trace import trace
 from fusewright.ir.errors import FusewrightError, user_origin
 from fusewright.ir.graph import Graph
@@ -38,6 +40,8 @@ from fusewright.runtime.overlap import overlap_check
 from fusewright.torch_types import major_axis
 
 _QUIET_SPECIALISATIONS = 8
+
+_frozen = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -55,17 +59,40 @@ class Options:
 class _Trace:
     graph: Graph
     interface: Interface
+    aliasing: Aliasing
     compiled: dict[str, Compiled] = field(default_factory=dict)
 
-    def suits(self, call: Call) -> bool:
+    def match(self, call: Call) -> dict[str, int]:
         """Kernels take any strides, but another major order deserves kernels of its own."""
-        tensors = (
-            (call.tensors.get(buffer.name), buffer.major) for buffer in self.interface.arguments
-        )
-        return all(
-            t is None or major_axis(t) == major or t.stride(major) == 1 or t.shape[major] <= 1
-            for t, major in tensors
-        )
+        symbols = call.match(self.interface)
+        for buffer in self.interface.arguments:
+            t, major = call.tensors.get(buffer.name), buffer.major
+            if t is None or major_axis(t) == major or t.stride(major) == 1 or t.shape[major] <= 1:
+                continue
+            raise Mismatch(f"`{buffer.name}` has another major order")
+        if not self.aliasing.holds(call.tensors, symbols):
+            raise Mismatch("these strides change whether a `reshape` or `contiguous` copies")
+        return symbols
+
+    def changed_axes(self, call: Call) -> set[tuple[str, int]]:
+        """Those that were fixed at other sizes, if the call is otherwise of the same kind."""
+        constants = self.interface.constants.items()
+        if any(k in call.tensors or repr(call.values.get(k)) != repr(v) for k, v in constants):
+            return set()
+        return {
+            (buffer.name, axis)
+            for buffer in self.interface.arguments
+            if (t := call.tensors.get(buffer.name)) is not None and t.ndim == len(buffer.shape)
+            for axis, size in enumerate(buffer.shape)
+            if isinstance(size, int) and size != t.shape[axis]
+        }
+
+
+def _frozen_error(name: str, why: str) -> FusewrightError:
+    return FusewrightError(
+        f"This call of {name} would compile after `fw.freeze()`, because {why}. Make such a call "
+        "while warming up. If a size varies, name its axis in `dynamic=`."
+    )
 
 
 def _target_for(device: torch.device) -> str:
@@ -134,19 +161,19 @@ class Fused(Dispatcher):
             )
         return self
 
-    def _trace(self, call: Call) -> tuple[_Trace, dict[str, int]]:
-        why = "an argument has another major order"
+    def _trace(self, call: Call, may_compile: bool = True) -> tuple[_Trace, dict[str, int]]:
+        why = "it has not been called yet"
         for known in self._traces:
             try:
-                symbols = call.match(known.interface)
+                return known, known.match(call)
             except Mismatch as reason:
                 why = str(reason)
-            else:
-                if known.suits(call):
-                    return known, symbols
+        if not may_compile:
+            raise _frozen_error(self._name, why)
+        changed = {axis for known in self._traces for axis in known.changed_axes(call)}
         # A fused function that this one calls must join the trace, and not become a custom op.
         with _disable_current_modes():
-            found = _Trace(*trace(self._fn, call.bound, self._options.dynamic))
+            found = _Trace(*trace(self._fn, call.bound, self._options.dynamic, changed))
         for name, constant in found.interface.constants.items():
             if repr(constant) != repr(call.values[name]):
                 raise FusewrightError(
@@ -234,12 +261,15 @@ class Fused(Dispatcher):
         content = f"{self._options}\n{format_graph(found.graph)}"
         return Outline(found.interface, result_buffers(found.graph), content)
 
-    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
-        if any(isinstance(value, Tensor | Dim) for value in leaves([*args, *kwargs.values()])):
-            # Called from another fused function, of whose graph it becomes a part.
-            count, names = len(args), list(kwargs)
-            return lambda v: self._fn(*v[:count], **dict(zip(names, v[count:], strict=False)))
+    def _inlined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+        """While another function is traced, only a call on real tensors runs by itself."""
+        if ACTIVE.get() is None:
+            return None
+        values = leaves([*args, *kwargs.values()])
+        traced = any(isinstance(value, Tensor | Dim) for value in values)
+        return self._fn if traced or not any(map(is_real, values)) else None
 
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
         call = Call(self._name, self._signature, args, kwargs)
         device, backend = call.device(), self._options.backend
         wanted = ["cpu", "cuda"]
@@ -252,11 +282,13 @@ class Fused(Dispatcher):
                 "there, or use `.lower(...)` to compile without running."
             )
         with self._lock:
-            found, symbols = self._trace(call)
+            found, symbols = self._trace(call, may_compile=not _frozen.is_set())
             if device.type == "cpu" and backend in (None, REFERENCE):
                 return _on_reference(found, call, symbols)
             target = _target_for(device)
             if target not in found.compiled:
+                if _frozen.is_set():
+                    raise _frozen_error(self._name, f"it has no kernels for {target} yet")
                 if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                     raise FusewrightError(
                         f"{self._name} has no kernels for these arguments yet, and cannot get them "
@@ -264,6 +296,17 @@ class Fused(Dispatcher):
                     )
                 found.compiled[target] = self._lower(found, symbols, target).compile()
         return found.compiled[target]._prepare(args, kwargs)
+
+
+def freeze(frozen: bool = True) -> None:
+    """From now on, in every thread, a call that would trace or compile is an error that says why.
+
+    Call it once a server has warmed up. `freeze(False)` allows compiling again.
+    """
+    if frozen:
+        _frozen.set()
+    else:
+        _frozen.clear()
 
 
 def library_op(fn: Callable[..., Any]) -> Fused:

@@ -11,7 +11,7 @@ from fusewright.driver.fused import library_op
 from fusewright.frontend import layouts, matmul, quantization
 from fusewright.frontend.dims import size_of
 from fusewright.frontend.formats import FP4, LAYOUTS, Format
-from fusewright.frontend.tensor import Tensor, unwrap
+from fusewright.frontend.tensor import Tensor, is_real, unwrap
 from fusewright.ir import sizes
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
@@ -21,7 +21,9 @@ from fusewright.ir.sizes import Size
 
 def _hints(x: Any) -> list[int]:
     """A tensor's sizes in this call, without fixing any."""
-    return [x.solver.hint(n) for n in x._latest.shape] if isinstance(x, Tensor) else list(x.shape)
+    return (
+        [x.solver.hint(n) for n in x.place.node.shape] if isinstance(x, Tensor) else list(x.shape)
+    )
 
 
 def _check_options(format: object, layout: object, global_scale: Any) -> None:
@@ -80,7 +82,7 @@ class Quantized(Record):
                 f"{wanted} in the {layout} layout. Check the format, the layout and which axis "
                 "comes last."
             )
-        if layout == "swizzled" and isinstance(scale, torch.Tensor) and scale.is_contiguous():
+        if layout == "swizzled" and is_real(scale) and scale.is_contiguous():
             scale = scale.view(-1) if scale.ndim != 1 else scale
         self._data, self._scale, self._transposed = data, scale, False
         self.format, self.layout, self.global_scale = format, layout, global_scale
@@ -206,7 +208,7 @@ def quantize(
     values before their scales are made, so that they fit a narrow scale type.
     """
     _check_options(format, layout, global_scale)
-    if isinstance(x, torch.Tensor):
+    if is_real(x):
         result: Quantized = _quantize(x, format, layout, scale, global_scale)
         return result
     solver, _ = unwrap(x)

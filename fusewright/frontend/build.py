@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fusewright.frontend.dims import Solver
+from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, F32, I32, I64, DType
 from fusewright.ir.errors import FusewrightError, user_origin
@@ -17,6 +17,7 @@ from fusewright.ir.ops import ELEMENTWISE
 from fusewright.ir.sizes import Shape, Size
 
 _LADDER = (BOOL, I32, I64, F32)
+_LONG_SHAPE = 16
 
 
 def node(
@@ -34,6 +35,8 @@ def constant(value: bool | int | float) -> Node:
         return node("const", (), BOOL, (), value=value)
     if isinstance(value, int) and -(2**63) <= value < 2**63:
         return node("const", (), I32 if -(2**31) <= value < 2**31 else I64, (), value=int(value))
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise FusewrightError("This integer is too large for any type. Use a smaller one.")
     with np.errstate(over="ignore"):
         return node("const", (), F32, (), value=float(np.float32(value)))
 
@@ -120,22 +123,32 @@ def axis_of(axis: object, rank: int) -> int:
     if not isinstance(axis, int) or not -rank <= axis < rank:
         allowed = f"Use an integer from {-rank} to {rank - 1}." if rank else "Leave it out."
         raise FusewrightError(f"A tensor with {rank} axes has no axis {axis!r}. {allowed}")
-    return axis % rank
+    return int(axis) % rank
 
 
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
     exact = x.dtype.kind != "float" and kind == "sum"
-    x = cast(x, I64 if exact else common_type([x.dtype, I32]))
+    terms = cast(x, I64 if exact else common_type([x.dtype, I32]))
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    return node("reduce", [x], x.dtype, kept, kind=kind, axes=tuple(sorted(axes)))
+    result = node("reduce", [terms], terms.dtype, kept, kind=kind, axes=tuple(sorted(axes)))
+    if x.dtype == BOOL and not exact:
+        return node("lt", [constant(0), result], BOOL, kept)
+    return result
 
 
 def reshape(solver: Solver, x: Node, shape: Sequence[Size]) -> Node:
     """One size may be -1."""
-    count, asked = sizes.product(x.shape), list(shape)
+    count, asked = solver.resolve(sizes.product(x.shape)), list(shape)
+    # A loop may make shapes ever longer, so a long one counts as several values.
+    solver.count((len(shape) + sum(len(names) for names, _ in sizes.terms(count))) // _LONG_SHAPE)
+    if solver.hint(count) >= 2**63:
+        raise FusewrightError("This tensor has 2^63 elements or more. Make it smaller.")
     known = sizes.product(size for size in asked if size != -1)
     if asked.count(-1) == 1 and (solver.hint(known) > 0 or sizes.divide(count, known) is not None):
-        asked[asked.index(-1)] = solver.divmod(count, known)[0]
+        at = asked.index(-1)
+        asked[at] = solver.solve_reshape(
+            x.shape, *map(sizes.product, (shape[:at], shape[at + 1 :]))
+        )
     if min(map(solver.hint, asked), default=0) < 0 or not solver.unify(sizes.product(asked), count):
         raise FusewrightError(
             f"Shape {describe(solver, x.shape)} cannot become {describe(solver, tuple(shape))}. "
@@ -181,20 +194,3 @@ def row_index(index: Node, what: str) -> Node:
             "For a mask, use `fw.where`."
         )
     return cast(index, index.dtype.wide)
-
-
-def power(solver: Solver, x: Node, exponent: object) -> Node:
-    if exponent in (0.5, -0.5) and isinstance(exponent, float):
-        return elementwise(solver, "sqrt" if exponent > 0 else "rsqrt", [x])
-    whole = isinstance(exponent, int | float) and math.isfinite(exponent) and exponent % 1 == 0
-    if not isinstance(exponent, int | float) or not whole or abs(exponent) > 64:
-        raise FusewrightError(
-            "`**` takes a constant exponent: an integer up to 64, or ±0.5. "
-            "For any other, write `fw.exp(y * fw.log(x))`."
-        )
-    result = stretch(solver, constant(type(exponent)(1)), x.shape) if exponent == 0 else x
-    for _ in range(int(abs(exponent)) - 1):
-        result = elementwise(solver, "mul", [result, x])
-    if exponent < 0:
-        return elementwise(solver, "div", [constant(1.0), result])
-    return cast(result, F32 if isinstance(exponent, float) else common_type([result.dtype, I32]))

@@ -1,108 +1,69 @@
-"""Symbolic sizes while tracing.
-
-Axes start as symbols and become equal through operations, never because their sizes happen to
-match. Whatever the function learns about a size becomes a condition for reusing its graph.
-"""
+"""The entries of a traced `.shape`, which act as Python's integers do."""
 
 from __future__ import annotations
 
-import enum
-import itertools
+import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
 from fusewright.ir.sizes import Size
 
-
-class Wish(enum.IntEnum):
-    """How much a symbol wants to stay symbolic. When two unify, the keener one stands for both."""
-
-    FOLLOW = 0
-    """A last axis: symbolic only if it turns out to be another argument's symbolic axis."""
-    DEFAULT = 1
-    NAMED = 2
-    """Listed in `dynamic=`."""
+_SYMBOLIC_BITS = 63
+"""A size that needs more becomes a Python integer, since kernels hold sizes in int64."""
 
 
-class Solver:
-    """What is known about the symbols of one trace."""
+def _binary(
+    on_numbers: Callable[[Any, Any], Any],
+    on_sizes: Callable[[Solver, Size, Size], Any] | None = None,
+) -> tuple[Callable[[Dim, Any], Any], Callable[[Dim, Any], Any]]:
+    """An operator and its reflection. Without `on_sizes`, or with a float, it fixes the size."""
 
-    def __init__(self) -> None:
-        self.hints: dict[str, int] = {}
-        self.wishes: dict[str, Wish] = {}
-        self.bindings: dict[str, Size] = {}
-        self.guards: list[Size] = []
-        self.values = itertools.count()
-        """Counts the tensors of the trace."""
+    def combine(solver: Solver, a: Any, b: Any) -> Any:
+        # A traced float claims to be one, and has its own reflected operators.
+        kinds = type(a), type(b)
+        if not all(issubclass(kind, int | float | Dim) for kind in kinds):
+            return NotImplemented
+        if on_sizes is None or any(issubclass(kind, float) for kind in kinds):
+            return on_numbers(*(int(x) if isinstance(x, Dim) else x for x in (a, b)))
+        result = on_sizes(solver, size_of(a), size_of(b))
+        if isinstance(result, int):
+            return result
+        solver.count(sum(len(names) for names, _ in sizes.terms(result)))
+        if solver.hint(result).bit_length() > _SYMBOLIC_BITS:
+            return solver.specialise(result)
+        return dim(solver, result)
 
-    def fresh(self, hint: int, wish: Wish) -> Size:
-        name = f"S{len(self.hints)}"
-        self.hints[name], self.wishes[name] = hint, wish
-        return sizes.symbol(name)
+    return (
+        lambda self, other: combine(self.solver, self, other),
+        lambda self, other: combine(self.solver, other, self),
+    )
 
-    def resolve(self, size: Size) -> Size:
-        return sizes.substitute(size, self.bindings)
 
-    def hint(self, size: Size) -> int:
-        """The size in the call being traced."""
-        return sizes.evaluate(size, self.hints)
+def _equal(solver: Solver, a: Size, b: Size) -> bool:
+    return solver.unify(a, b) or solver.at_most((a - b) * (a - b), 0)
 
-    def _bind(self, name: str, value: Size) -> None:
-        self.bindings = {k: sizes.substitute(v, {name: value}) for k, v in self.bindings.items()}
-        self.bindings[name] = value
 
-    def _free(self, size: Size) -> list[str]:
-        """Its symbols, those to give up first."""
-        names = sizes.symbols(self.resolve(size))
-        return sorted(names, key=lambda name: (self.wishes[name], -int(name[1:])))
+def _shifted_left(solver: Solver, size: Size, count: Size) -> Size:
+    return size * (1 << solver.specialise(count))
 
-    def specialise(self, size: Size, up_to: Wish = Wish.NAMED) -> int:
-        for name in self._free(size):
-            if self.wishes[name] <= up_to:
-                self._bind(name, self.hints[name])
-        return self.hint(size)
 
-    def counts_rows(self, size: Size) -> None:
-        """A vector of indices stands for rows, so its length is as free as a leading axis."""
-        for name in self._free(size):
-            self.wishes[name] = max(self.wishes[name], Wish.DEFAULT)
+def _shifted_right(solver: Solver, size: Size, count: Size) -> Size:
+    return solver.divmod(size, 1 << solver.specialise(count))[0]
 
-    def unify(self, a: Size, b: Size) -> bool:
-        """Make two sizes equal from now on, if they are in this call."""
-        if self.hint(a) != self.hint(b):
-            return False
-        while (gap := self.resolve(a - b)) != 0:
-            names = self._free(gap)
-            for name in names:
-                rest = sizes.substitute(gap, {name: 0})
-                scale = sizes.divide(gap - rest, sizes.symbol(name))
-                value = sizes.divide(-rest, scale) if isinstance(scale, int) else None
-                if value is not None and (sizes.at_most(0, value) or len(names) > 1):
-                    self._bind(name, value)
-                    break
-            else:
-                self._bind(names[0], self.hints[names[0]])
-        return True
 
-    def at_most(self, small: Size, large: Size) -> bool:
-        """Whether `small <= large` in this call. The graph keeps to calls that answer alike."""
-        holds = self.hint(small) <= self.hint(large)
-        self.guards.append(large - small if holds else small - large - 1)
-        return holds
-
-    def divmod(self, size: Size, by: Size) -> tuple[Size, int]:
-        """The graph keeps to calls with the same remainder."""
-        if sizes.divide(self.resolve(size), self.resolve(by)) is None:
-            self.specialise(size, up_to=Wish.FOLLOW)
-        if (exact := sizes.divide(self.resolve(size), self.resolve(by))) is not None:
-            return exact, 0
-        divisor = self.specialise(by)
-        for name in self._free(size)[-1:]:
-            quotient, remainder = divmod(self.hints[name], divisor)
-            self._bind(name, self.fresh(quotient, self.wishes[name]) * divisor + remainder)
-        remainder = self.hint(size) % divisor
-        exact = sizes.divide(self.resolve(size) - remainder, divisor)
-        return (self.specialise(size) // divisor if exact is None else exact), remainder
+def _masked(solver: Solver, a: Size, b: Size) -> Size:
+    """A mask of the low bits, or of all others, only needs a remainder."""
+    size, mask = (b, a) if isinstance(a, int) else (a, solver.specialise(b))
+    low = mask if mask >= 0 else ~mask
+    if low & (low + 1):
+        return solver.specialise(size) & mask
+    remainder = solver.divmod(size, low + 1)[1]
+    return remainder if mask >= 0 else size - remainder
 
 
 class Dim:
@@ -111,6 +72,11 @@ class Dim:
     def __init__(self, solver: Solver, size: Size) -> None:
         self.solver = solver
         self.size = size
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(size, int)` must take the branch that it takes in PyTorch."""
+        return int
 
     def __repr__(self) -> str:
         return f"{self.solver.hint(self.size)} (symbolic)"
@@ -129,68 +95,80 @@ class Dim:
     def __hash__(self) -> int:
         return hash(int(self))
 
-    def _combine(self, other: object, on_sizes: Any, on_numbers: Any) -> Any:
-        if isinstance(other, int | Dim):
-            result = on_sizes(self.size, size_of(other))
-            return result if isinstance(result, bool) else dim(self.solver, result)
-        return on_numbers(int(self), other) if isinstance(other, float) else NotImplemented
+    def __str__(self) -> str:
+        return str(int(self))
 
-    def __add__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: a + b, lambda a, b: a + b)
+    def __format__(self, specification: str) -> str:
+        return format(int(self), specification)
 
-    def __mul__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: a * b, lambda a, b: a * b)
+    def __getattr__(self, name: str) -> Any:
+        """The methods of an integer, such as `bit_length`."""
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
+        return getattr(int(self), name)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__, __radd__ = _binary(operator.add, lambda _, a, b: a + b)
+    __sub__, __rsub__ = _binary(operator.sub, lambda _, a, b: a - b)
+    __mul__, __rmul__ = _binary(operator.mul, lambda _, a, b: a * b)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv, lambda s, a, b: s.divmod(a, b)[0])
+    __mod__, __rmod__ = _binary(operator.mod, lambda s, a, b: s.divmod(a, b)[1])
+    __lshift__, __rlshift__ = _binary(operator.lshift, _shifted_left)
+    __rshift__, __rrshift__ = _binary(operator.rshift, _shifted_right)
+    __and__, __rand__ = _binary(operator.and_, _masked)
+    __or__, __ror__ = _binary(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __pow__, __rpow__ = _binary(operator.pow)
+    __le__, __ge__ = _binary(operator.le, Solver.at_most)
+    __lt__, __gt__ = _binary(operator.lt, lambda solver, a, b: solver.at_most(a + 1, b))
+    __eq__ = _binary(operator.eq, _equal)[0]
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __neg__(self) -> Any:
         return self * -1
 
-    def __sub__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: a - b, lambda a, b: a - b)
+    def __invert__(self) -> Any:
+        return -1 - self
 
-    def __rsub__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: b - a, lambda a, b: b - a)
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
 
-    def __floordiv__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: self.solver.divmod(a, b)[0], lambda a, b: a // b)
+    def __round__(self, digits: int | None = None) -> Any:
+        return self if digits is None else round(int(self), digits)
 
-    def __mod__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: self.solver.divmod(a, b)[1], lambda a, b: a % b)
+    def __pos__(self) -> Dim:
+        return self
 
-    def __rfloordiv__(self, other: float) -> float:
-        return other // int(self)
+    __floor__ = __ceil__ = __trunc__ = __copy__ = __pos__
 
-    def __rmod__(self, other: float) -> float:
-        return other % int(self)
+    def __deepcopy__(self, memo: object) -> Dim:
+        return self
 
-    def __truediv__(self, other: object) -> Any:
-        return int(self) / float(other) if isinstance(other, int | float | Dim) else NotImplemented
 
-    def __rtruediv__(self, other: float) -> float:
-        return other / int(self)
+class TracedShape(tuple[int | Dim, ...]):
+    """A `torch.Size` whose entries may be symbolic."""
 
-    def __pow__(self, exponent: float) -> Any:
-        return int(self) ** exponent
+    _make = tuple
+    """What a returned shape is rebuilt as."""
 
-    def __le__(self, other: object) -> Any:
-        return self._combine(other, self.solver.at_most, lambda a, b: a <= b)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Size
 
-    def __lt__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: self.solver.at_most(a + 1, b), lambda a, b: a < b)
+    def numel(self) -> Any:
+        return math.prod(self)
 
-    def __ge__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: self.solver.at_most(b, a), lambda a, b: a >= b)
+    def __getitem__(self, key: Any) -> Any:
+        found = tuple(self)[key]
+        return TracedShape(found) if isinstance(key, slice) else found
 
-    def __gt__(self, other: object) -> Any:
-        return self._combine(other, lambda a, b: self.solver.at_most(b + 1, a), lambda a, b: a > b)
-
-    def __eq__(self, other: object) -> Any:
-        def equal(a: Size, b: Size) -> bool:
-            return self.solver.unify(a, b) or self.solver.at_most((a - b) * (a - b), 0)
-
-        return self._combine(other, equal, lambda a, b: a == b)
+    def __add__(self, other: Any) -> Any:
+        return TracedShape((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
 
 def dim(solver: Solver, size: Size) -> int | Dim:

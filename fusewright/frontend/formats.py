@@ -67,6 +67,7 @@ class Format(Record):
             )
         if not isinstance(amax_floor, int | float) or not 0 <= amax_floor < float("inf"):
             raise FusewrightError(f"`amax_floor` is {amax_floor!r}. Give a number, 0 or more.")
+        pair = tuple(n and int(n) for n in pair)
         values = element, pair, scale_dtype, rule, float(amax_floor)
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)

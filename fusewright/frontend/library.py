@@ -4,65 +4,70 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
-from fusewright.frontend import build
+import torch
+
+from fusewright.frontend import build, misuse
 from fusewright.frontend.dims import Dim, size_of
 from fusewright.frontend.matmul import check_offsets
-from fusewright.frontend.tensor import Operand, Tensor, apply, unwrap
-from fusewright.ir.dtypes import I64
+from fusewright.frontend.misuse import checks_arguments
+from fusewright.frontend.positional import also_takes_dim, also_takes_shape
+from fusewright.frontend.tensor import Number, Operand, Tensor, apply, derived, unwrap
+from fusewright.ir.dtypes import F32, I64
 from fusewright.ir.errors import FusewrightError
 
 
 def _traced(x: Operand) -> Tensor:
     solver, (node,) = unwrap(x)
-    return Tensor(solver, node)
+    return derived(solver, node, [x])
 
 
+def _widened(x: Tensor) -> Tensor:
+    """In fp32 for our own arithmetic, so that the result still counts as having the type of `x`."""
+    solver, (node,) = unwrap(x)
+    return derived(solver, build.cast(node, F32), [x])
+
+
+@checks_arguments
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """`a` where `condition` is nonzero, else `b`."""
     solver, nodes = unwrap(condition, a, b)
-    return Tensor(solver, build.select(solver, *nodes))
+    if nodes[0].dtype.kind == "float" and not isinstance(condition, Number | int | float):
+        misuse.warn(
+            "This mask is a float tensor, so it keeps the elements where it is not 0. If it holds "
+            "0 and -inf, add it to the values instead. Otherwise write `mask != 0`."
+        )
+    return derived(solver, build.select(solver, *nodes), [a, b])
 
 
+@checks_arguments
 def arange(n: int | Dim) -> Tensor:
     """0, 1, ..., n - 1 as int64. `n` may be an entry of a `.shape`."""
-    if not isinstance(n, int | Dim) or n < 0:
+    if isinstance(n, Tensor) or not isinstance(n, int | Dim) or n < 0:
         raise FusewrightError(f"`fw.arange` got {n!r}. Give it a size: an integer, 0 or more.")
     return Tensor(unwrap(n)[0], build.node("iota", (), I64, [size_of(n)]))
 
 
+@checks_arguments
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an axis that they have."""
     if not isinstance(tensors, Sequence) or not tensors:
         raise FusewrightError("There is nothing to join. Pass a list of one or more tensors.")
     solver, nodes = unwrap(*tensors)
-    return Tensor(solver, build.concat(solver, nodes, build.axis_of(dim, len(nodes[0].shape))))
+    solver.count(len(nodes))
+    joined = build.concat(solver, nodes, build.axis_of(dim, len(nodes[0].shape)))
+    return derived(solver, joined, tensors, elementwise=False)
 
 
+@checks_arguments
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     parts = [_traced(x).unsqueeze(dim) for x in tensors]
     return cat(parts, dim)
 
 
-def scatter_rows(dst: Tensor, index: Tensor, value: Operand, mask: Operand | None = None) -> None:
-    """dst[index] = value, for the indices that are in range and where `mask` is nonzero."""
-    if not isinstance(dst, Tensor) or dst.contents is None or not dst.ndim:
-        raise FusewrightError(
-            "`scatter_rows` writes rows of an argument. Pass one, or a view of one."
-        )
-    solver, (rows, source) = unwrap(index, value)
-    at = Tensor(solver, build.row_index(rows, "The index"))
-    wanted = (at >= 0) & (at < dst.shape[0])
-    at = where(wanted if mask is None else where(mask, wanted, False), at, -1)
-    place = dst._latest
-    source = build.cast(source, place.dtype)
-    source = build.stretch(dst.solver, source, (*at.node.shape, *place.shape[1:]))
-    scattered = build.node("scatter", [at.node, source], place.dtype, place.shape)
-    dst.contents.scatter(dst.solver, dst.views, scattered)
-
-
+@checks_arguments
 def group_of_row(offsets: Tensor, rows: Tensor | int | Dim) -> Tensor:
     """The group of each row, as in `grouped_matmul`. A row outside them all gets the nearest.
 
@@ -76,53 +81,65 @@ def group_of_row(offsets: Tensor, rows: Tensor | int | Dim) -> Tensor:
     return (offsets[1:-1] <= Tensor(solver, build.row_index(numbers, "`rows`"))[..., None]).sum(-1)
 
 
+@checks_arguments
 def maximum(a: Operand, b: Operand) -> Tensor:
     """The larger of the two, or NaN if either is."""
     return apply("max", a, b)
 
 
+@checks_arguments
 def minimum(a: Operand, b: Operand) -> Tensor:
     """The smaller of the two, or NaN if either is."""
     return apply("min", a, b)
 
 
+@checks_arguments
 def exp(x: Operand) -> Tensor:
     return apply("exp", x)
 
 
+@checks_arguments
 def log(x: Operand) -> Tensor:
     return apply("log", x)
 
 
+@checks_arguments
 def sqrt(x: Operand) -> Tensor:
     return apply("sqrt", x)
 
 
+@checks_arguments
 def rsqrt(x: Operand) -> Tensor:
     return apply("rsqrt", x)
 
 
+@checks_arguments
 def tanh(x: Operand) -> Tensor:
     return apply("tanh", x)
 
 
+@checks_arguments
 def erf(x: Operand) -> Tensor:
     return apply("erf", x)
 
 
+@checks_arguments
 def sigmoid(x: Tensor) -> Tensor:
     # `rcp` is within one unit in the last place, at a tenth of the instructions of `/`.
     return apply("rcp", 1 + exp(-x))
 
 
+@checks_arguments
 def relu(x: Tensor) -> Tensor:
     return maximum(x, 0)
 
 
+@checks_arguments
 def silu(x: Tensor) -> Tensor:
     return sigmoid(x) * x
 
 
+@checks_arguments
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """`approximate` is "none" or "tanh", as in PyTorch."""
     if approximate == "none":
@@ -134,25 +151,32 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     raise FusewrightError(f'`approximate` is {approximate!r}. Use "none" or "tanh".')
 
 
+@checks_arguments
 def softcap(x: Tensor, cap: Tensor | float) -> Tensor:
     """Squeeze `x` smoothly into (-cap, cap)."""
     return tanh(x * (1 / cap)) * cap
 
 
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: Tensor | float = 1e-6) -> Tensor:
-    """Scale each row to unit root mean square."""
+@also_takes_shape
+@checks_arguments
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: Tensor | float | None = 1e-6) -> Tensor:
+    """Scale each row to unit root mean square. As in PyTorch, `eps=None` is fp32's epsilon."""
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
     y = rsqrt(x.square().mean(-1, keepdim=True) + eps) * x
     return y if weight is None else y * weight
 
 
+@also_takes_shape
+@checks_arguments
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: Tensor | float = 1e-5
 ) -> Tensor:
     """Give each row zero mean and unit variance."""
-    y = rms_norm(x - x.mean(-1, keepdim=True), weight, eps)
+    y = rms_norm(x - x.mean(-1, keepdim=True), weight=weight, eps=eps)
     return y if bias is None else y + bias
 
 
+@checks_arguments
 def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     top = x.amax(dim, keepdim=True)
@@ -161,30 +185,37 @@ def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     return result if keepdim else result.squeeze(dim)
 
 
-@overload
-def softmax(x: Tensor, mask: Tensor | None = None, sink: Operand | None = None) -> Tensor: ...
-@overload
+@also_takes_dim
+@checks_arguments
 def softmax(
-    x: Tensor, mask: Tensor | None = None, sink: Operand | None = None, return_stats: bool = False
-) -> Any: ...
-def softmax(
-    x: Tensor, mask: Tensor | None = None, sink: Operand | None = None, return_stats: bool = False
-) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """Over the last axis, among the elements where `mask` is nonzero. A row with none gives zeros.
+    x: Tensor,
+    mask: Tensor | None = None,
+    sink: Operand | None = None,
+    return_stats: bool = False,
+    *,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """Along `dim`, among the elements where `mask` is nonzero. A row with none gives zeros.
 
     `sink` is one more logit, which takes its share and has no output. The statistics are each
-    row's maximum and its sum of exp(x - maximum), both without the sink.
+    row's maximum and its sum of exp(x - maximum), both without the sink. As in PyTorch, `dtype`
+    rounds the input and the result.
     """
-    x = x.float() if mask is None else where(mask, x.float(), -math.inf)
-    top = x.amax(-1, keepdim=True)
+    x = _widened(x if dtype is None else x.to(dtype))
+    axis = build.axis_of(dim, x.ndim) - x.ndim if dim != -1 else -1
+    x = x if mask is None else where(mask, x, -math.inf)
+    top = x.amax(axis, keepdim=True)
     empty = top == -math.inf
     shift = where(empty, 0.0, top)
     weights = exp(x - shift)
-    total = where(empty, 1.0, weights.sum(-1, keepdim=True))
+    total = where(empty, 1.0, weights.sum(axis, keepdim=True))
     p = weights * (1 / (total if sink is None else total + exp(sink - shift)))
-    return (p, top[..., 0], total[..., 0]) if return_stats else p
+    p = p if dtype is None else p.to(dtype)
+    return (p, top.squeeze(axis), total.squeeze(axis)) if return_stats else p
 
 
+@checks_arguments
 def alibi_slopes(heads: int | Dim) -> Tensor:
     """ALiBi's slope for each head. Those past a power of two take every other slope of the next."""
     if not isinstance(heads, int | Dim) or heads < 1:
@@ -195,6 +226,7 @@ def alibi_slopes(heads: int | Dim) -> Tensor:
     return apply("exp2", exponent)
 
 
+@checks_arguments
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate pairs of the last axis: neighbours if `interleaved`, else its two halves."""
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)

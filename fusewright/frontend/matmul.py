@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fusewright.frontend import build
-from fusewright.frontend.dims import Solver, Wish
+from fusewright.frontend.solver import Solver, Wish
 from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import SCALE_DEPTH, Node, multipliable
@@ -91,8 +91,9 @@ def _operands(solver: Solver, left: Factor, right: Factor) -> tuple[Node, Node, 
             f"{solver.hint(b.shape[-2])} rows. "
             + ("Transpose the right operand, with `.mT`." if transposed else "Make those equal.")
         )
-    for size in b.shape[-2:]:
-        solver.specialise(size, up_to=Wish.DEFAULT)
+    # A weight's N and K are fixed. A K that counts tokens, as in `dy.T @ x`, is no weight's.
+    solver.specialise(b.shape[-1], up_to=Wish.DEFAULT)
+    solver.prefer_fixed(b.shape[-2], up_to=Wish.DEFAULT)
     return a, b, I32 if a.dtype == b.dtype == I8 else F32
 
 

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import torch
 
-from fusewright.ir.errors import FusewrightError
+from fusewright.ir.errors import FusewrightError, Origin, user_origin
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 
 _FUNCTIONS = "where maximum minimum exp log sqrt rsqrt tanh erf sigmoid relu silu gelu cat stack"
 _METHODS = "sum mean amax amin abs clamp square reshape permute transpose chunk split flatten"
@@ -39,6 +48,42 @@ _REPLACEMENTS = {
 
 class _NoSuchAttribute(FusewrightError, AttributeError):
     """Also an AttributeError, so that `hasattr` keeps working."""
+
+
+class _BadArguments(FusewrightError, TypeError):
+    """Also the TypeError that Python raises for such a call."""
+
+
+def checks_arguments(fn: _Function) -> _Function:
+    """PyTorch's namesake may take arguments that `fn` does not. The error then shows ours."""
+
+    @functools.wraps(fn)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fn(*args, **kwargs)
+        except TypeError as problem:
+            if problem.__traceback__ is None or problem.__traceback__.tb_next:
+                raise
+            parameters = inspect.signature(fn).parameters.values()
+            bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+            raise _BadArguments(
+                f"{problem}. In a fused function it is `{fn.__name__}{inspect.Signature(bare)}`."
+            ) from None
+
+    return cast(_Function, checked)
+
+
+def checks_arguments_of_methods(cls: _Class) -> _Class:
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and not name.startswith("_"):
+            setattr(cls, name, checks_arguments(method))
+    return cls
+
+
+def warn(message: str, origin: Origin | None = None) -> None:
+    """At the user's line, which may be any number of our frames up."""
+    origin = origin or user_origin() or Origin(__file__, 0)
+    warnings.warn_explicit(message, UserWarning, origin.path, origin.line)
 
 
 def _instead(name: str) -> str:

@@ -1,27 +1,39 @@
-"""`copy_` without mutation: an argument's contents become a new value, which later reads see."""
+"""Writes without mutation: a tensor's contents become a new value, which all its views then see."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
-from fusewright.frontend import build
-from fusewright.frontend.dims import Solver
+from fusewright.frontend import build, strides
+from fusewright.frontend.solver import Solver
+from fusewright.frontend.strides import Strides
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, merges_axes
+from fusewright.ir.sizes import Shape
+
+Views: TypeAlias = tuple[Node, ...]
+"""Each is a view of the one before. Only the shapes of their operands matter."""
+
+_WRITES_SEARCHED = 16
+"""How many of the latest writes a read tries to pass over, as being to other elements."""
 
 
 def viewed(x: Node, views: Sequence[Node]) -> Node:
     """`x` through the same views that `views` took of something else."""
     for view in views:
-        x = replace(view, operands=(x,))
+        x = replace(view, operands=(x,), dtype=view.dtype if view.op == "bitcast" else x.dtype)
     return x
 
 
 def _spliced(solver: Solver, old: Node, axis: int, view: Node, new: Node) -> Node:
     """`old` with `new` in the place that `view` selects along `axis`."""
     start, step, count = view.attrs["starts"][axis], view.attrs["steps"][axis], view.shape[axis]
-    if solver.resolve(count) == 0:
+    if solver.resolve(count) == 0 or (step > 1 and not solver.at_most(1, count)):
         return old
     if step > 1:
         # Each new element but the last is followed by the old ones that the step passes over.
@@ -29,7 +41,6 @@ def _spliced(solver: Solver, old: Node, axis: int, view: Node, new: Node) -> Nod
             shape = (*x.shape[:axis], count - 1, length, *x.shape[axis + 1 :])
             return build.node("reshape", [x], x.dtype, shape)
 
-        solver.at_most(1, count)
         runs = build.narrow(old, axis, start, (count - 1) * step)
         passed = build.narrow(in_runs(runs, step), axis + 1, 1, step - 1)
         mixed = build.concat(
@@ -44,67 +55,202 @@ def _spliced(solver: Solver, old: Node, axis: int, view: Node, new: Node) -> Nod
     return build.concat(solver, [around[0], new, around[1]], axis)
 
 
+def _cut_axis(solver: Solver, view: Node) -> int | None:
+    """The one axis that a traced slice cuts, unless it takes everything."""
+    for axis, (start, step) in enumerate(
+        zip(view.attrs["starts"], view.attrs["steps"], strict=True)
+    ):
+        lost = view.operand.shape[axis] - view.shape[axis]
+        if (solver.resolve(start), step, solver.resolve(lost)) != (0, 1, 0):
+            return axis
+    return None
+
+
 def _updated(solver: Solver, old: Node, view: Node, new: Node) -> Node:
-    """`old` after `new` was written to that view of it. Traced slices cut one axis each."""
-    if view.op == "reshape":
-        return build.node("reshape", [new], new.dtype, old.shape)
+    """`old` after `new` was written to that view of it."""
+    if view.op in ("reshape", "bitcast"):
+        return build.node(view.op, [new], old.dtype, old.shape)
     if view.op == "permute":
         return build.permute(new, [view.attrs["order"].index(a) for a in range(len(old.shape))])
-    spec = zip(
-        view.attrs["starts"], view.attrs["steps"], view.shape, view.operand.shape, strict=True
-    )
-    cut = [axis for axis, (start, step, a, b) in enumerate(spec) if (start, step, a) != (0, 1, b)]
-    return _spliced(solver, old, cut[0], view, new) if cut else new
+    axis = _cut_axis(solver, view)
+    return new if axis is None else _spliced(solver, old, axis, view, new)
 
 
-def _check_writable(views: Sequence[Node]) -> None:
-    if any(view.op == "broadcast" for view in views):
-        raise FusewrightError("An expanded view repeats elements. Write to the tensor itself.")
-
-
-def _joins_axes(solver: Solver, view: Node) -> bool:
+def joins_axes(solver: Solver, view: Node) -> bool:
     source, target = (tuple(map(solver.resolve, x.shape)) for x in (view.operand, view))
     return merges_axes(replace(view, operands=(replace(view.operand, shape=source),), shape=target))
 
 
+def _key(solver: Solver, view: Node) -> Hashable:
+    """Equal for views that take the same elements of one tensor."""
+    starts = tuple(map(solver.resolve, view.attrs.get("starts", ())))
+    shape = tuple(map(solver.resolve, view.shape))
+    return view.op, view.dtype, shape, starts, view.attrs.get("steps"), view.attrs.get("order")
+
+
+def _disjoint(solver: Solver, a: Node, b: Node) -> bool:
+    """Whether two views of one tensor certainly share no element."""
+    if not a.op == b.op == "slice":
+        return False
+    for axis, (x, y) in enumerate(zip(a.attrs["starts"], b.attrs["starts"], strict=True)):
+        gap, step, other = solver.resolve(y - x), a.attrs["steps"][axis], b.attrs["steps"][axis]
+        reach_a = solver.resolve(step * (a.shape[axis] - 1) + 1)
+        reach_b = solver.resolve(other * (b.shape[axis] - 1) + 1)
+        interleaved = step == other and isinstance(gap, int) and gap % step != 0
+        if interleaved or sizes.at_most(reach_a, gap) or sizes.at_most(reach_b, -gap):
+            return True
+    return False
+
+
+def check_writable(views: Sequence[Node]) -> None:
+    if any(view.op == "broadcast" for view in views):
+        raise FusewrightError("An expanded view repeats elements. Write to the tensor itself.")
+
+
+@dataclass(frozen=True)
+class _Write:
+    views: Views
+    value: Node
+    whole: Node
+    """All of the contents just after this write."""
+
+
 class Contents:
-    """An argument's memory, as the traced function has left it so far."""
+    """The memory that a tensor has in PyTorch, as the traced function has left it so far."""
 
-    def __init__(self, argument: Node) -> None:
-        self.argument = argument
-        self.current = argument
+    def __init__(
+        self,
+        solver: Solver,
+        initial: Node,
+        eager_dtype: DType,
+        order: tuple[int, ...] = (),
+        is_argument: bool = False,
+    ) -> None:
+        self.solver, self.initial, self.current = solver, initial, initial
+        self.eager_dtype = eager_dtype
+        """The type that PyTorch would have given it. Ours is wider after arithmetic."""
+        self.order = order
+        """Of its axes in PyTorch's memory, from the outermost. Empty if it is row-major."""
+        self.is_argument = is_argument
         self.scatters: list[tuple[Node, Node]] = []
-        self._places: dict[Hashable, tuple[tuple[Node, ...], Node]] = {}
+        self.pinned_strides: Shape | None = None
+        """The strides that a scatter needs this argument to have."""
+        self.version = 0
+        """How many writes it has had."""
+        self.unread = False
+        """Whether nothing has read the latest write."""
+        self._writes: dict[tuple[Hashable, ...], _Write] = {}
 
-    def write(self, solver: Solver, views: tuple[Node, ...], value: Node) -> None:
-        _check_writable(views)
+    def read(self, views: Views) -> Node:
+        """Straight from the write that made these elements, so that kernels need not join parts."""
+        self.solver.count(len(views))
+        keys = tuple(_key(self.solver, view) for view in views)
+        for age, (written, write) in enumerate(reversed(self._writes.items())):
+            pairs = zip(keys, written, strict=False)
+            depth = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            if depth == len(written):
+                return viewed(write.value, views[depth:])
+            apart = depth < len(views) and _disjoint(self.solver, views[depth], write.views[depth])
+            if not apart or age == _WRITES_SEARCHED:
+                return viewed(write.whole, views)
+        return viewed(self.initial, views)
+
+    def write(self, views: Views, value: Node) -> None:
+        check_writable(views)
+        solver = self.solver
+        solver.count(2 + len(views) * len(views))
         values = [value]
         for depth in reversed(range(len(views))):
-            old = viewed(self.current, views[:depth])
-            values.insert(0, _updated(solver, old, views[depth], values[0]))
-        self.current = values[0]
+            values.insert(0, _updated(solver, self.read(views[:depth]), views[depth], values[0]))
+        self.current, self.unread = values[0], True
 
         # Kernels write through affine views only, so the rest of the chain moves to the value.
-        depth = next((i for i, view in enumerate(views) if _joins_axes(solver, view)), len(views))
-        key = tuple(replace(view, operands=()).key() for view in views[:depth])
-        self._places.pop(key, None)
-        self._places[key] = views[:depth], values[depth]
+        def is_affine(view: Node) -> bool:
+            return not self.is_argument or not (view.op == "bitcast" or joins_axes(solver, view))
 
-    def scatter(self, solver: Solver, views: tuple[Node, ...], rows: Node) -> None:
-        _check_writable(views)
-        if self._places or any(_joins_axes(solver, view) for view in views):
+        views = tuple(itertools.takewhile(is_affine, views))
+        key = tuple(_key(solver, view) for view in views)
+        self._writes.pop(key, None)
+        self._writes[key] = _Write(views, values[len(views)], self.current)
+        self.version += 1
+
+    def scatter(self, place: Node, rows: Node) -> None:
+        if self._writes:
             raise FusewrightError(
-                "`scatter_rows` cannot write to an argument that `copy_` wrote, nor through a "
-                "flattening of one. Pass the destination as an argument of its own, in that shape."
+                "`scatter_rows` cannot write to an argument that was already written in place. "
+                "Pass the destination as an argument of its own."
             )
-        self.scatters.append((viewed(self.argument, views), rows))
+        self.scatters.append((place, rows))
+        self.version += 1
 
     def writes(self) -> list[tuple[Node, Node]]:
         """Each place gets its final contents, so places that overlap agree."""
         if self.scatters:
             return self.scatters
-        places = list(self._places.values())
-        if () in self._places:
-            return [(self.argument, self.current)]
-        final = [(views, viewed(self.current, views)) for views, _ in places[:-1]] + places[-1:]
-        return [(viewed(self.argument, views), value) for views, value in final]
+        if () in self._writes:
+            return [(self.initial, self.current)]
+        return [(viewed(self.initial, w.views), self.read(w.views)) for w in self._writes.values()]
+
+
+@dataclass(eq=False)
+class Place:
+    """The elements of some contents that one tensor stands for."""
+
+    contents: Contents
+    node: Node
+    """Their value before any write."""
+    parent: Place | None = None
+    known_strides: Strides | None = None
+    viewed_as: DType | None = None
+    """The type of the latest `.view(dtype)` on the way here."""
+    _cached: tuple[Node, Node] | None = field(default=None, init=False)
+
+    @property
+    def dtype(self) -> DType:
+        return self.viewed_as or self.contents.current.dtype
+
+    @property
+    def eager_dtype(self) -> DType:
+        return self.viewed_as or self.contents.eager_dtype
+
+    @property
+    def hints(self) -> list[int]:
+        return list(map(self.contents.solver.hint, self.node.shape))
+
+    @property
+    def strides(self) -> Strides:
+        """Those that PyTorch would give it in the call being traced."""
+        if self.known_strides is None:
+            self.known_strides = strides.dense(self.hints, self.contents.order)
+        return self.known_strides
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The order of axes that PyTorch hands on to an elementwise result."""
+        return strides.axis_order(self.hints, self.strides) if self.parent else self.contents.order
+
+    @property
+    def views(self) -> Views:
+        """Leaving out slices that take everything."""
+        found, place = [], self
+        while place.parent:
+            if place.node.op != "slice" or _cut_axis(self.contents.solver, place.node) is not None:
+                found.append(place.node)
+            place = place.parent
+            self.contents.solver.count()
+        return tuple(reversed(found))
+
+    def through(self, view: Node) -> Place:
+        """A `view` that PyTorch would refuse for these strides is still one here."""
+        found = strides.through(view, self.strides, self.contents.solver.hint)
+        dtype = view.dtype if view.op == "bitcast" else self.viewed_as
+        return Place(self.contents, view, self, found, dtype)
+
+    def read(self) -> Node:
+        contents = self.contents
+        if contents.current is contents.initial:
+            return self.node
+        if self._cached is None or self._cached[0] is not contents.current:
+            self._cached = contents.current, contents.read(self.views)
+        contents.unread = False
+        return self._cached[1]

@@ -9,16 +9,19 @@ from typing import Any, NoReturn, TypeAlias
 
 import torch
 
-from fusewright.frontend import build, misuse
-from fusewright.frontend.dims import Dim, Solver, Wish, dim, size_of
+from fusewright.frontend import arithmetic, build, misuse
+from fusewright.frontend.active import ACTIVE, active_solver
+from fusewright.frontend.aliasing import Choice
+from fusewright.frontend.arithmetic import Precedence
+from fusewright.frontend.dims import Dim, TracedShape, dim, size_of
 from fusewright.frontend.matmul import Factor, matmul
-from fusewright.frontend.mutation import Contents, viewed
+from fusewright.frontend.mutation import Contents, Place
+from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import F32, I64
+from fusewright.ir.dtypes import F32, I32, I64, U8, DType
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
 from fusewright.ir.interface import Record
-from fusewright.ir.limits import MOST_VALUES
 from fusewright.ir.sizes import Size
 from fusewright.torch_types import TO_TORCH, from_torch
 
@@ -41,24 +44,45 @@ def unwrap(*values: object) -> tuple[Solver, list[Node]]:
             nodes.append(build.constant(value))
         else:
             raise misuse.not_an_operand(value)
-    return (solvers.pop() if solvers else Solver()), nodes
+    return (solvers.pop() if solvers else active_solver()), nodes
+
+
+def derived(
+    solver: Solver, node: Node, operands: Sequence[Operand], *, elementwise: bool = True
+) -> Tensor:
+    """A new tensor, which notes the type and the layout that PyTorch gives it for `operands`."""
+    tensors = [x for x in operands if isinstance(x, Tensor) and not isinstance(x, Number)]
+    if not tensors:
+        return Tensor(solver, node)
+    ranked = [
+        (Precedence.TENSOR if x.ndim else Precedence.SCALAR_TENSOR, x.place.eager_dtype)
+        for x in tensors
+    ]
+    if len(tensors) < len(operands):
+        ranked.append((Precedence.NUMBER, F32 if node.dtype.kind == "float" else I64))
+    model = next((x for x in tensors if x.ndim == len(node.shape)), None)
+    order = model.place.order if model is not None and elementwise else ()
+    contents = Contents(solver, node, arithmetic.eager_dtype(ranked, node.dtype), order)
+    return Tensor(solver, Place(contents, node))
 
 
 def apply(op: str, *operands: Operand) -> Tensor:
     solver, nodes = unwrap(*operands)
-    return Tensor(solver, build.elementwise(solver, op, nodes))
+    if all(isinstance(x, int | float) for x in operands):
+        return Number(solver, build.elementwise(solver, op, nodes))
+    return derived(solver, arithmetic.on_tensors(solver, op, nodes), operands)
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: apply(op, other, self) if swap else apply(op, self, other)
 
 
-def _augmented(op: str) -> Callable[[Tensor, Any], Tensor]:
-    """As in PyTorch, `x += y` writes to x if it is an argument. Other values have no memory."""
+def _augmented(operator: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    """As in PyTorch, `x += y` writes to x, and every view of it sees that."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
-        result = apply(op, self, other)
-        return self.copy_(result) if self.contents else result
+        result = operator(self, other)
+        return self.copy_(result) if self._can_hold(result) else result
 
     return method
 
@@ -72,52 +96,62 @@ def _sizes(values: Sequence[Any]) -> list[Size]:
     return [size_of(value) for value in values]
 
 
+@misuse.checks_arguments_of_methods
 class Tensor:
     """A value inside a fused function. It has a shape and a type, and no data."""
 
-    def __init__(
-        self,
-        solver: Solver,
-        node: Node,
-        contents: Contents | None = None,
-        views: tuple[Node, ...] = (),
-    ) -> None:
-        if next(solver.values) > MOST_VALUES:
-            raise FusewrightError(
-                f"This function makes more than {MOST_VALUES:,} values. Loops are unrolled, so "
-                "fuse the body of a long one, and call that in a loop."
-            )
+    def __new__(cls, solver: Solver, value: Node | Place) -> Any:
+        if cls is Tensor:
+            return torch.Tensor._make_subclass(_TorchTensor, _NO_DATA)
+        return super().__new__(cls)
+
+    def __init__(self, solver: Solver, value: Node | Place) -> None:
+        """A node makes a tensor with contents of its own."""
+        solver.count()
         self.solver = solver
-        self.contents = contents
-        """The argument that this is a view of, if any."""
-        self.views = views
-        self._node = node
+        if isinstance(value, Node):
+            value = Place(Contents(solver, value, value.dtype), value)
+        self.place, self.contents, self._node = value, value.contents, value.node
 
     @property
     def node(self) -> Node:
-        if self.contents and self.contents.scatters:
+        if self.contents.scatters:
             raise FusewrightError(
                 "An argument cannot be used again after `scatter_rows` wrote to it. "
                 "Use it before that, or in another call."
             )
-        return self._latest
-
-    @property
-    def _latest(self) -> Node:
-        if self.contents is None or self.contents.current is self.contents.argument:
-            return self._node
-        return viewed(self.contents.current, self.views)
+        return self.place.read()
 
     def _view(self, view: Node) -> Tensor:
-        return Tensor(
-            self.solver, view, self.contents, (*self.views, view) if self.contents else ()
-        )
+        return Tensor(self.solver, self.place.through(view))
+
+    def _copy(self, node: Node, order: tuple[int, ...], eager_dtype: DType | None = None) -> Tensor:
+        contents = Contents(self.solver, node, eager_dtype or self.place.eager_dtype, order)
+        return Tensor(self.solver, Place(contents, node))
+
+    def _view_or_copy(self, view: Node | None) -> Tensor:
+        """A reshape, or with None `contiguous`. It copies where PyTorch's would have to."""
+        choice = Choice(self.place, view.shape if view else None)
+        if choice.is_view(self.place.strides, self.solver.hint):
+            result = self._view(view) if view else self
+        else:
+            node = build.node("reshape", [self.node], self.node.dtype, (view or self._node).shape)
+            result = self._copy(node, ())
+            choice.copy = result.contents
+        if active := ACTIVE.get():
+            active.choices.append(choice)
+        return result
 
     def _reshaped(self, shape: Sequence[Size]) -> Tensor:
-        return self._view(build.reshape(self.solver, self._latest, shape))
+        return self._view(build.reshape(self.solver, self._node, shape))
 
     def _narrow(self, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
-        return self._view(build.narrow(self._latest, axis, start, count, step))
+        return self._view(build.narrow(self._node, axis, start, count, step))
+
+    def __format__(self, specification: str) -> str:
+        if specification:
+            raise misuse.no_data()
+        return repr(self)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
@@ -127,12 +161,12 @@ class Tensor:
     @property
     def shape(self) -> tuple[int | Dim, ...]:
         for size in self._node.shape if self.ndim > 1 else ():
-            self.solver.specialise(size, up_to=Wish.FOLLOW)
-        return tuple(dim(self.solver, size) for size in self._node.shape)
+            self.solver.prefer_fixed(size)
+        return TracedShape(dim(self.solver, size) for size in self._node.shape)
 
     @property
     def dtype(self) -> torch.dtype:
-        return TO_TORCH[self._node.dtype]
+        return TO_TORCH[self.place.dtype]
 
     @property
     def ndim(self) -> int:
@@ -165,17 +199,17 @@ class Tensor:
     __rxor__ = _operator("bitxor", swap=True)
     __rlshift__ = _operator("shl", swap=True)
     __rrshift__ = _operator("shr", swap=True)
-    __iadd__ = _augmented("add")
-    __isub__ = _augmented("sub")
-    __imul__ = _augmented("mul")
-    __itruediv__ = _augmented("div")
-    __ifloordiv__ = _augmented("floordiv")
-    __imod__ = _augmented("mod")
-    __iand__ = _augmented("bitand")
-    __ior__ = _augmented("bitor")
-    __ixor__ = _augmented("bitxor")
-    __ilshift__ = _augmented("shl")
-    __irshift__ = _augmented("shr")
+    __iadd__ = _augmented(__add__)
+    __isub__ = _augmented(__sub__)
+    __imul__ = _augmented(__mul__)
+    __itruediv__ = _augmented(__truediv__)
+    __ifloordiv__ = _augmented(__floordiv__)
+    __imod__ = _augmented(__mod__)
+    __iand__ = _augmented(__and__)
+    __ior__ = _augmented(__or__)
+    __ixor__ = _augmented(__xor__)
+    __ilshift__ = _augmented(__lshift__)
+    __irshift__ = _augmented(__rshift__)
     __eq__ = _operator("eq")  # type: ignore[assignment]
     __ne__ = _operator("ne")  # type: ignore[assignment]
     __lt__ = _operator("lt")
@@ -191,15 +225,28 @@ class Tensor:
         return apply("neg", self)
 
     def __invert__(self) -> Tensor:
-        return apply("invert", self)
+        # A byte is held as int32, whose other bits must stay clear.
+        return self ^ 0xFF if self.place.eager_dtype == U8 else apply("invert", self)
 
     def __pow__(self, exponent: float) -> Tensor:
         if isinstance(exponent, Tensor):
             exponent = math.nan
-        return Tensor(self.solver, build.power(self.solver, self.node, exponent))
+        exponent = int(exponent) if isinstance(exponent, Dim) else exponent
+        result = arithmetic.constant_power(self.solver, self.node, exponent)
+        if isinstance(self, Number):
+            return Number(self.solver, result)
+        return derived(self.solver, result, [self, exponent])
+
+    __ipow__ = _augmented(__pow__)
 
     def __rpow__(self, base: float) -> Tensor:
-        return apply("exp", self * apply("log", base))
+        base = int(base) if isinstance(base, Dim) else base
+        if not isinstance(base, int | float):
+            raise misuse.not_an_operand(base)
+        result = arithmetic.power_of_constant(self.solver, base, self.node)
+        if isinstance(self, Number):
+            return Number(self.solver, result)
+        return derived(self.solver, result, [base, self])
 
     def abs(self) -> Tensor:
         return apply("abs", self)
@@ -217,7 +264,8 @@ class Tensor:
         if isinstance(other, Record):
             return NotImplemented
         solver, (a, b) = unwrap(self, other)
-        return Tensor(solver, matmul(solver, Factor(a), Factor(b)))
+        product = matmul(solver, Factor(a), Factor(b))
+        return derived(solver, product, [self, other], elementwise=False)
 
     # Reductions
 
@@ -227,7 +275,9 @@ class Tensor:
 
     def _reduce(self, kind: str, dim: Dims, keepdim: bool) -> Tensor:
         axes = self._axes(dim)
-        result = Tensor(self.solver, build.reduce(kind, self.node, axes))
+        node = build.reduce(kind, self.node, axes)
+        counts = kind == "sum" and node.dtype == I64
+        result = self._copy(node, (), I64 if counts else None)
         kept = [1 if axis in axes else size for axis, size in enumerate(self._node.shape)]
         return result._reshaped(kept) if keepdim else result
 
@@ -246,22 +296,23 @@ class Tensor:
     # Views
 
     def reshape(self, *shape: Any) -> Tensor:
-        return self._reshaped(_sizes(shape))
+        return self._view_or_copy(build.reshape(self.solver, self._node, _sizes(shape)))
 
     def view(self, *shape: Any) -> Tensor:
         """With a dtype in place of a shape: the same bits, read as that type."""
         if len(shape) != 1 or not isinstance(shape[0], torch.dtype):
-            return self.reshape(*shape)
+            return self._reshaped(_sizes(shape))
         dtype = from_torch(shape[0], "The argument of `.view`")
-        return (
-            self
-            if dtype == self._node.dtype
-            else Tensor(self.solver, build.bitcast(self.node, dtype))
-        )
+        if dtype == self.place.dtype:
+            return self
+        return self._view(build.bitcast(self._node, dtype))
 
     def contiguous(self) -> Tensor:
-        """Layout is the compiler's business, so this changes nothing."""
-        return self
+        """Layout is the compiler's business, so this only decides who sees a later write."""
+        return self._view_or_copy(None)
+
+    def clone(self) -> Tensor:
+        return self._copy(self.node, self.place.order, self.place.eager_dtype)
 
     def expand(self, *shape: Any) -> Tensor:
         wanted = _sizes(shape)
@@ -269,13 +320,15 @@ class Tensor:
         full = tuple(have if size == -1 else size for size, have in zip(wanted, own, strict=False))
         if any(self.solver.hint(size) < 0 for size in full):
             raise FusewrightError("A new axis of `expand` needs a size. Give one in place of -1.")
-        return self._view(build.stretch(self.solver, self.node, full))
+        view = build.stretch(self.solver, self._node, full)
+        repeats = self.solver.resolve(sizes.product(full) - sizes.product(self._node.shape)) != 0
+        return self._view(view) if repeats else self._reshaped(full)
 
     def permute(self, *dims: Any) -> Tensor:
         order = [build.axis_of(axis, self.ndim) for axis in _sizes(dims)]
         if sorted(order) != list(range(self.ndim)):
             raise FusewrightError(f"`permute` must name each of the {self.ndim} axes once.")
-        return self._view(build.permute(self._latest, order))
+        return self._view(build.permute(self._node, order))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         a, b = build.axis_of(dim0, self.ndim), build.axis_of(dim1, self.ndim)
@@ -294,7 +347,8 @@ class Tensor:
         return self._reshaped((*shape[:axis], 1, *shape[axis:]))
 
     def squeeze(self, dim: Dims = None) -> Tensor:
-        gone = [axis for axis in self._axes(dim) if self.shape[axis] == 1]
+        listed = [] if isinstance(dim, Sequence) and not dim else self._axes(dim)
+        gone = [axis for axis in listed if self.shape[axis] == 1]
         return self._reshaped([size for a, size in enumerate(self._node.shape) if a not in gone])
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -302,9 +356,8 @@ class Tensor:
         first, last = (build.axis_of(axis, len(shape)) for axis in (start_dim, end_dim))
         if first > last:
             raise FusewrightError("`start_dim` comes after `end_dim`. Swap them.")
-        return self._reshaped(
-            (*shape[:first], sizes.product(shape[first : last + 1]), *shape[last + 1 :])
-        )
+        flat = (*shape[:first], sizes.product(shape[first : last + 1]), *shape[last + 1 :])
+        return self._view_or_copy(build.reshape(self.solver, self._node, flat))
 
     def unflatten(self, dim: int, sizes: Sequence[int | Dim]) -> Tensor:
         axis, shape = build.axis_of(dim, self.ndim), self._node.shape
@@ -334,7 +387,7 @@ class Tensor:
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         if not isinstance(chunks, int) or chunks < 1:
             raise FusewrightError(f"Cannot make {chunks} chunks. Give a positive integer.")
-        whole = self.size(dim)
+        whole, chunks = self.size(dim), int(chunks)
         length = whole // chunks
         return self.split([length] * chunks if whole % chunks == 0 else length + 1, dim)
 
@@ -352,7 +405,7 @@ class Tensor:
         step = 1 if key.step is None else key.step
         if not isinstance(step, int) or step < 1:
             raise FusewrightError(f"A slice cannot have the step {step}. Use a positive integer.")
-        start, stop = bound(key.start, 0), bound(key.stop, whole)
+        start, stop, step = bound(key.start, 0), bound(key.stop, whole), int(step)
         count = self.solver.divmod(stop - start + step - 1, step)[0] if at_most(start, stop) else 0
         return self._narrow(axis, start, count, step)
 
@@ -377,7 +430,7 @@ class Tensor:
         if groups is None or not solver.unify(groups, table.shape[0]):
             at = (at + (at < 0) * count).clamp(0, count - 1)
         shape = (*index.shape, *table.shape[1:])
-        return Tensor(solver, build.node("gather", [table, at.node], table.dtype, shape))
+        return self._copy(build.node("gather", [table, at.node], table.dtype, shape), ())
 
     def __getitem__(self, key: Any) -> Tensor:
         keys = key if isinstance(key, tuple) else (key,)
@@ -409,18 +462,31 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
+    def __reversed__(self) -> Iterator[Tensor]:
+        return (self[row] for row in reversed(range(len(self))))
+
     # Rounding and writing
 
+    def _can_hold(self, result: Tensor) -> bool:
+        """Whether `x += y` writes. If PyTorch would refuse to, it means `x = x + y`."""
+        if self.contents.is_argument:
+            return True
+        place = self.place
+        repeats = any(
+            n > 1 and not step for n, step in zip(place.hints, place.strides, strict=True)
+        )
+        repeats = (repeats and 0 not in place.hints) or place.node.op == "broadcast"
+        same_shape = place.hints == result.place.hints
+        return same_shape and not repeats and arithmetic.fits(result.place.dtype, place.dtype)
+
     def copy_(self, value: Operand) -> Tensor:
-        """Round `value` to this argument's type and write it there. Later reads see it."""
-        if self.contents is None:
-            raise FusewrightError(
-                "Only an argument, or a view of one, can be written in place. "
-                "Build the new value with `fw.where` or `fw.cat` instead."
-            )
-        solver, (place, source) = unwrap(self, value)
-        new = build.stretch(solver, build.cast(source, place.dtype), place.shape)
-        self.contents.write(solver, self.views, new)
+        """Round `value` to this tensor's type and write it there. Later reads see it."""
+        solver, (old, source) = unwrap(self, value)
+        # An int32 that only we made narrow, as `mask * 3` is, must not cut off an int64.
+        grows = (old.dtype, self.place.eager_dtype, source.dtype) == (I32, I64, I64)
+        dtype = I64 if grows and not self.place.parent else old.dtype
+        new = build.stretch(solver, build.cast(source, dtype), self._node.shape)
+        self.contents.write(self.place.views, new)
         return self
 
     def __setitem__(self, key: Any, value: Operand) -> None:
@@ -433,8 +499,9 @@ class Tensor:
     def to(self, dtype: torch.dtype) -> Tensor:
         """Round to `dtype`. Nothing else in a fused function rounds."""
         target = from_torch(dtype, "The argument of `.to`")
-        same = target == self._node.dtype
-        return self if same else Tensor(self.solver, build.cast(self.node, target))
+        if target == self.place.dtype == self.place.eager_dtype:
+            return self
+        return self._copy(build.cast(self.node, target), self.place.order, target)
 
     def float(self) -> Tensor:
         return self.to(TO_TORCH[F32])
@@ -461,7 +528,40 @@ class Tensor:
     def __torch_function__(
         cls, func: Any, types: object, args: Sequence[object] = (), kwargs: object = None
     ) -> NoReturn:
-        captured = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+        captured = next(filter(is_real, args), None)
         if captured is not None:
             raise misuse.not_an_operand(captured)
         raise misuse.torch_function(getattr(func, "__name__", str(func)))
+
+
+class Number(Tensor):
+    """A Python float that was passed as an argument, or a number computed from such floats."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(scale, float)` must take the branch that it takes in PyTorch."""
+        return {"float": float, "int": int, "bool": bool}[self._node.dtype.kind]
+
+    def _can_hold(self, result: Tensor) -> bool:
+        return False
+
+
+class _TorchTensor(Tensor, torch.Tensor):  # type: ignore[misc, override]
+    """Every other traced tensor, so that `isinstance(x, torch.Tensor)` holds as in PyTorch."""
+
+
+def _missing(self: Tensor) -> NoReturn:
+    """Hands the look-up of one of PyTorch's attributes on to `Tensor.__getattr__`."""
+    raise AttributeError
+
+
+for _name in set(dir(torch.Tensor)) - set(dir(Tensor)):
+    if not _name.startswith("_"):
+        setattr(_TorchTensor, _name, property(_missing))
+
+_NO_DATA = torch.empty(0, device="meta")
+
+
+def is_real(value: object) -> bool:
+    """Whether `value` is a tensor of PyTorch's, and no traced one."""
+    return isinstance(value, torch.Tensor) and not isinstance(value, Tensor)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from fusewright.frontend import build, misuse
-from fusewright.frontend.dims import Dim, Solver, Wish
-from fusewright.frontend.mutation import Contents
-from fusewright.frontend.tensor import Tensor
+from fusewright.frontend import build, misuse, strides
+from fusewright.frontend.active import ActiveTrace
+from fusewright.frontend.aliasing import Aliasing, warn_of_lost_writes
+from fusewright.frontend.dims import Dim
+from fusewright.frontend.mutation import Contents, Place
+from fusewright.frontend.solver import Solver, Wish
+from fusewright.frontend.tensor import Number, Tensor
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32
 from fusewright.ir.errors import FusewrightError
@@ -24,37 +27,51 @@ from fusewright.ir.sizes import Poly, Size
 from fusewright.ir.verify import verify_graph
 from fusewright.torch_types import from_torch, is_constant, major_axis
 
+Axes: TypeAlias = Collection[tuple[str, int]]
+"""Each is an argument's name and one of its axes."""
+
 
 class _Tracer:
-    def __init__(self, dynamic: Mapping[str, Sequence[int]]) -> None:
-        self.dynamic = dynamic
+    def __init__(self, dynamic: Mapping[str, Sequence[int]], changed: Axes) -> None:
+        self.dynamic, self.changed = dynamic, changed
         self.solver = Solver()
         self.inputs: list[Node] = []
         self.contents: list[Contents] = []
         self.constants: dict[str, object] = {}
         self.results: dict[Node, int] = {}
         self.named: dict[str, Size] = {}
+        self.returned: set[Contents] = set()
+        """The arguments that are returned as they are."""
 
     def size(self, name: str, tensor: torch.Tensor, axis: int) -> Size:
         hint = tensor.shape[axis]
         if axis in [build.axis_of(listed, tensor.ndim) for listed in self.dynamic.get(name, ())]:
             self.named[f"axis {axis} of `{name}`"] = size = self.solver.fresh(hint, Wish.NAMED)
             return size
-        if axis < tensor.ndim - 1:
-            return self.solver.fresh(hint, Wish.DEFAULT)
-        return 1 if hint == 1 and tensor.ndim > 1 else self.solver.fresh(hint, Wish.FOLLOW)
+        last, changed = axis == tensor.ndim - 1, (name, axis) in self.changed
+        # The last axis of a vector, or of a matrix of indices, may well count tokens.
+        is_width = last and tensor.ndim > 1 and tensor.dtype not in (torch.int32, torch.int64)
+        if last and hint == 1 and tensor.ndim > 1 and (is_width or not changed):
+            return 1
+        size = self.solver.fresh(hint, Wish.FOLLOW if last else Wish.DEFAULT)
+        if is_width:
+            self.solver.widths.append(size)
+        elif changed:
+            self.solver.changed.append(size)
+        return size
 
     def proxy(self, name: str, value: object) -> object:
         if isinstance(value, torch.Tensor):
             shape = [self.size(name, value, axis) for axis in range(value.ndim)]
             layout = {} if major_axis(value) == -1 else {"major": major_axis(value)}
             dtype = from_torch(value.dtype, f"`{name}`")
-            self.inputs.append(build.node("input", (), dtype, shape, name=name, **layout))
-            self.contents.append(Contents(self.inputs[-1]))
-            return Tensor(self.solver, self.inputs[-1], self.contents[-1])
+            self.inputs.append(node := build.node("input", (), dtype, shape, name=name, **layout))
+            order = strides.axis_order(value.shape, value.stride())
+            self.contents.append(Contents(self.solver, node, dtype, order, is_argument=True))
+            return Tensor(self.solver, Place(self.contents[-1], node, None, value.stride()))
         if isinstance(value, float):
             self.inputs.append(build.node("scalar", (), F32, (), name=name))
-            return Tensor(self.solver, self.inputs[-1])
+            return Number(self.solver, self.inputs[-1])
         self.constants[name] = value
         return value
 
@@ -70,10 +87,13 @@ class _Tracer:
                     "plain values, alone or in tuples, lists and dicts."
                 )
             return value
-        if value.contents is None and value.node.op == "scalar":
+        if isinstance(value, Number) and value.node.op == "scalar":
             return Slot("argument", value.node.attrs["name"])
-        if value.contents and not value.views:
-            return Slot("argument", value.contents.argument.attrs["name"])
+        if value.contents.is_argument and not value.place.parent:
+            if value.solver is not self.solver:
+                raise misuse.leaked()
+            self.returned.add(value.contents)
+            return Slot("argument", value.contents.initial.attrs["name"])
         return Slot("result", self.results.setdefault(value.node, len(self.results)))
 
     def final_sizes(self) -> Callable[[Size], Size]:
@@ -81,7 +101,7 @@ class _Tracer:
         solver = self.solver
         extents = [size for node in self.inputs for size in node.shape]
         for size in extents:
-            solver.specialise(size, up_to=Wish.FOLLOW)
+            solver.prefer_fixed(size)
         for label, size in self.named.items():
             if isinstance(solver.resolve(size), int) and solver.hint(size) != 1:
                 warnings.warn(
@@ -105,15 +125,21 @@ def _resized(node: Node, final: Callable[[Size], Size]) -> Node:
 
 
 def trace(
-    fn: Callable[..., Any], bound: inspect.BoundArguments, dynamic: Mapping[str, Sequence[int]]
-) -> tuple[Graph, Interface]:
-    tracer = _Tracer(dynamic)
+    fn: Callable[..., Any],
+    bound: inspect.BoundArguments,
+    dynamic: Mapping[str, Sequence[int]],
+    changed: Axes = (),
+) -> tuple[Graph, Interface, Aliasing]:
+    """The `changed` axes stay symbolic where kernels lose little speed by that."""
+    tracer = _Tracer(dynamic, changed)
     proxies = inspect.BoundArguments(bound.signature, bound.arguments.copy())
     spread(proxies, tracer.proxy)
-    returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
+    with ActiveTrace(tracer.solver) as active:
+        returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
+    warn_of_lost_writes(active.choices)
 
-    final = tracer.final_sizes()
     writes = tuple(write for contents in tracer.contents for write in contents.writes())
+    final = tracer.final_sizes()
     guards = tuple(
         dict.fromkeys(g for g in map(final, tracer.solver.guards) if not sizes.at_most(0, g))
     )
@@ -121,7 +147,14 @@ def trace(
     graph = Graph(name, tuple(tracer.inputs), tuple(tracer.results), writes, guards)
     if any(node.op in ("input", "scalar") and node not in graph.inputs for node in graph.nodes):
         raise misuse.leaked()
-    graph = graph.rewritten(lambda node: _resized(node, final))
+    pinned = {c.initial.attrs["name"]: c.pinned_strides for c in tracer.contents}
+
+    def finished(node: Node) -> Node:
+        if node.op == "input" and (needed := pinned[node.attrs["name"]]):
+            node = replace(node, attrs={**node.attrs, "strides": needed})
+        return _resized(node, final)
+
+    graph = graph.rewritten(finished)
     verify_graph(graph)
 
     def settled(leaf: object) -> object:
@@ -129,9 +162,10 @@ def trace(
             return Slot("size", final(leaf.key))
         return leaf
 
-    written = frozenset(c.argument.attrs["name"] for c in tracer.contents if c.writes())
+    written = frozenset(c.initial.attrs["name"] for c in tracer.contents if c.version)
     arguments = tuple(map(argument_buffer, graph.inputs))
     returns = map_leaves(returns, settled)
-    return graph, Interface(
+    interface = Interface(
         name, bound.signature, tracer.constants, arguments, guards, written, returns
     )
+    return graph, interface, Aliasing(active.choices, tracer.contents, tracer.returned, final)

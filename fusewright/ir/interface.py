@@ -79,7 +79,12 @@ def map_leaves(tree: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
 
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(tree, found.append)
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf  # A container such as `torch.Size` only takes back its own kind of item.
+
+    map_leaves(tree, note)
     return found
 
 

@@ -3,8 +3,10 @@
 import ast
 import math
 
+MOST_TRACED_VALUES = 50_000
+"""The tensors, views and symbolic sizes that a function makes while it is traced."""
 MOST_VALUES = 250_000
-"""That a function makes while it is traced, or lines of Graph text."""
+"""The lines of Graph text."""
 MOST_NESTING = 100
 """Of containers in an argument or a result."""
 MOST_LINE_LENGTH = 100_000

@@ -7,6 +7,9 @@ Every symbol stands for a non-negative integer. A constant is always a plain `in
 from __future__ import annotations
 
 import ast
+import functools
+import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +29,8 @@ class Poly:
         return _collect((*self.terms, *terms(other)))
 
     def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
         return _collect(
             (tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in terms(other)
         )
@@ -109,6 +114,9 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """Replace symbols, all at once. Those that `values` lacks stay."""
     if isinstance(size, int):
         return size
+    names = (name for monomial, _ in size.terms for name in monomial)
+    if not any(name in values or isinstance(name, Ceiling) for name in names):
+        return size
 
     def value(name: str) -> Size:
         if isinstance(name, Ceiling):
@@ -133,8 +141,16 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 
 def estimate(size: Size, each: int = 4096) -> int:
-    """The value with every symbol at `each`, for ordering sizes and for cost models."""
-    return size if isinstance(size, int) else evaluate(size, dict.fromkeys(symbols(size), each))
+    """The value with every symbol at `each`, for ordering sizes and for cost models.
+
+    A difference such as `M - N` would vanish that way, so what it subtracts is then left out.
+    """
+    if isinstance(size, int):
+        return size
+    values = dict.fromkeys(symbols(size), each)
+    if (value := evaluate(size, values)) > 0:
+        return value
+    return evaluate(_collect(term for term in size.terms if term[1] > 0), values) or value
 
 
 def coefficient(size: Size, name: str) -> Size:
@@ -148,8 +164,8 @@ def coefficient(size: Size, name: str) -> Size:
 
 def divide(size: Size, by: Size) -> Size | None:
     """The quotient if the division is exact for all values of the symbols."""
-    if by == 0:
-        return None
+    if by in (0, 1):
+        return size if by else None
     if isinstance(size, int) and isinstance(by, int):
         return None if size % by else size // by
     lead, lead_factor = terms(by)[0]
@@ -162,6 +178,13 @@ def divide(size: Size, by: Size) -> Size | None:
         step = _collect([(rest, factor // lead_factor)])
         quotient, size = quotient + step, size - step * by
     return quotient
+
+
+def common_factor(*sizes: Size) -> Size:
+    """The greatest product of a positive integer and symbols that divides every term."""
+    every = [term for size in sizes for term in terms(size)]
+    shared = functools.reduce(operator.and_, (Counter(monomial) for monomial, _ in every))
+    return _collect([(tuple(sorted(shared.elements())), math.gcd(*(f for _, f in every)))])
 
 
 def at_most(small: Size, large: Size) -> bool:

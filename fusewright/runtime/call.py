@@ -47,6 +47,11 @@ def _slot(given: list[Any], position: int) -> Any:
     return value.from_parts({key: Slot("argument", first + i) for i, key in enumerate(parts)})
 
 
+def _text(constant: object) -> str:
+    """Equal for equal constants. A bundle records a `torch.Size` as a tuple."""
+    return repr(tuple(constant) if isinstance(constant, torch.Size) else constant)
+
+
 class Call:
     def __init__(
         self,
@@ -111,7 +116,7 @@ class Call:
         if expected != self.values.keys():
             raise Mismatch(f"it was built with the arguments {sorted(expected)}")
         for name, constant in interface.constants.items():
-            if name in self.tensors or repr(self.values[name]) != repr(constant):
+            if name in self.tensors or _text(self.values[name]) != _text(constant):
                 raise Mismatch(f"`{name}` was fixed at {constant!r}")
 
         extents = []
@@ -251,6 +256,10 @@ class Dispatcher:
     def _outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
         raise NotImplementedError
 
+    def _inlined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+        """The Python function, if this call is to become part of another function's graph."""
+        return None
+
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
         """The runner must keep no tensor of this call alive, and be in no reference cycle."""
         raise NotImplementedError
@@ -268,6 +277,8 @@ class Dispatcher:
                 kwargs.setdefault(parameter.name, parameter.default)
         if is_dynamo_compiling() or (_len_torch_dispatch_stack() and wants_custom_op()):
             return self._call_custom_op(args, kwargs)
+        if inlined := self._inlined(args, kwargs):
+            return inlined(*args, **kwargs)
         values = [*args, *kwargs.values()]
         kinds: list[object] = [*kwargs]
         try:

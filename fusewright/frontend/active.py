@@ -1,0 +1,29 @@
+"""The trace that is running in this thread, for values that have no traced operand to ask."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+from fusewright.frontend.aliasing import Choice
+from fusewright.frontend.solver import Solver
+
+ACTIVE: ContextVar[ActiveTrace | None] = ContextVar("ACTIVE", default=None)
+
+
+class ActiveTrace:
+    def __init__(self, solver: Solver) -> None:
+        self.solver = solver
+        self.choices: list[Choice] = []
+
+    def __enter__(self) -> ActiveTrace:
+        self._token = ACTIVE.set(self)
+        return self
+
+    def __exit__(self, *problem: object) -> None:
+        ACTIVE.reset(self._token)
+
+
+def active_solver() -> Solver:
+    """Outside a trace only constants can be made, and they need no symbols."""
+    active = ACTIVE.get()
+    return active.solver if active else Solver()
