@@ -119,15 +119,17 @@ class ReferenceKernel:
             height = schedule.tile[0] if folded & set(kernel.rows) else schedule.reduced_rows
             width = schedule.tile[1] // kernel.parts
         whole = list(map(torch.arange, lengths[3:]))
-        for number, rows, multiplies in self.row_ranges(lengths, memory):
+        # A launch with no work still runs one empty tile, for the stores that belong to no row.
+        for number, rows, multiplies in self.row_ranges(lengths, memory) or [(0, range(0), False)]:
+            batch = torch.arange(lengths[0])[number : number + 1]
             for (down, some_rows), (across, some_cols) in itertools.product(
                 enumerate(torch.arange(rows.start, rows.stop).split(height)),
                 enumerate(torch.arange(lengths[2]).split(width)),
             ):
-                points = [torch.tensor([number]), some_rows, some_cols, *whole]
+                points = [batch, some_rows, some_cols, *whole]
                 tile = _Tile(kernel, groups, points, symbols, multiplies)
                 tile.coordinates.update(zip(kernel.tiles, (down, across), strict=False))
-                if tile.inside.any() or not kernel.ends:
+                if tile.inside.any() or not kernel.ends or not rows:
                     yield tile
 
 
