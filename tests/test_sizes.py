@@ -46,7 +46,9 @@ def whole(*shape):
 
 
 EMPTY_OR_DIFFERENCES = {
+    "empty-rows-in-a-batch": (lambda x, w: x @ w.T, [(5, 0, 32), (8, 32)]),
     "empty-batch": (lambda x, w: (x @ w.T).sum((0, 1)), [(0, 5, 32), (8, 32)]),
+    "rider-of-an-empty-gemm": (lambda x, w, k: (x @ w, k * 2), [(0, 4, 16), (0, 16, 8), ()]),
     "rider-of-a-gemm-without-rows": (lambda x, w, k: (x @ w, k * 2), [(0, 16), (16, 8), (1,)]),
     "rider-of-empty-rows": (lambda x, k: (x * k, k * 2, x.sum()), [(0, 16), ()]),
     "sum-of-a-difference": (lambda c, n: c[:, n.shape[1] :].sum(1), [(2, 7, 8), (2, 3, 8)]),

@@ -17,6 +17,7 @@ from fusewright.ir.program import (
     AT,
     DEPTH_AT,
     Axis,
+    Buffer,
     Kernel,
     Packing,
     Program,
@@ -79,10 +80,19 @@ class _Layout:
         """Whether `scale` says what the bytes of `edge` stand for."""
         return "codes" in scale.attrs and edge in (scale, *self.kernel.sides[scale.attrs["role"]])
 
+    def _length(self, buffer: Buffer) -> int:
+        """The elements that it spans, whichever axis is outermost."""
+        spans = zip(buffer.shape, buffer.strides, strict=True)
+        return max((sizes.evaluate(n * stride, self.symbols) for n, stride in spans), default=1)
+
     def _extent(self, edge: Node, axis: Axis) -> int:
         access = access_of(edge)
         if axis not in (AT, DEPTH_AT):
             return sizes.evaluate(axis.extent, self.symbols)
+        if access.buffer.role == "argument" and access.buffer.pitches is not None:
+            # A position in a paged cache runs on over all pages.
+            step = sizes.evaluate(sizes.coefficient(access.offset, axis.name), self.symbols)
+            return sizes.ceil_div(self._length(access.buffer), step)
         places = zip(access.index, access.buffer.shape, strict=True)
         length = next(size for index, size in places if axis.name in sizes.symbols(index))
         return sizes.evaluate(length, self.symbols)
@@ -92,7 +102,7 @@ class _Layout:
         if access.buffer.role == "scalar":
             return [_SCALAR]
         if packing is None:
-            length = sizes.evaluate(access.buffer.footprint, self.symbols) // edge.dtype.size
+            length = self._length(access.buffer)
             origin = {**self.symbols, **{axis.name: 0 for axis in axes}}
             start = sizes.evaluate(access.offset, origin) * edge.dtype.size
             steps = (sizes.coefficient(access.offset, axis.name) for axis in axes)

@@ -226,7 +226,8 @@ class Tensor:
 
     def __invert__(self) -> Tensor:
         # A byte is held as int32, whose other bits must stay clear.
-        return self ^ 0xFF if self.place.eager_dtype == U8 else apply("invert", self)
+        inverted = apply("invert", self)
+        return inverted & 0xFF if self.place.eager_dtype == U8 else inverted
 
     def __pow__(self, exponent: float) -> Tensor:
         if isinstance(exponent, Tensor):

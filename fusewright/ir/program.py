@@ -92,7 +92,7 @@ class Buffer:
     major: int = -1
     """The axis whose elements are adjacent."""
     pitches: Shape | None = None
-    """The strides of a result that is not dense."""
+    """The strides of a result that is not dense, or those that an argument must have."""
 
     @cached_property
     def strides(self) -> Shape:
@@ -440,7 +440,8 @@ class Program:
 def argument_buffer(node: Node) -> Buffer:
     """The buffer of one of a Graph's inputs."""
     role: Literal["scalar", "argument"] = "scalar" if node.op == "scalar" else "argument"
-    return Buffer(node.attrs["name"], node.dtype, node.shape, role, node.attrs.get("major", -1))
+    major, pitches = node.attrs.get("major", -1), node.attrs.get("strides")
+    return Buffer(node.attrs["name"], node.dtype, node.shape, role, major, pitches)
 
 
 def access_of(edge: Node) -> Access:

@@ -200,6 +200,22 @@ def ravel(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     return position
 
 
+def unravel(offset: Size, strides: Sequence[Size]) -> Shape | None:
+    """An index whose offset under `strides` is `offset`, if each term is a multiple of a stride.
+
+    A term goes to the outermost axis that can take it, whose end it may pass.
+    """
+    index: list[Size] = [0] * len(strides)
+    outermost = sorted(range(len(strides)), key=lambda axis: (-estimate(strides[axis]), -axis))
+    for term in (_collect([term]) for term in terms(offset)):
+        quotients = ((axis, divide(term, strides[axis])) for axis in outermost)
+        axis, steps = next(((a, q) for a, q in quotients if q is not None), (0, None))
+        if steps is None:
+            return None
+        index[axis] += steps
+    return tuple(index)
+
+
 def ceil_div(size: int, by: int) -> int:
     return -(-size // by)
 

@@ -44,9 +44,14 @@ def _tuple_of(kind: Any, value: Any) -> bool:
     return isinstance(value, tuple) and all(isinstance(item, kind) for item in value)
 
 
-def _input(node: Node, major: Any = -1) -> None:
-    """A tensor argument. `major` is the axis whose elements are expected to be adjacent."""
+def _input(node: Node, major: Any = -1, strides: Any = None) -> None:
+    """A tensor argument. `major` is the axis whose elements are expected to be adjacent.
+
+    With `strides`, the graph is only for calls in which the argument has those.
+    """
     _require(major in range(-1, len(node.shape)), "`major` must be an axis", node)
+    if strides is not None:
+        _strided(node, node, strides)
 
 
 def _scalar(node: Node) -> None:
@@ -153,6 +158,16 @@ def _strided(node: Node, x: Node, strides: Any) -> None:
     _require(_tuple_of(int | Poly, strides) and len(strides) == len(x.shape), "needs strides", node)
 
 
+def _as_strided(node: Node, x: Node, offset: Any, strides: Any) -> None:
+    """Elements of an input's memory, as in PyTorch. It is only the place of a scatter."""
+    _require(x.op == "input" and "strides" in x.attrs, "takes an input that has `strides`", node)
+    _require(isinstance(offset, int | Poly) and node.dtype == x.dtype, "needs an offset", node)
+    _strided(node, node, strides)
+    steps = (offset, *strides)
+    whole = all(sizes.unravel(step, x.attrs["strides"]) is not None for step in steps)
+    _require(whole, "must step by multiples of the input's strides", node)
+
+
 def _rows_at(node: Node, table: Node, index: Node, rows: Node) -> None:
     _require(index.dtype in (I32, I64) and bool(table.shape), "indexes rows by i32 or i64", node)
     shaped = rows.dtype == table.dtype and rows.shape == (*index.shape, *table.shape[1:])
@@ -256,6 +271,7 @@ _RULES: dict[str, Callable[..., None]] = {
     "concat": _concat,
     "pad": _pad,
     "strided": _strided,
+    "as_strided": _as_strided,
     "gather": _gather,
     "scatter": _scatter,
     "scaled": _scaled,
@@ -292,6 +308,7 @@ def verify_graph(graph: Graph) -> None:
         _verify_node(node)
         for operand in (*node.operands[2 * (node.op == "matmul") :], *[node] * (node in roots)):
             _require(elements_of(operand) is operand, "in f32 is only for a matmul", operand)
+        _require(all(x.op != "as_strided" for x in node.operands), "cannot read as_strided", node)
         declared = node.op not in ("input", "scalar") or node in graph.inputs
         _require(declared, "is not among the graph's inputs", node)
         mentioned = (
@@ -299,12 +316,17 @@ def verify_graph(graph: Graph) -> None:
             *node.attrs.get("starts", ()),
             *node.attrs.get("strides", ()),
             node.attrs.get("value", 0),
+            node.attrs.get("offset", 0),
         )
         used = sizes.symbols(*(size for size in mentioned if isinstance(size, Poly)))
         _require(used <= known, "uses a symbol that no input has", node)
         _require(not any(sizes.at_most(size, -1) for size in node.shape), "is negative", node)
+    for value in (*graph.results, *(value for _, value in graph.writes)):
+        _require(value.op != "as_strided", "cannot be read", value)
     for place, value in graph.writes:
         _require(place.type == value.type, f"cannot write {value.type} to {place.type}", value)
+        if place.op == "as_strided" and value.op == "scatter":
+            continue
         while place.op != "input":
             plain = place.op in VIEWS and place.op != "broadcast" and not merges_axes(place)
             _require(plain, "only slices, permutes and splits of an input can be written", place)

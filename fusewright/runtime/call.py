@@ -148,6 +148,12 @@ class Call:
                 wanted = tuple(sizes.evaluate(size, symbols) for size in buffer.shape)
                 shape = tuple(self.values[buffer.name].shape)
                 raise Mismatch(f"`{buffer.name}` has shape {shape}, and must have {wanted}")
+        for buffer in interface.arguments:
+            if buffer.pitches is not None and (tensor := self.values[buffer.name]).numel():
+                wanted = tuple(sizes.evaluate(pitch, symbols) for pitch in buffer.pitches)
+                axes = zip(tensor.shape, tensor.stride(), wanted, strict=True)
+                if any(size > 1 and stride != pitch for size, stride, pitch in axes):
+                    raise Mismatch(f"`{buffer.name}` must have the strides {wanted}")
         for guard in interface.guards:
             if sizes.evaluate(guard, symbols) < 0:
                 raise Mismatch(f"it needs {guard} >= 0, and this call has {symbols}")

@@ -91,7 +91,7 @@ class _Binder:
         return choice
 
     def strides(self, buffer: Buffer) -> Sequence[int]:
-        if buffer.role == "argument":
+        if buffer.role == "argument" and buffer.pitches is None:
             return self.call.tensors[buffer.name].stride()
         return [self.value(stride) for stride in buffer.strides]
 
@@ -109,7 +109,8 @@ class _Binder:
         buffer, (needed, _) = edge.access.buffer, self.packed(edge, actual)
         pointer = self.call.tensors[buffer.name].data_ptr() if buffer.role == "argument" else 0
         same = all(self.value(a.extent) == 1 or needed[a] == actual[a] for a in edge.axes)
-        return same and (pointer + start) % edge.alignment == 0
+        empty = any(self.value(axis.extent) == 0 for axis in edge.axes)
+        return (same or empty) and (pointer + start) % edge.alignment == 0
 
     def packed(self, edge: Edge, actual: Mapping[Axis, int] | None) -> tuple[dict[Axis, int], int]:
         """The strides of a packed edge and its length: with the pitches of `actual`, or dense."""

@@ -89,6 +89,12 @@ def _evaluate(
             return torch.cat(list(operands), node.attrs["axis"])
         case "strided":
             return operands[0]
+        case "as_strided":
+            steps = (node.attrs["offset"], *node.attrs["strides"])
+            offset, *strides = (sizes.evaluate(step, symbols) for step in steps)
+            if not operands[0].numel() or min(shape) <= 0:
+                return operands[0].new_empty([max(size, 0) for size in shape])
+            return operands[0].as_strided(shape, strides, operands[0].storage_offset() + offset)
         case "pad":
             padded = operands[0].new_zeros(shape)
             padded[tuple(map(slice, operands[0].shape))] = operands[0]
@@ -115,10 +121,13 @@ def run_graph(
 ) -> list[torch.Tensor]:
     """Return the results, and apply the writes to `arguments`."""
     nodes = graph.nodes
-    scattered = [x for _, value in graph.writes if value.op == "scatter" for x in value.operands]
+    written = [value for _, value in graph.writes]
+    scattered = [x for value in written if value.op == "scatter" for x in value.operands]
     uses = Counter([*graph.roots, *scattered, *(x for node in nodes for x in node.operands)])
     values: dict[Node, torch.Tensor] = {}
     for node in nodes:
+        if node.op == "scatter" and uses[node] == 1 and node in written:
+            continue  # Its rows go straight to their place.
         if node.op not in ("input", "scalar"):
             values[node] = _evaluate(node, [values[x] for x in node.operands], symbols)
         elif isinstance(given := arguments[node.attrs["name"]], torch.Tensor):

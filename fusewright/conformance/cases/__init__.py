@@ -4,6 +4,7 @@ from fusewright.conformance.cases import (
     attention,
     block_scaled,
     blocks,
+    corners,
     decode,
     epilogues,
     formats,
@@ -23,6 +24,6 @@ _GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, heads, decode
 
 CASES = {
     case.name: case
-    for module in (*_GEMMS, swap_ab, block_scaled, rows, norms, formats, attention)
+    for module in (*_GEMMS, swap_ab, block_scaled, rows, norms, formats, attention, corners)
     for case in module.CASES
 }

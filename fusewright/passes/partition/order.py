@@ -39,6 +39,9 @@ def _safe_in_place(kernel: Kernel, buffer: Buffer) -> bool:
     """Whether each element that the kernel overwrites is only read by the thread that does so."""
     loads = [node for node in kernel.find("load") if access_of(node).buffer == buffer]
     stores = [access_of(node) for node in kernel.stores if access_of(node).buffer == buffer]
+    if buffer.pitches is not None:
+        # An index may pass the end of its axis, so different indices can name one element.
+        return not loads
     every = (*(() if kernel.offsets else kernel.batch), *kernel.rows, *kernel.cols)
     return all(
         disjoint(read.index, kernel.axes, written.index, kernel.axes)

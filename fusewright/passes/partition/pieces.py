@@ -24,6 +24,7 @@ from fusewright.ir.program import (
     Axis,
     Buffer,
     access_of,
+    argument_buffer,
     extent_of,
     load,
     position,
@@ -238,6 +239,13 @@ class _Reader:
                 at[axis] = self.divmod(x, index[axis], length)[0]
         return [(x, index), (scales, _stretched(tuple(at), scales.shape))]
 
+    def through_strides(self, place: Node, index: Shape) -> Access:
+        buffer = argument_buffer(place.operand)
+        moves = (i * stride for i, stride in zip(index, place.attrs["strides"], strict=True))
+        unravelled = sizes.unravel(place.attrs["offset"] + sizes.total(moves), buffer.strides)
+        assert unravelled is not None
+        return Access(buffer, unravelled)
+
     def is_group(self, node: Node) -> bool:
         """In an epilogue, the group of a row is taken to be the tile's. `piece` checks that."""
         in_epilogue = self.root.gemm is not None and not self.root.memory(node)
@@ -370,6 +378,8 @@ class _Reader:
             target = (self.open_at(self.root.value), *index[rank:])
         if isinstance(place, Buffer):
             access = _access(place, shape, target)
+        elif place.op == "as_strided":
+            access = self.through_strides(place, target)
         else:
             access = access_of(self.read(place, target))
         code = store(
