@@ -54,6 +54,7 @@ EMPTY_OR_DIFFERENCES = {
     "sum-of-a-difference": (lambda c, n: c[:, n.shape[1] :].sum(1), [(2, 7, 8), (2, 3, 8)]),
     "rows-of-a-difference": (lambda c, n, w: c[n.shape[0] :] @ w.T, [(9, 16), (4, 16), (8, 16)]),
     "width-of-a-difference": (lambda c, n: c[n.shape[0] :].T * 2, [(9, 16), (4, 16)]),
+    "a-difference-and-one": (lambda c, n: c.T[:, n.shape[0] - 1 :] * 2, [(9, 16), (4, 16)]),
     "no-difference": (lambda c, n: c[:, n.shape[1] :].sum(1), [(2, 3, 8), (2, 3, 8)]),
 }
 

@@ -41,6 +41,7 @@ def _spliced(solver: Solver, old: Node, axis: int, view: Node, new: Node) -> Nod
             shape = (*x.shape[:axis], count - 1, length, *x.shape[axis + 1 :])
             return build.node("reshape", [x], x.dtype, shape)
 
+        solver.make_evident(count - 1)
         runs = build.narrow(old, axis, start, (count - 1) * step)
         passed = build.narrow(in_runs(runs, step), axis + 1, 1, step - 1)
         mixed = build.concat(

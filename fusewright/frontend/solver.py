@@ -133,6 +133,16 @@ class Solver:
             self.guards.append(guard)
         return holds
 
+    def make_evident(self, size: Size) -> None:
+        """Shift a symbol so that `size`, which is not negative, has no negative term either.
+
+        Passes only know that symbols are not negative, and do not read guards.
+        """
+        match sizes.terms(self.resolve(size)):
+            case [((name,), scale), ((), offset)] if scale > 0 > offset:
+                least = sizes.ceil_div(-offset, scale)
+                self._bind(name, self.fresh(self.hints[name] - least, self.wishes[name]) + least)
+
     def _exact(self, size: Size, by: Size) -> Size | None:
         return sizes.divide(self.resolve(size), self.resolve(by))
 

@@ -143,14 +143,14 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 def estimate(size: Size, each: int = 4096) -> int:
     """The value with every symbol at `each`, for ordering sizes and for cost models.
 
-    A difference such as `M - N` would vanish that way, so what it subtracts is then left out.
+    A difference such as `M - N` would vanish that way, so it counts as the sum `M + N`.
     """
     if isinstance(size, int):
         return size
     values = dict.fromkeys(symbols(size), each)
-    if (value := evaluate(size, values)) > 0:
+    if (value := evaluate(size, values)) >= each // 2:
         return value
-    return evaluate(_collect(term for term in size.terms if term[1] > 0), values) or value
+    return evaluate(_collect((monomial, abs(factor)) for monomial, factor in size.terms), values)
 
 
 def coefficient(size: Size, name: str) -> Size:
