@@ -145,7 +145,9 @@ def norms(x, gain, up, down, count):
 
 
 @pytest.mark.parametrize("fn", [layers, norms])
-def test_lowering_takes_time_in_proportion_to_the_graph(fn):
+def test_a_stack_of_layers_lowers_in_time_proportional_to_its_depth(fn):
+    """This does not hold for every graph: reductions that alternate between axes take longer."""
+
     def seconds(count):
         shapes = (7, 64), (count, 64), (count, 256, 64), (count, 64, 128)
         args = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]

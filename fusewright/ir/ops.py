@@ -1,4 +1,4 @@
-"""The elementwise and reducing primitives. Each backend has one table row for each of these."""
+"""The elementwise and reducing primitives, which every backend implements."""
 
 from __future__ import annotations
 

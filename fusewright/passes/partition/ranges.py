@@ -61,7 +61,7 @@ def unify_spans(
         return [outside * extent_of(axes[:end]) for end in range(len(axes) + 1)]
 
     marks = {1, *(mark for span in spans for mark in marks_of(*span))}
-    rising = sorted(marks, key=lambda mark: (mark != 1, sizes.estimate(mark, 1 << 32)))
+    rising = sorted(marks, key=lambda mark: (mark != 1, sizes.estimate(mark, 1 << 32), str(mark)))
     axes = []
     for number, (outer, inner) in enumerate(itertools.pairwise(rising)):
         if (extent := sizes.divide(inner, outer)) is None:
