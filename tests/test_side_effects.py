@@ -35,6 +35,8 @@ ALIASES = [
     "y = x * 1; y += 1; z = x ** 1; z += 1; return y + z",
     "y = x.sum(0); z = y[None]; z /= 2; return y",
     "x **= 2",
+    "for row in x: row += 1",
+    "for row in reversed(x): row += 1",
     "y = x + 1; z = y[:, 1]; z **= 3; return y",
     "bits = x.view(torch.int32); bits &= 0x7FFFFFFF; return x + 1",
     "y = x > 0; z = y[0]; z |= x[-1] < 0; return y",

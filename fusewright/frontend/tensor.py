@@ -464,7 +464,14 @@ class Tensor:
         return (self[row] for row in range(len(self)))
 
     def __reversed__(self) -> Iterator[Tensor]:
-        return (self[row] for row in reversed(range(len(self))))
+        """PyTorch flips the rows, which copies them."""
+        return reversed(list(self.clone()))
+
+    def __copy__(self) -> Tensor:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
 
     # Rounding and writing
 
@@ -545,6 +552,11 @@ class Number(Tensor):
 
     def _can_hold(self, result: Tensor) -> bool:
         return False
+
+    def __round__(self, *_: object) -> NoReturn:
+        raise misuse.no_data()
+
+    __trunc__ = __divmod__ = __rdivmod__ = __round__
 
 
 class _TorchTensor(Tensor, torch.Tensor):  # type: ignore[misc, override]
