@@ -129,6 +129,11 @@ def test_the_sizes_of_layers_stay_fixed_although_they_change(transposed):
         assert fused._traces[-1].interface.arguments[2].shape == args[2].shape
 
 
+def test_a_quantised_vector_keeps_a_fixed_length():
+    fused = fw.fuse(lambda u: fw.quantize(u, fw.NVFP4, layout="swizzled"))
+    assert [len(fused.lower(bf16(n)).kernels) for n in (1024, 2048, 4096)] == [1, 1, 1]
+
+
 def test_after_freezing_a_compile_is_an_error_that_names_the_cause():
     fused, unused = fw.fuse(lambda x, n: x * n), fw.fuse(lambda x: x + 1)
     fused(torch.ones(2, 8), 2)

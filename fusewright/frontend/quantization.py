@@ -64,6 +64,8 @@ def _block_amax(x: Tensor, fmt: Format) -> Tensor:
 
 
 def _per_element(scales: Tensor, shape: Shape, fmt: Format) -> Tensor:
+    # Whole blocks move in bulk only if their number in a row is fixed, even in a vector.
+    scales.solver.widths.append(shape[-1])
     padded, tiled = _tiling(shape, fmt)
     spaced = scales.reshape(
         _dims(scales, [n for size in scale_shape(shape, fmt) for n in (size, 1)])
