@@ -99,6 +99,11 @@ def torch_function(name: str) -> FusewrightError:
 def no_such_attribute(name: str) -> FusewrightError:
     if name in ("item", "tolist", "numpy"):
         return no_data()
+    if name in ("stride", "data_ptr"):
+        return _NoSuchAttribute(
+            f"A traced value has no memory, and so no `.{name}`. It can only go to a fused "
+            "function, and only while its own is being traced. Call other kernels outside it."
+        )
     return _NoSuchAttribute(f"A traced value has no `.{name}`. {_instead(name)}")
 
 
