@@ -118,6 +118,7 @@ except fw.FusewrightError as error:
 """
 
 
+@pytest.mark.exhaustive
 def test_an_endless_loop_is_refused_within_seconds_and_a_gigabyte():
     seconds, kilobytes, message = output_of(python(ENDLESS, "x = x + 1")).split(maxsplit=2)
     assert "more than 50,000 values" in message

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support import on_program, on_reference
 from torch.nn import functional
 
 import fusewright as fw
@@ -23,6 +24,7 @@ EXACT = [
 ]  # fmt: skip
 
 
+@pytest.mark.parametrize("run", [on_reference, on_program])
 def test_exact_expressions(run):
     def fn(m, u, n, lib=fw):
         return [eval(text, {"torch": torch, "lib": lib, "m": m, "u": u, "n": n}) for text in EXACT]
