@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextvars import ContextVar
 
 from fusewright.frontend.aliasing import Choice
@@ -14,6 +15,8 @@ class ActiveTrace:
     def __init__(self, solver: Solver) -> None:
         self.solver = solver
         self.choices: list[Choice] = []
+        self.offsets_have_start: dict[Hashable, bool] = {}
+        """How the offsets of groups have been read, so that all their uses agree."""
 
     def __enter__(self) -> ActiveTrace:
         self._token = ACTIVE.set(self)

@@ -10,8 +10,8 @@ import torch
 
 from fusewright.frontend import build, misuse
 from fusewright.frontend.dims import Dim, size_of
-from fusewright.frontend.matmul import check_offsets
 from fusewright.frontend.misuse import checks_arguments
+from fusewright.frontend.offsets import boundaries
 from fusewright.frontend.positional import also_takes_dim, also_takes_shape
 from fusewright.frontend.tensor import Number, Operand, Tensor, apply, derived, unwrap
 from fusewright.ir.dtypes import F32, I64
@@ -68,17 +68,23 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @checks_arguments
-def group_of_row(offsets: Tensor, rows: Tensor | int | Dim) -> Tensor:
+def group_of_row(
+    offsets: Tensor, rows: Tensor | int | Dim, groups: int | Dim | None = None
+) -> Tensor:
     """The group of each row, as in `grouped_matmul`. A row outside them all gets the nearest.
 
-    `rows` is a count, such as `x.shape[0]`, or a tensor of row numbers.
+    `rows` is a count, such as `x.shape[0]`, or a tensor of row numbers. Offsets without the
+    leading zero need `groups`, unless a `grouped_matmul` has already taken them.
     """
+    if not isinstance(groups, int | Dim | None):
+        raise FusewrightError(f"`groups` is {groups!r}. Give the number of groups.")
     rows = rows if isinstance(rows, Tensor) else arange(rows)
     solver, (table, numbers) = unwrap(offsets, rows)
-    check_offsets(solver, table)
+    table = boundaries(solver, table, None if groups is None else size_of(groups))
     if numbers.op == "iota":
         return Tensor(solver, build.node("group_of_row", [table], I64, numbers.shape))
-    return (offsets[1:-1] <= Tensor(solver, build.row_index(numbers, "`rows`"))[..., None]).sum(-1)
+    inner = Tensor(solver, table)[1:-1]
+    return (inner <= Tensor(solver, build.row_index(numbers, "`rows`"))[..., None]).sum(-1)
 
 
 @checks_arguments

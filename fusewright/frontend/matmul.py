@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fusewright.frontend import build
+from fusewright.frontend.offsets import boundaries
 from fusewright.frontend.solver import Solver, Wish
 from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
 from fusewright.ir.errors import FusewrightError
@@ -111,23 +112,13 @@ def matmul(solver: Solver, left: Factor, right: Factor) -> Node:
     return build.node("reshape", [product], dtype, (*batch, *kept)) if 1 in ranks else product
 
 
-def check_offsets(solver: Solver, offsets: Node) -> None:
-    if offsets.dtype != I32 or len(offsets.shape) != 1 or not solver.at_most(2, offsets.shape[0]):
-        raise FusewrightError(
-            f"`offsets` is {offsets.dtype.torch_name} of shape "
-            f"{build.describe(solver, offsets.shape)}. Give an int32 vector with the first row of "
-            "each group, and then the end of the last."
-        )
-
-
 def grouped_matmul(solver: Solver, left: Factor, right: Factor, offsets: Node) -> Node:
-    check_offsets(solver, offsets)
     rows, weights = left.elements.shape, right.elements.shape
-    if (len(rows), len(weights)) != (2, 3) or not solver.unify(offsets.shape[0], weights[0] + 1):
-        shapes = (build.describe(solver, shape) for shape in (rows, weights, offsets.shape))
+    if (len(rows), len(weights)) != (2, 3):
         raise FusewrightError(
-            f"`grouped_matmul` got the shapes {', '.join(shapes)}. Give (M, K) rows, (G, K, N) "
-            "weights, and G + 1 offsets that start with the first row of the first group."
+            f"`grouped_matmul` got the shapes {build.describe(solver, rows)} and "
+            f"{build.describe(solver, weights)}. Give (M, K) rows and (G, K, N) weights."
         )
+    offsets = boundaries(solver, offsets, weights[0])
     a, b, dtype = _operands(solver, left, right)
     return build.node("matmul", [a, b, offsets], dtype, (a.shape[0], b.shape[-1]))
