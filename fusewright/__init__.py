@@ -2,6 +2,7 @@
 
 from fusewright.driver.fused import freeze, fuse
 from fusewright.driver.quantized import Quantized, grouped_matmul, quantize
+from fusewright.driver.scatter import scatter_rows
 from fusewright.frontend.formats import (
     FP8_ROW,
     FP8_TENSOR,
@@ -39,7 +40,6 @@ from fusewright.frontend.library import (
     tanh,
     where,
 )
-from fusewright.frontend.scatter import scatter_rows
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.compiled import load
 

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 
 from fusewright.driver.fused import library_op
-from fusewright.frontend import layouts, matmul, quantization
-from fusewright.frontend.dims import size_of
+from fusewright.frontend import block_index, layouts, matmul, quantization, stored
+from fusewright.frontend.dims import dim, size_of
 from fusewright.frontend.formats import FP4, LAYOUTS, Format
 from fusewright.frontend.tensor import Tensor, is_real, unwrap
-from fusewright.ir import sizes
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
-from fusewright.ir.interface import Record
-from fusewright.ir.sizes import Size
-
-
-def _hints(x: Any) -> list[int]:
-    """A tensor's sizes in this call, without fixing any."""
-    return (
-        [x.solver.hint(n) for n in x.place.node.shape] if isinstance(x, Tensor) else list(x.shape)
-    )
+from fusewright.ir.interface import Record, leaves
 
 
 def _check_options(format: object, layout: object, global_scale: Any) -> None:
@@ -33,7 +24,7 @@ def _check_options(format: object, layout: object, global_scale: Any) -> None:
         )
     if layout not in LAYOUTS:
         raise FusewrightError(f"There is no layout {layout!r}. Choose one of {', '.join(LAYOUTS)}.")
-    one = isinstance(global_scale, Tensor | torch.Tensor) and set(_hints(global_scale)) <= {1}
+    one = isinstance(global_scale, Tensor | torch.Tensor) and set(stored.hints(global_scale)) <= {1}
     if not one and not isinstance(global_scale, int | float | None):
         raise FusewrightError("`global_scale` must be one number. Give a float or a tensor of one.")
 
@@ -45,46 +36,36 @@ def _number(global_scale: Any) -> Any:
 
 
 class Quantized(Record):
-    """Narrow elements and their scales. Wrapping a checkpoint's tensors copies nothing."""
+    """Narrow elements and their scales. Wrapping a checkpoint's tensors copies nothing.
+
+    With `widths`, each range of that many rows has one scale, as q, k and v do in fused weights.
+    Those scales are copied out, into one for each row.
+    """
+
+    _shares_scales = False
+    """True of a slice that cuts a block, whose scale the rest of that block still needs."""
 
     def __init__(
-        self, data: Any, scale: Any, format: Format, layout: str = "row", global_scale: Any = None
+        self,
+        data: Any,
+        scale: Any,
+        format: Format,
+        layout: str = "row",
+        global_scale: Any = None,
+        *,
+        widths: Sequence[int] | None = None,
     ) -> None:
         _check_options(format, layout, global_scale)
-        for name, part, dtype in (
-            ("data", data, format.element),
-            ("scale", scale, format.scale_dtype),
-        ):
-            allowed = [
-                dtype,
-                *([torch.uint8] if dtype.itemsize == 1 else [torch.bfloat16, torch.float16]),
-            ]
-            if not isinstance(part, Tensor | torch.Tensor) or part.dtype not in allowed:
-                found = getattr(part, "dtype", type(part).__name__)
-                raise FusewrightError(
-                    f"`{name}` is {found}. Give this format a tensor of {allowed}."
-                )
-        shape = _hints(data)
-        if not shape:
-            raise FusewrightError("`data` has no axes. Give a vector or a matrix.")
-        shape[-1] *= 2 if format.element == FP4 else 1
-        blocks, given = quantization.scale_shape(shape, format), tuple(_hints(scale))
-        if layout == "swizzled":
-            wanted: tuple[Size, ...] = (layouts.swizzled_length(blocks),)
-            fits = sizes.product(given) == wanted[0]
-        else:
-            wanted = blocks
-            flat = (sizes.product(blocks[:-1]), blocks[-1]), *[blocks[:-1]] * (blocks[-1] == 1)
-            fits = given in (blocks, *flat) or sizes.product(given) == sizes.product(blocks) == 1
-        if not fits:
-            raise FusewrightError(
-                f"`scale` has shape {given}, and {tuple(shape)} elements of this format have "
-                f"{wanted} in the {layout} layout. Check the format, the layout and which axis "
-                "comes last."
-            )
+        stored.check_types(data, scale, format)
+        if widths is not None:
+            scale, format = stored.scales_by_row(data, scale, format, widths)
+        transposed = False
+        if layout != "swizzled":
+            data, scale, transposed = stored.upright(data, scale, format)
+        stored.check_shapes(data, scale, format, layout)
         if layout == "swizzled" and is_real(scale) and scale.is_contiguous():
             scale = scale.view(-1) if scale.ndim != 1 else scale
-        self._data, self._scale, self._transposed = data, scale, False
+        self._data, self._scale, self._transposed = data, scale, transposed
         self.format, self.layout, self.global_scale = format, layout, global_scale
 
     def parts(self) -> dict[str, Any]:
@@ -106,9 +87,8 @@ class Quantized(Record):
         return self
 
     def __repr__(self) -> str:
-        return (
-            f"Quantized(data of {tuple(_hints(self.data))}, {self.format}, layout={self.layout!r})"
-        )
+        shape = tuple(stored.hints(self.data))
+        return f"Quantized(data of {shape}, {self.format}, layout={self.layout!r})"
 
     @property
     def data(self) -> Any:
@@ -119,11 +99,25 @@ class Quantized(Record):
         return self._scale.mT if self._transposed and self._scale.ndim > 1 else self._scale
 
     @property
+    def shape(self) -> tuple[Any, ...]:
+        """Of the values. FP4 data is half as wide."""
+        return tuple(self._oriented(stored.unpacked(self._data.shape, self.format)))
+
+    def _oriented(self, axes: Sequence[Any]) -> list[Any]:
+        """From the stored order to that of the values, or back."""
+        return [*axes[:-2], axes[-1], axes[-2]] if self._transposed else list(axes)
+
+    def _with(self, **changes: Any) -> Quantized:
+        changed = self.from_parts({**self.parts(), **changes})
+        changed._shares_scales = self._shares_scales
+        return changed
+
+    @property
     def mT(self) -> Quantized:
         """The last two axes swapped. Blocks and packed pairs then run down the columns."""
         if self._data.ndim < 2:
             raise FusewrightError("A quantised vector has no transpose. Quantise a matrix.")
-        return self.from_parts({**self.parts(), "transposed": not self._transposed})
+        return self._with(transposed=not self._transposed)
 
     @property
     def T(self) -> Quantized:
@@ -140,12 +134,42 @@ class Quantized(Record):
         result = quantization.dequantized(values, self._scales(), self.format, divisor)
         return result.mT if self._transposed else result
 
-    def _scales(self) -> Tensor:
-        """One for each block, whatever the layout."""
-        *leading, width = map(size_of, self._data.shape)
-        width *= 2 if self.format.element == FP4 else 1
-        shape = quantization.scale_shape((*leading, width), self.format)
-        return layouts.read_back(self._scale, self.layout, shape)
+    def _block_counts(self) -> tuple[Any, ...]:
+        shape = stored.unpacked(list(map(size_of, self._data.shape)), self.format)
+        return quantization.scale_shape(shape, self.format)
+
+    def _scales(self) -> Any:
+        """One for each block. Only traced ones can be read out of the swizzled layout."""
+        if is_real(self._scale):
+            return self._scale.reshape(self._block_counts())
+        return layouts.read_back(self._scale, self.layout, self._block_counts())
+
+    def __getitem__(self, key: Any) -> Quantized:
+        """Some of the values, as views of the elements and the scales where PyTorch gives views."""
+        keys = self._oriented(block_index.key_for_each_axis(key, self.shape))
+        picked = block_index.select(keys, self._oriented(self.shape), self.format)
+        if self.layout == "swizzled":
+            counts = self._block_counts()
+            if isinstance(self._data, Tensor):
+                counts = tuple(dim(self._data.solver, count) for count in counts)
+            scale = self._scale.reshape(-1)[block_index.swizzled_range(picked.scale, counts)]
+        else:
+            scale = _indexed(self._scales(), picked.scale)
+        transposed = self._transposed and not block_index.is_integer(keys[-2])
+        data = _indexed(self._data, picked.data)
+        part = self._with(data=data, scale=scale, format=picked.format, transposed=transposed)
+        part._shares_scales |= picked.shares_scales
+        return part
+
+    def __setitem__(self, key: Any, source: Quantized) -> None:
+        if any(isinstance(item, torch.Tensor) for item in leaves(key)):
+            raise FusewrightError(
+                "To write rows by index, use `fw.scatter_rows(dst, index, value)`."
+            )
+        self[key].copy_(source)
+
+    def __iter__(self) -> Iterator[Quantized]:
+        return (self[row] for row in range(self.shape[0]))
 
     @property
     def _arrangement(self) -> tuple[Format, bool, bool]:
@@ -154,6 +178,11 @@ class Quantized(Record):
 
     def copy_(self, source: Quantized) -> Quantized:
         """Write another's elements and scales into this one's tensors."""
+        if self._shares_scales:
+            raise FusewrightError(
+                "This slice shares scales with elements outside it, which a copy would change. "
+                "Write whole blocks, or only `.data`."
+            )
         if not isinstance(self._data, Tensor):
             _copy(self, source)
             return self
@@ -175,6 +204,13 @@ class Quantized(Record):
         return _multiply(matmul.matmul, other, self)
 
 
+def _indexed(part: Any, key: tuple[Any, ...]) -> Any:
+    """PyTorch cannot gather every one-byte type, so those are gathered as bytes."""
+    if part.dtype.itemsize == 1 and isinstance(key[0], torch.Tensor):
+        return part.view(torch.uint8)[key].view(part.dtype)
+    return part[key]
+
+
 def _multiply(make: Callable[..., Node], a: Any, b: Any, *more: Any) -> Tensor:
     """Global scales divide the product."""
     solver, nodes = unwrap(*(x._data if isinstance(x, Quantized) else x for x in (a, b)), *more)
@@ -194,7 +230,8 @@ def _multiply(make: Callable[..., Node], a: Any, b: Any, *more: Any) -> Tensor:
 def grouped_matmul(a: Any, b: Any, offsets: Any) -> Tensor:
     """Rows `offsets[g]` up to `offsets[g + 1]` of `a` (M, K), times `b[g]` of `b` (G, K, N).
 
-    `offsets` is int32, and is only read on the device. Rows outside all groups give zeros.
+    `offsets` is only read on the device. Given G of them, they are the ends of the groups, as in
+    `torch._grouped_mm`. Rows outside all groups give zeros.
     """
     return _multiply(matmul.grouped_matmul, a, b, offsets)
 

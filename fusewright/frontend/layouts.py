@@ -41,8 +41,13 @@ def _swizzle(row: Tensor, col: Tensor, tiles_across: int | Dim) -> Tensor:
 def _positions(like: Tensor, shape: Shape) -> Tensor:
     """Of each scale in the swizzled layout. Leading axes count as rows."""
     row = arange(_count(like, _matrix(shape)[0])).reshape([_count(like, n) for n in shape[:-1]])
-    across = _count(like, sizes.blocks(shape[-1], TILE_COLS))
-    return _swizzle(row[..., None], arange(_count(like, shape[-1])), across)
+    return positions_of_rows(row, shape)
+
+
+def positions_of_rows(rows: Tensor, shape: Shape) -> Tensor:
+    """Where the swizzled layout of `shape` has the scales of `rows`, along a new last axis."""
+    across = _count(rows, sizes.blocks(shape[-1], TILE_COLS))
+    return _swizzle(rows[..., None], arange(_count(rows, shape[-1])), across)
 
 
 def _swizzled(scales: Tensor) -> Tensor:
@@ -86,7 +91,7 @@ def read_back(stored: Tensor, layout: str, shape: Shape) -> Tensor:
     if layout != "swizzled":
         if stored.ndim == len(shape):
             # Axis by axis, since equal products of symbols would not say which is which.
-            for given, size in zip(stored.node.shape, shape, strict=False):
+            for given, size in zip(stored.place.node.shape, shape, strict=False):
                 stored.solver.unify(given, size)
         return stored.reshape([_count(stored, size) for size in shape])
     length = swizzled_length(shape)

@@ -27,14 +27,14 @@ def finite_global_scale(value: Tensor | float) -> Tensor | float:
     return minimum(value, _FP32_MAX) if isinstance(value, Tensor) else min(value, _FP32_MAX)
 
 
-def _lengths(shape: Sequence[Size], fmt: Format) -> list[int | None]:
+def block_lengths(rank: int, fmt: Format) -> list[int | None]:
     """Of a block along each axis. One of all rows takes in the leading axes as well."""
     rows, cols = fmt.block
-    return [*[None if rows is None else 1] * len(shape), rows, cols][-len(shape) :]
+    return [*[None if rows is None else 1] * rank, rows, cols][-rank:]
 
 
 def scale_shape(shape: Sequence[Size], fmt: Format) -> Shape:
-    pairs = zip(shape, _lengths(shape, fmt), strict=True)
+    pairs = zip(shape, block_lengths(len(shape), fmt), strict=True)
     return tuple(1 if length is None else sizes.blocks(size, length) for size, length in pairs)
 
 
@@ -44,7 +44,9 @@ def _dims(like: Tensor, shape: Sequence[Size]) -> list[int | Dim]:
 
 def _tiling(shape: Sequence[Size], fmt: Format) -> tuple[Shape, Shape]:
     """`shape` padded to whole blocks, and that with each axis split into (blocks, length)."""
-    lengths = [length or size for length, size in zip(_lengths(shape, fmt), shape, strict=True)]
+    lengths = [
+        length or size for length, size in zip(block_lengths(len(shape), fmt), shape, strict=True)
+    ]
     pairs = list(zip(scale_shape(shape, fmt), lengths, strict=True))
     return tuple(a * b for a, b in pairs), tuple(size for pair in pairs for size in pair)
 
@@ -58,7 +60,9 @@ def _block_amax(x: Tensor, fmt: Format) -> Tensor:
     magnitude = x.abs().node
     blocks = Tensor(x.solver, build.node("pad", [magnitude], magnitude.dtype, padded))
     inside = [
-        2 * axis + 1 for axis, n in enumerate(_lengths(shape, fmt)) if n != 1 or axis == x.ndim - 1
+        2 * axis + 1
+        for axis, n in enumerate(block_lengths(len(shape), fmt))
+        if n != 1 or axis == x.ndim - 1
     ]
     return blocks.reshape(_dims(x, tiled)).amax(inside).reshape(_dims(x, scale_shape(shape, fmt)))
 
