@@ -4,9 +4,11 @@ from fusewright.conformance.cases import (
     attention,
     block_scaled,
     blocks,
+    checkpoints,
     corners,
     decode,
     epilogues,
+    extremes,
     formats,
     gating,
     groups,
@@ -21,9 +23,10 @@ from fusewright.conformance.cases import (
 )
 
 _GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, heads, decode, groups, unaligned
+_ROWS = rows, norms, formats, extremes, attention
 
 CASES = {
     case.name: case
-    for module in (*_GEMMS, swap_ab, block_scaled, rows, norms, formats, attention, corners)
+    for module in (*_GEMMS, swap_ab, block_scaled, *_ROWS, corners, checkpoints)
     for case in module.CASES
 }
