@@ -34,9 +34,13 @@ def test_a_list_that_changes_between_calls():
     assert op(X, ([2],)).equal(X * 2)
 
 
-def test_defaults_that_change_between_calls():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_defaults_that_change_between_calls(compiled):
     factors, bias = [2], torch.ones(3)
     op = fw.fuse(lambda x, k=factors, *, b=bias: x * k[0] + b)
+    if compiled:
+        torch.compiler.reset()
+        op = torch.compile(op, backend="aot_eager", fullgraph=True)
     assert op(X).equal(X * 2 + 1)
     factors[0] = 5
     assert op(X).equal(X * 5 + 1)

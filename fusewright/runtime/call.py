@@ -230,8 +230,8 @@ class Outline:
     """Equal only where the computation is."""
 
 
-def _mutable_defaults(signature: inspect.Signature) -> list[tuple[int, inspect.Parameter]]:
-    """The parameters whose defaults may change between calls, and their positions."""
+def _mutable_defaults(signature: inspect.Signature) -> list[tuple[int, str, Any]]:
+    """The position, name and value of each default that may change between calls."""
 
     def is_mutable(value: Any) -> bool:
         if isinstance(value, tuple):
@@ -239,9 +239,9 @@ def _mutable_defaults(signature: inspect.Signature) -> list[tuple[int, inspect.P
         return isinstance(value, torch.Tensor) or take_apart(value) is not None
 
     return [
-        (sys.maxsize if parameter.kind is parameter.KEYWORD_ONLY else position, parameter)
-        for position, parameter in enumerate(signature.parameters.values())
-        if is_mutable(parameter.default) and parameter.kind is not parameter.POSITIONAL_ONLY
+        (sys.maxsize if p.kind is p.KEYWORD_ONLY else position, p.name, p.default)
+        for position, p in enumerate(signature.parameters.values())
+        if is_mutable(p.default) and p.kind is not p.POSITIONAL_ONLY
     ]
 
 
@@ -278,9 +278,9 @@ class Dispatcher:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The key holds all that `_prepare` reads of a call. This is the path of a warm one."""
-        for position, parameter in self._mutable_defaults:
+        for position, name, default in self._mutable_defaults:
             if len(args) <= position:
-                kwargs.setdefault(parameter.name, parameter.default)
+                kwargs.setdefault(name, default)
         if is_dynamo_compiling() or (_len_torch_dispatch_stack() and wants_custom_op()):
             return self._call_custom_op(args, kwargs)
         if inlined := self._inlined(args, kwargs):
