@@ -134,3 +134,9 @@ def test_a_cache_that_cannot_be_entered(empty_cache, capsys):
     printed = capsys.readouterr()
     assert "missing: permission to write" in printed.out
     assert printed.err.count("Permission denied") == 2
+
+
+def test_a_cache_in_a_home_that_does_not_exist(monkeypatch, capsys):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", "~no-such-user/cache")
+    assert (main(["doctor"]), main(["explain", *SWIGLU])) == (0, 1)
+    assert all("Set FUSEWRIGHT_CACHE" in text for text in capsys.readouterr())

@@ -73,7 +73,11 @@ def _toolchains() -> Iterator[_Finding]:
 
 
 def _cache() -> Iterator[_Finding]:
-    root = cache.cache_folder()
+    try:
+        root = cache.cache_folder()
+    except FusewrightError as problem:
+        yield _Finding("cache", problem.message, True)
+        return
     nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
     with contextlib.suppress(FusewrightError):
         yield _Finding("cache", summary())

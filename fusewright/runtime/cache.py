@@ -51,9 +51,15 @@ def digest(data: bytes) -> str:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("FUSEWRIGHT_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusewright"
+    try:
+        if chosen := os.environ.get("FUSEWRIGHT_CACHE"):
+            return Path(chosen).expanduser().absolute()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusewright"
+    except RuntimeError:
+        raise FusewrightError(
+            "The kernel cache is in a home directory that cannot be found. Set FUSEWRIGHT_CACHE to "
+            "the full path of a folder that you can write to."
+        ) from None
 
 
 def make_folder(folder: Path) -> None:
