@@ -144,6 +144,7 @@ except fw.FusewrightError as error:
 
 
 def test_a_missing_linker(empty_cache, monkeypatch):
-    monkeypatch.setattr("shutil.which", lambda name: None)
+    monkeypatch.setenv("PATH", str(empty_cache))
+    monkeypatch.delenv("CC", raising=False)
     with pytest.raises(fw.FusewrightError, match="Install gcc"):
         fw.fuse(add).lower(X, X).compile()
