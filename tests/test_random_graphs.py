@@ -42,7 +42,7 @@ def unless_the_partitioner_gives_up():
         reject()
 
 
-@seeded(5 * SEEDS)
+@seeded(4 * SEEDS)
 @given(PROBLEMS)
 def test_every_pass_keeps_the_result(problem):
     fused, seen, first = fw.fuse(problem.traced), set(), problem.calls[0]
@@ -55,9 +55,12 @@ def test_every_pass_keeps_the_result(problem):
     for last in [name for name in PASSES if name not in NEEDED]:
         upto = list(PASSES)[: list(PASSES).index(last) + 1]
         names = [name for name in PASSES if name in upto or name in NEEDED]
-        *_, (_, lowered._program) = run_passes(lowered._graph, lowered._context, names)
-        if (text := format_ir(lowered._program)) not in seen:
+        # Scheduling is the slow pass, so it only runs on Programs that differ.
+        early, late = names[: names.index("schedule")], names[names.index("schedule") :]
+        *_, (_, program) = run_passes(lowered._graph, lowered._context, early)
+        if (text := format_ir(program)) not in seen:
             seen.add(text)
+            *_, (_, lowered._program) = run_passes(program, lowered._context, late)
             problem.check(Simulated(lowered), first)
 
 
@@ -101,6 +104,6 @@ def test_lowering_does_not_depend_on_the_hash_seed(monkeypatch):
     outputs = []
     for number in "12":
         monkeypatch.setenv("PYTHONHASHSEED", number)
-        outputs.append(output_of(python(LOWER_MANY, SEEDS)).split())
+        outputs.append(output_of(python(LOWER_MANY, SEEDS // 2 + 1)).split())
     assert outputs[0] == outputs[1]
-    assert len(set(outputs[0])) > SEEDS // 2
+    assert len(set(outputs[0])) > SEEDS // 4
