@@ -51,7 +51,7 @@ class GemmWork:
         self.instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.edges)
         self._copies: dict[tuple[Node, int], bool] = {}
 
-    def _packings(self, variant: Variant) -> list[Packing | None]:
+    def packings(self, variant: Variant) -> list[Packing | None]:
         return [variant.packings[self.kernel.edges.index(edge)] for edge in self.operands]
 
     def _is_copied(self, edge: Node, packing: Packing) -> bool:
@@ -67,13 +67,13 @@ class GemmWork:
 
     def padding(self, variant: Variant, at: Extents) -> Any:
         """Cycles to copy the operands that are not expected to fit their packings."""
-        sides = zip(self.operands, self._packings(variant), self.operand_bytes(at), strict=True)
+        sides = zip(self.operands, self.packings(variant), self.operand_bytes(at), strict=True)
         copied = [n for edge, packing, n in sides if packing and self._is_copied(edge, packing)]
         return LAUNCH + 2.2 * sum(copied) / self.bandwidth if copied else 0
 
     def by_threads(self, variant: Variant, tile: tuple[int, int]) -> float:
         """Cycles in each step for the operands that threads load."""
-        units = (p.alignment if p else self.element for p in self._packings(variant))
+        units = (p.alignment if p else self.element for p in self.packings(variant))
         return sum(
             STEP_BYTES * lines / (unit * _THREAD_ACCESSES_PER_CYCLE[unit])
             for lines, unit in zip(tile, units, strict=True)

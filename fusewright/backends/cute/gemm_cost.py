@@ -40,6 +40,7 @@ _COARSE = _cells([64, 256, 1024, 4096], 16384)
 _BATCHES = _cells([1, 4, 16, 64], 256)
 
 
+_CACHE_LINE = 128
 _UNSTAGED = 20
 _INPUT_WAITS = 3
 
@@ -83,6 +84,14 @@ class HopperModel(GemmWork):
         each = width / schedule.pieces
         return WGMMA_M * np.maximum(each, 32 + each / 2) * STAGE_ROW_BYTES / BYTE_MACS_PER_CYCLE
 
+    def _lines(self, variant: Variant, side: int, lines: Any) -> Any:
+        """Where M or N is the dense axis, a tile that splits cache lines loads at half the speed."""
+        schedule, packing = variant.schedule, self.packings(variant)[side]
+        assert isinstance(schedule, Schedule) and packing is not None
+        extent = schedule.tile[side] // (len(self.kernel.find("dot")) if side else 1)
+        splits = packing.groups[0] != self.kernel.depth and extent * self.element % _CACHE_LINE
+        return 2 * lines if splits else lines
+
     def geometry(self, variant: Variant, at: Extents) -> Geometry:
         schedule = variant.schedule
         assert isinstance(schedule, Schedule)
@@ -109,6 +118,7 @@ class HopperModel(GemmWork):
         clusters = schedule.clusters_in_a_wave(self.sm_count) * schedule.ctas_per_sm
         # Without clusters, neighbouring SMs take neighbouring rows, and so the same columns.
         neighbours = np.minimum(down, 2 if schedule.cluster_size == 1 else 1)
+        a_lines, b_lines = self._lines(variant, 0, rows), self._lines(variant, 1, cols)
         return Geometry(
             ctas=down * across * schedule.cluster_size,
             wave=clusters * schedule.cluster_size,
@@ -121,11 +131,12 @@ class HopperModel(GemmWork):
             promoted=width / schedule.pieces / 2,
             column_scales=width / schedule.pieces / 4 if by_column else 0,
             by_threads=self.by_threads(variant, schedule.tile),
-            lines=rows + cols,
-            l2_lines=rows / ctas_n + cols / ctas_m,
-            paired_lines=cols * (1 - 1 / neighbours),
+            lines=a_lines + b_lines,
+            l2_lines=a_lines / ctas_n + b_lines / ctas_m,
+            paired_lines=b_lines * (1 - 1 / neighbours),
             dram_bytes=a_bytes + b_bytes,
-            reread_bytes=a_bytes * (1 - at.batch / across) + b_bytes * (1 - neighbours / down),
+            reread_bytes=a_bytes * np.log2(across / at.batch) + b_bytes * np.log2(down),
+            paired_bytes=b_bytes * (neighbours - 1),
             stored_bytes=rows * cols * self.stored / schedule.split,
             epilogue_work=strips * warp_cols / 2 * instructions,
             epilogue_waits=subtiles

@@ -42,7 +42,8 @@ class Geometry:
     """Those of them that the neighbouring SM requests too, so that one answer may serve both."""
     dram_bytes: Any
     reread_bytes: Any
-    """The share of those that several clusters ask for, so that both halves of the L2 hold it."""
+    """Each of those, times the logarithm of the number of clusters that ask the L2 for it."""
+    paired_bytes: Any
     stored_bytes: Any
     """By one CTA for one tile."""
     epilogue_work: Any
@@ -64,44 +65,48 @@ class Rates:
     """In cycles of the nominal clock, fitted by least squares to times measured on an H100."""
 
     # RATES
-    launch: float = 2150
-    launch_of_cluster: float = 876
-    launch_of_full_sm: float = 259
-    launch_of_split_cta: float = 1880
-    line: float = 2
-    l2_line: float = 0.015
-    latency: float = 1270
-    dram_byte: float = 0.000608
-    dram_latency: float = 2.15
-    tensor: float = 1
-    power_of_tensor: float = 0.05
-    power_of_l2_line: float = 0.05
-    power_of_line: float = 0.05
-    multicast_step: float = 38.2
-    tile: float = 300
-    tile_of_pingpong: float = 88
-    instruction: float = 0.3
-    wait: float = 50
-    stored_byte: float = 0.038
-    stored_to_dram: float = 0.739
-    exchange: float = 683
-    transposed: float = 0.112
-    split: float = 300
-    split_cta: float = 10.3
-    split_sum: float = 0.186
-    hidden_by_other_cta: float = 0.294
-    sharpness_of_step: float = 12.7
-    sharpness_of_dram: float = 3.63
-    step: float = 105
-    step_of_piece: float = 200
-    gap_of_piece: float = 50
-    promoted: float = 3
-    column_scale: float = 5
-    reread: float = 0.276
-    first_line: float = 1
-    paired: float = 0.3
-    drift: float = 0.5
-    uneven: float = 0.7
+    launch: float = 1380
+    launch_of_cluster: float = 417
+    launch_of_full_sm: float = 271
+    launch_of_split_cta: float = 3130
+    line: float = 2.13
+    l2_line: float = 0.0221
+    latency: float = 1570
+    dram_byte: float = 0.000621
+    dram_latency: float = 0.0000000154
+    tensor: float = 1.09
+    power_of_tensor: float = 0.000000716
+    power_of_l2_line: float = 0.0000168
+    power_of_line: float = 0.0000116
+    multicast_step: float = 0.103
+    tile: float = 494
+    tile_of_pingpong: float = 0.0000156
+    instruction: float = 1.19
+    wait: float = 107
+    stored_byte: float = 0.044
+    stored_to_dram: float = 0.557
+    exchange: float = 399
+    transposed: float = 0.132
+    split: float = 0.0000000000224
+    split_cta: float = 107
+    split_sum: float = 0.153
+    hidden_by_other_cta: float = 1
+    sharpness_of_step: float = 12.3
+    sharpness_of_dram: float = 4.19
+    step: float = 141
+    step_of_piece: float = 233
+    gap_of_piece: float = 0.000434
+    promoted: float = 0.459
+    column_scale: float = 2.05
+    reread: float = 0.0000323
+    first_line: float = 0.00000000000458
+    paired: float = 0.549
+    drift: float = 0.0000000025
+    uneven: float = 0.17
+    paired_reread: float = 0.833
+    contended: float = 0.0000932
+    first_wave: float = 0.259
+    launch_of_pingpong: float = 85.5
     # END
 
 
@@ -134,10 +139,14 @@ def _wave(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
     return g.steps * (step + r.multicast_step * g.multicast)
 
 
+def _reread(g: Geometry, r: Rates) -> Any:
+    return g.reread_bytes - r.paired_reread * g.paired_bytes
+
+
 def _memory(g: Geometry, r: Rates, ctas: Any) -> Any:
     """For the traffic of so many CTAs. Memory reaches its full rate only with enough in flight."""
     in_flight = ctas * np.minimum(g.stages, g.steps) * g.l2_lines
-    moved = (g.dram_bytes + r.reread * g.reread_bytes) / g.ctas + r.stored_to_dram * g.stored_bytes
+    moved = (g.dram_bytes + r.reread * _reread(g, r)) / g.ctas + r.stored_to_dram * g.stored_bytes
     return r.dram_byte * (1 + r.dram_latency * 1000 / in_flight) * moved * ctas
 
 
@@ -168,4 +177,6 @@ def cycles(g: Geometry, r: Rates, sm_count: int) -> Any:
 
     start = r.launch + r.launch_of_cluster * g.multicast + r.first_line * g.lines
     start = start + np.where(g.shares_sm, 0, r.launch_of_full_sm)
+    busy = busy + r.contended * _reread(g, r) / (earlier + 1) ** r.first_wave
+    start = start + np.where(g.overlaps, r.launch_of_pingpong, 0)
     return start + busy + epilogue + storing * in_last

@@ -213,7 +213,9 @@ class Needs:
         if roomy := next((s for s in options if self._spare_registers(s) >= 0), None):
             return roomy
         sums, tolerated = self.registers(options[-1])[0], 128 if may_spill else 64
-        return options[-1] if sums <= tolerated and shape.ctas_per_sm == 1 else None
+        # Every kernel needs some schedule, so a small tile may spill if it has the most registers.
+        has_most = _REGISTERS[shape.warpgroups, shape.ctas_per_sm] == max(_REGISTERS.values())
+        return options[-1] if sums <= tolerated and has_most else None
 
     def _spare_registers(self, schedule: Schedule) -> int:
         needed = sum(self.registers(schedule)) + _THREADED_REGISTERS * bool(schedule.threaded)
