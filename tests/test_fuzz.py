@@ -37,7 +37,7 @@ VALUES = [None, True, -1, 0, 2**70, 0.5, "", "S9", "(", [], [[]], {}, {"tuple": 
 
 def test_any_graph_text_parses_or_names_its_line():
     chance, outcomes = random.Random(0), set()
-    texts = [(FIXTURES / f"graph-v1{n}.txt").read_text("utf-8") for n in ("", "-grouped")]
+    texts = [(FIXTURES / f"graph-{n}.txt").read_text("utf-8") for n in ("v1", "v1-grouped", "v2")]
     texts += [path.read_text("utf-8").split("\n---")[0] for path in ROOT.glob("tests/passes/*")]
     for _ in range(300 * SEEDS):
         words = re.findall(r"\w+|\W", chance.choice(sorted(texts)))
@@ -68,7 +68,7 @@ def test_any_manifest_loads_or_is_refused(tmp_path):
     library = f"{hashlib.sha256(b'').hexdigest()}.so"
     (tmp_path / library).touch()
     for _ in range(60 * SEEDS):
-        name = chance.choice(["manifest-v1", "manifest-v1-quantized", "manifest-v2"])
+        name = chance.choice(["manifest-v1", "manifest-v1-quantized", "manifest-v2", "manifest-v3"])
         manifest = json.loads((FIXTURES / f"{name}.json").read_text())
         manifest["libraries"] = dict.fromkeys(manifest["libraries"], library)
         everywhere = list(places(manifest))

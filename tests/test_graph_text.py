@@ -5,11 +5,13 @@ import torch
 from support import ROOT
 
 import fusewright as fw
+from fusewright.backends.reference.graph import run_graph
 from fusewright.conformance.cases import CASES
 from fusewright.ir.parser import parse_graph
 from fusewright.ir.printer import format_graph
 
 VERSION_1 = (ROOT / "tests/fixtures/graph-v1.txt").read_text("utf-8")
+VERSION_2 = (ROOT / "tests/fixtures/graph-v2.txt").read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -33,6 +35,20 @@ def test_awkward_names_and_constants():
 def test_version_1_still_reads(name):
     text = (ROOT / f"tests/fixtures/{name}.txt").read_text("utf-8")
     assert format_graph(parse_graph(text)) == text
+    assert parse_graph(text.replace("version=1", "version=2")) == parse_graph(text)
+
+
+def test_version_2_still_reads_and_means_the_same():
+    graph = parse_graph(VERSION_2)
+    assert format_graph(graph) == VERSION_2
+    k, v, slots = *torch.randn(2, 3, 2, 64), torch.tensor([5, 35, -1])
+    k_cache, v_cache = torch.zeros(8, 16, 2, 64), torch.zeros(8, 2, 16, 64)
+    arguments = {"k": k, "v": v, "slots": slots, "k_cache": k_cache, "v_cache": v_cache}
+    run_graph(graph, arguments, {"S0": 3, "S1": 2, "S2": 8, "S3": 16, "S4": 8, "S5": 16})
+    for cache, rows in ((k_cache, k), (v_cache.transpose(1, 2), v)):
+        expected = torch.zeros(8, 16, 2, 64)
+        expected[[0, 2], [5, 3]] = rows[:2]
+        assert torch.equal(cache, expected)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +76,8 @@ def test_spelling_does_not_matter(retype):
         ("y: i64[N] = iota()", "a symbol that no input has"),
         ("x: f32[M, 8] = neg(x)", "defined twice"),
         ("y: f32[M, 8] = neg(x", "never closed"),
+        ("y: f32[M, 8] = input(strides=(8, 1))", "`input` needs version=2"),
+        ("y: f32[8*M] = as_strided(x, offset=0, strides=(1,))", "`as_strided` needs version=2"),
         ("import os", "expected `name: type"),
     ],
 )
@@ -69,5 +87,5 @@ def test_broken_text_gives_its_line(line, message):
 
 
 def test_a_newer_version_is_refused():
-    with pytest.raises(fw.FusewrightError, match=r"version 2.*upgrade"):
-        parse_graph("graph('g', version=2)")
+    with pytest.raises(fw.FusewrightError, match=r"version 3.*upgrade"):
+        parse_graph("graph('g', version=3)")

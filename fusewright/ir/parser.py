@@ -11,7 +11,7 @@ from fusewright.ir.dtypes import DTYPES, DType
 from fusewright.ir.errors import FusewrightError, Origin
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.limits import MOST_LINE_LENGTH, MOST_VALUES, check_size
-from fusewright.ir.printer import GRAPH_VERSION
+from fusewright.ir.printer import GRAPH_VERSION, first_version
 from fusewright.ir.sizes import Shape, Size
 from fusewright.ir.verify import InvalidIR, verify_graph
 
@@ -45,7 +45,8 @@ def _type(tree: ast.expr) -> tuple[DType, Shape]:
     raise ValueError(f"expected a type such as bf16[M, 64], with one of {', '.join(DTYPES)}")
 
 
-def _header(statement: ast.stmt | None) -> str:
+def _header(statement: ast.stmt | None) -> tuple[str, int]:
+    """The graph's name and the text's version."""
     match statement:
         case ast.Expr(
             ast.Call(
@@ -54,17 +55,18 @@ def _header(statement: ast.stmt | None) -> str:
                 keywords=[ast.keyword("version", ast.Constant(int(version)))],
             )
         ):
-            if version != GRAPH_VERSION:
+            if version not in range(1, GRAPH_VERSION + 1):
                 raise ValueError(
-                    f"this is version {version} of the Graph text, and this release reads version "
-                    f"{GRAPH_VERSION}: upgrade Fusewright"
+                    f"this is version {version} of the Graph text, and this release reads versions "
+                    f"1 to {GRAPH_VERSION}: upgrade Fusewright"
                 )
-            return name
+            return name, version
     raise ValueError(f"the text must start with graph('name', version={GRAPH_VERSION})")
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, name: str, version: int) -> None:
+        self.name, self.version = name, version
         self.values: dict[str, Node] = {}
         self.results: list[Node] = []
         self.writes: list[tuple[Node, Node]] = []
@@ -84,7 +86,9 @@ class _Reader:
                 if op in ("input", "scalar"):
                     attrs["name"] = name
                 operands = tuple(map(self.value, args))
-                self.values[name] = Node(op, operands, *_type(annotation), attrs, origin)
+                self.values[name] = node = Node(op, operands, *_type(annotation), attrs, origin)
+                if (needed := first_version(node)) > self.version:
+                    raise ValueError(f"this `{op}` needs version={needed} in the first line")
             case ast.Assert(ast.Compare(left, [ast.GtE()], [right])):
                 self.guards.append(_size(left) - _size(right))
             case ast.Expr(ast.Call(ast.Name("write"), [place, value], [])):
@@ -96,9 +100,9 @@ class _Reader:
                     "expected `name: type = op(...)`, `assert a >= b`, `write` or `result`"
                 )
 
-    def graph(self, name: str) -> Graph:
+    def graph(self) -> Graph:
         inputs = tuple(node for node in self.values.values() if node.op in ("input", "scalar"))
-        return Graph(name, inputs, tuple(self.results), tuple(self.writes), tuple(self.guards))
+        return Graph(self.name, inputs, tuple(self.results), tuple(self.writes), tuple(self.guards))
 
 
 def parse_graph(text: str, path: str = "<text>") -> Graph:
@@ -124,13 +128,13 @@ def parse_graph(text: str, path: str = "<text>") -> Graph:
     except (ValueError, RecursionError, MemoryError):
         raise error("it holds a null byte or is nested too deeply", 1) from None
 
-    reader, line = _Reader(), statements[0].lineno if statements else 1
+    line = statements[0].lineno if statements else 1
     try:
-        name = _header(statements[0] if statements else None)
+        reader = _Reader(*_header(statements[0] if statements else None))
         for statement in statements[1:]:
             line = statement.lineno
             reader.read(statement, Origin(path, line))
-        graph = reader.graph(name)
+        graph = reader.graph()
         verify_graph(graph)
     except (ValueError, RecursionError, InvalidIR) as problem:
         if isinstance(problem, InvalidIR) and problem.node and problem.node.origin:

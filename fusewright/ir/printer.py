@@ -10,8 +10,13 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.ir.program import Kernel, Program, Schedule, Variant, access_of
 from fusewright.ir.regions import Region
 
-GRAPH_VERSION = 1
+GRAPH_VERSION = 2
 _SHOWN_REGIONS = 3
+
+
+def first_version(node: Node) -> int:
+    """The oldest version of the Graph text that can hold the node."""
+    return 2 if node.op == "as_strided" or (node.op == "input" and "strides" in node.attrs) else 1
 
 
 def _call(node: Node, names: Mapping[Node, str]) -> str:
@@ -21,11 +26,13 @@ def _call(node: Node, names: Mapping[Node, str]) -> str:
 
 
 def format_graph(graph: Graph, *, origins: bool = False) -> str:
+    """In the oldest version that holds the graph, so that older releases can read it too."""
     names = {node: node.attrs["name"] for node in graph.inputs}
     taken = set(names.values())
     fresh = (name for number in itertools.count() if (name := f"v{number}") not in taken)
-    lines = [f"graph({graph.name!r}, version={GRAPH_VERSION})"]
-    for node in graph.nodes:
+    nodes = graph.nodes
+    lines = [f"graph({graph.name!r}, version={max(map(first_version, nodes), default=1)})"]
+    for node in nodes:
         if node not in names:
             names[node] = next(fresh)
         where = f"  # {ascii(str(node.origin))[1:-1]}" if origins and node.origin else ""
