@@ -13,6 +13,7 @@ import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.driver.simulated import Simulated
 from fusewright.runtime import manifest
+from fusewright.runtime.call import Call
 
 Stats = collections.namedtuple("Stats", "peak rows")
 
@@ -33,9 +34,14 @@ def bundle(tmp_path):
     return tmp_path / "project.fw"
 
 
-def test_a_plan_still_runs_after_the_trip_through_json():
-    op = Simulated(fw.fuse(project).lower(*example()))
+def after_json(fn, *args):
+    op = Simulated(fw.fuse(fn).lower(*args))
     op.plan = manifest.read_plan(json.loads(json.dumps(manifest.write_plan(op.plan))))
+    return op
+
+
+def test_a_plan_still_runs_after_the_trip_through_json():
+    op = after_json(project, *example())
     x, w, out = example(70)
     result, expected = op(x, w, out, 2.0), x[1:].double() @ w.double().T * 2
     assert_close(result["y"], expected)
@@ -43,6 +49,28 @@ def test_a_plan_still_runs_after_the_trip_through_json():
     assert_close(out[1:], expected)
     assert result["stats"].rows == 70
     assert result["out"][0] is out
+
+
+def test_a_plan_keeps_the_strides_that_a_paged_cache_must_have():
+    def append(cache, slots, k):
+        fw.scatter_rows(cache, (slots // 4, slots % 4), k)
+
+    slots, k = torch.tensor([6, 1]), torch.randn(2, 8)
+    op = after_json(append, torch.zeros(3, 2, 4, 8)[:, 1], slots, k)
+    cache, expected = torch.zeros(2, 5, 2, 4, 8)
+    op(cache[:, 1], slots, k)
+    expected[[1, 0], 1, [2, 1]] = k
+    assert torch.equal(cache, expected)
+    interface = op.plan.interface
+    with pytest.raises(fw.FusewrightError, match=r"must have the strides \(64, 8, 1\)"):
+        Call("append", interface.signature, [torch.zeros(5, 4, 8), slots, k], {}).fit(interface)
+
+
+def test_a_plan_takes_weights_with_a_scale_for_each_part():
+    data, scales = torch.randn(48, 64).to(torch.float8_e4m3fn), torch.tensor([0.5, 4.0])
+    w = fw.Quantized(data, scales, fw.FP8_TENSOR, widths=[32, 16])
+    exact = data.double() * scales.repeat_interleave(torch.tensor([32, 16]))[:, None]
+    assert_close(after_json(lambda w: w.dequantize(), w)(w), exact)
 
 
 def as_version_2(plan):

@@ -1,5 +1,6 @@
 """Tuning, its records and their way into bundles. A made-up timer stands in for a GPU's."""
 
+import dataclasses
 import json
 import shutil
 
@@ -13,11 +14,13 @@ from fusewright.conformance.case import assert_close
 from fusewright.driver.simulated import Simulated
 from fusewright.driver.trials import twin
 from fusewright.driver.tuning import CANDIDATES, Tuner
+from fusewright.ir.regions import Region
 from fusewright.runtime import records
 
 pytestmark = pytest.mark.usefixtures("no_records")
 
 H100 = "NVIDIA H100 80GB HBM3"
+DYNAMIC_K = {"x": [-1], "w": [-1]}
 
 
 @pytest.fixture
@@ -60,6 +63,22 @@ def test_a_record_holds_for_its_card_and_its_rows_only():
         assert schedule_run(tuned, x, w) == (ours if 65 <= rows <= 128 else usual)
 
 
+def test_a_record_with_a_dynamic_k_holds_for_its_octave_of_k_only():
+    def fused():
+        return fw.fuse(swiglu, dynamic=DYNAMIC_K)
+
+    example = bf16(100, 96), bf16(256, 96)
+    untuned = fused().lower(*example)
+    ours = tune(fused(), *example)
+    tuned = fused().lower(*example)
+    assert "M 65 to 128 with K 65 to 128 as tuned on CPU" in tuned.explain()
+    for m, k in [(100, 64), (100, 72), (100, 128), (100, 136), (64, 96)]:
+        x, w = bf16(m, k), bf16(256, k)
+        usual = schedule_run(untuned, x, w)
+        assert usual != ours
+        assert schedule_run(tuned, x, w) == (ours if m > 64 and 64 < k <= 128 else usual)
+
+
 def test_a_gain_within_the_noise_keeps_the_untuned_choice():
     x, w = bf16(100, 64), bf16(256, 64)
     usual = schedule_run(fw.fuse(swiglu).lower(x, w), x, w)
@@ -86,12 +105,39 @@ def test_a_bundle_carries_the_records_of_every_card(tmp_path):
     assert tuned == [(H100, 65, 128), ("NVIDIA H200", 65, 128)]
 
 
-def test_a_version_1_record_still_applies():
-    shutil.copytree(ROOT / "tests/fixtures/tuning-v1", records.folder())
+def tuned_by(fixture, fused):
+    """The variants that a fixture's records give, by their regions."""
+    shutil.copytree(ROOT / "tests/fixtures" / fixture, records.folder())
     x, w = (torch.empty(n, 1024, dtype=torch.bfloat16, device="meta") for n in (8192, 4096))
-    (stored,) = (json.loads(path.read_text()) for path in records.folder().glob("*/*.json"))
-    variant = fw.fuse(swiglu).lower(x, w)._program.kernels[0].variants[0]
-    assert (variant.gpu, list(variant.schedule.tile)) == (H100, stored["schedule"]["tile"])
+    variants = fused.lower(x, w)._program.kernels[0].variants
+    return {region: v.schedule for v in variants if v.gpu == H100 for region in v.regions}
+
+
+def stored_schedule(name):
+    (path,) = records.folder().glob(f"*/nvidia-h100-80gb-hbm3-{name}.json")
+    return json.loads(path.read_text())["schedule"]
+
+
+def differences(schedule, stored):
+    fields = json.loads(json.dumps(dataclasses.asdict(schedule)))
+    return {name for name, value in stored.items() if fields[name] != value}
+
+
+def test_a_version_1_record_still_applies():
+    schedule = tuned_by("tuning-v1", fw.fuse(swiglu))[Region(m=(4097, 8192))]
+    assert not differences(schedule, stored_schedule("8192"))
+
+
+def test_a_version_1_record_of_swap_ab_applies_although_its_stages_are_sized_anew():
+    schedule = tuned_by("tuning-v1", fw.fuse(swiglu))[Region(m=(33, 64))]
+    assert (schedule.swapped, schedule.split, schedule.ctas_per_sm) == (True, 2, 1)
+    assert {"stages"} <= differences(schedule, stored_schedule("64")) <= {"stages", "subtile"}
+
+
+def test_a_version_2_record_still_applies():
+    tuned = tuned_by("tuning-v2", fw.fuse(swiglu, dynamic=DYNAMIC_K))
+    schedule = tuned[Region(m=(33, 64), k=(2049, 4096))]
+    assert differences(schedule, stored_schedule("64-k-4096")) <= {"stages", "subtile", "buffers"}
 
 
 @pytest.mark.parametrize(
