@@ -191,4 +191,5 @@ def test_two_ranks_of_a_tensor_parallel_mlp_agree_with_one(empty_cache):
     errors = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("rank")]
     assert len(errors) == 2
     assert max(errors) < 2**-7
-    assert len(list(empty_cache.glob("*/kernel.so"))) == len(list(empty_cache.iterdir())) > 0
+    entries = [path for path in empty_cache.iterdir() if path.name != "build-pool"]
+    assert len(list(empty_cache.glob("*/kernel.so"))) == len(entries) > 0
