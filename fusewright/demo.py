@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +11,11 @@ import torch
 from fusewright.driver.fused import fuse
 from fusewright.frontend.library import silu
 from fusewright.runtime.loader import target_name
+from fusewright.runtime.timing import race, sets_to_exceed_cache
 
 _BF16_ROUNDING = 2.0**-8
+_TOKENS = 1, 40, 129, 513, 1025, 4096
+"""Most of these are one row past a tile or a wave of a GEMM with fixed tiles."""
 
 
 @fuse
@@ -27,24 +29,25 @@ def _in_pytorch(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-def _microseconds(*runs: Callable[[], object]) -> list[float]:
-    """Taken in turns, since a busy GPU's clock drifts."""
+def _error(x: torch.Tensor, w: torch.Tensor) -> float:
+    exact = _in_pytorch(x.double(), w.double())
+    return float((swiglu(x, w).double() - exact).norm() / exact.norm())
 
-    def once(run: Callable[[], object], calls: int = 20) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls * 1e6
 
-    rounds = [[once(run) for run in runs] for _ in range(11)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def _timed(x: torch.Tensor, w: torch.Tensor) -> str:
+    """In CUDA graphs, on enough copies of the weights that none stays in the L2."""
+    calls = [(x, w.clone()) for _ in range(sets_to_exceed_cache(w.nbytes))]
+    times = race({"ours": swiglu, "theirs": _in_pytorch}, calls, rounds=11)
+    ours, theirs = map(statistics.median, times.values())
+    return (
+        f"{len(x):5} tokens: Fusewright {ours:5.1f} us, PyTorch {theirs:5.1f} us, "
+        f"{theirs / ours:.2f} times as fast"
+    )
 
 
 def demo() -> int:
     on_gpu = torch.cuda.is_available() and target_name(torch.device("cuda")) == "sm90"
-    (m, n, k), device = ((8192, 4096, 1024), "cuda") if on_gpu else ((256, 1024, 512), "cpu")
+    (m, n, k), device = ((_TOKENS[-1], 8192, 2048), "cuda") if on_gpu else ((256, 1024, 512), "cpu")
     x = torch.randn(m, k, device=device).bfloat16()
     w = (torch.randn(n, k, device=device) / k**0.5).bfloat16()
 
@@ -55,18 +58,15 @@ def demo() -> int:
     seconds = time.perf_counter() - start
     print(f"Compiled the SM90 kernel, or found it in the cache, in {seconds:.1f} s.")
 
-    exact = _in_pytorch(x.double(), w.double())
-    error = float((swiglu(x, w).double() - exact).norm() / exact.norm())
+    batches = [x[:tokens] for tokens in _TOKENS if tokens <= m]
+    error = max(_error(batch, w) for batch in batches)
     where = (
         f"the kernel on {torch.cuda.get_device_name()}" if on_gpu else "the reference on the CPU"
     )
     verdict = "right" if error < _BF16_ROUNDING else "WRONG"
     print(f"Ran {where}: {verdict}, with a relative error of {error:.1e} against float64.")
     if on_gpu:
-        ours, theirs = _microseconds(lambda: swiglu(x, w), lambda: _in_pytorch(x, w))
-        print(
-            f"Fusewright {ours:.0f} us, PyTorch {theirs:.0f} us: {theirs / ours:.2f} times as fast."
-        )
+        print(*(_timed(batch, w) for batch in batches), sep="\n")
     else:
         print("There is no Hopper GPU here, so the SM90 kernel was not run and nothing was timed.")
     return int(verdict != "right")

@@ -219,3 +219,50 @@ ones = torch.ones(512, 256, dtype=torch.bfloat16, device="cuda")
 print(fw.load(sys.argv[1])(ones[:33], w=ones).unique().tolist())
 """
     assert output_of(python(WITHOUT_COMPILER + script, tmp_path / "op.fw")) == "[256.0]"
+
+
+def scaled(x, w):
+    return fw.quantize(x, fw.FP8_1x128) @ w.T
+
+
+@gpu
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "sums"])
+def test_a_row_has_the_same_bits_under_every_batch_invariant_variant(kind):
+    x, w = bf16(4100, 2048, device="cuda"), bf16(3072, 2048, device="cuda")
+    fn = {"bf16": lambda x, w: x @ w.T, "fp8": scaled, "sums": row_sums}[kind]
+    op, w = (
+        fw.fuse(fn, batch_invariant=True),
+        fw.quantize(w, fw.FP8_128x128) if kind == "fp8" else w,
+    )
+    assert max(len(k.variants) for k in op.lower(x, w)._program.kernels) > 2
+    whole = op(x, w)
+    for rows in (1, 9, 33, 70, 129, 200, 300, 513, 700, 1025, 1500, 2049, 3000):
+        assert torch.equal(op(x[-rows:], w), whole[-rows:]), rows
+
+
+@gpu
+def test_equal_calls_give_equal_bits_in_graphs_and_on_concurrent_streams():
+    op, w = fw.fuse(lambda x, w: x @ w.T), bf16(1536, 4096, device="cuda")
+    xs = [bf16(rows, 4096, device="cuda") for rows in (3, 50, 137, 420, 1025, 2900)]
+    alone = [op(x, w) for x in xs]
+    for x, y in zip(xs, alone, strict=True):
+        assert_close(y, x.double() @ w.double().T)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = [op(x, w) for x in xs]
+    torch.cuda.synchronize()
+    streams, beside = [torch.cuda.Stream() for _ in range(4)], []
+    for stream in streams * 5:
+        graph.replay()
+        with torch.cuda.stream(stream):
+            beside.append([op(x, w) for x in xs])
+    torch.cuda.synchronize()
+    assert all(all(map(torch.equal, results, alone)) for results in (replayed, *beside))
+
+
+@gpu
+def test_a_warm_gemm_is_a_new_threads_first_cuda_call():
+    op, x, w = fw.fuse(swiglu), bf16(5, 256, device="cuda"), weights()
+    op(x, w)
+    with ThreadPoolExecutor(1) as thread:
+        assert_close(thread.submit(op, x, w).result(), swiglu_exactly(x, w))

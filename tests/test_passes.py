@@ -8,7 +8,7 @@ from support import bf16, schedule_at, swiglu
 
 import fusewright as fw
 from fusewright.backends.cute import CuteBackend
-from fusewright.backends.cute.gemm_variants import Needs
+from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.conformance.cases import CASES
 from fusewright.ir.parser import parse_graph
 from fusewright.ir.printer import format_ir

@@ -21,8 +21,8 @@ from fusewright.ir.backend import Cell, CostModel
 from fusewright.ir.program import Kernel, Variant
 from fusewright.ir.regions import Extents, Range, Region
 
-_MOST_VARIANTS = 14
-"""With a kernel that copies, they build all at once on 16 cores."""
+_MOST_VARIANTS = 12
+"""Each adds a build to the first call."""
 
 
 class _Grid:

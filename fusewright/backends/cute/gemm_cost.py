@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusewright.backends.costs.gemm import BYTE_MACS_PER_CYCLE, GemmWork
+from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.backends.cute.gemm_schedule import STAGE_ROW_BYTES, STRIP_ROWS, WGMMA_M, Schedule
 from fusewright.backends.cute.gemm_timing import Geometry, Rates, cycles
-from fusewright.backends.cute.gemm_variants import Needs
 from fusewright.ir.backend import Cell
 from fusewright.ir.chunks import level
 from fusewright.ir.program import Variant
@@ -19,50 +18,49 @@ from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import ceil_div
 from fusewright.ir.target import Target
 
+_CACHE_LINE = 128
+_UNSTAGED = 20
+"""Instructions for an element that a thread moves itself."""
+_INPUT_WAITS = 3
+"""An epilogue waits this many times as long for a tile that it loads as for one that it stores."""
+_BESIDE_MMAS = 1.25
+"""Threads that load an operand are this much slower while the tensor cores run."""
+_L2_TRAFFIC_OF_GROUPS = 1.3
+"""The tiles of groups drift apart, so the L2 answers fewer of their requests together."""
 
-def _cells(sizes: Sequence[int], largest: int) -> list[Cell]:
+
+def _cells(sizes: Iterable[int], largest: int) -> list[Cell]:
     """Time only rises with a size, so each cell is priced at its end."""
     return [*(Cell(size, size) for size in sizes), Cell(None, largest)]
 
 
-_STEPS_OF_M = (0, 8), (256, 16), (512, 32), (2048, 64), (4096, 128), (16384, 0)
-_FINE = _cells(
-    [
-        m
-        for (a, step), (b, _) in itertools.pairwise(_STEPS_OF_M)
-        for m in range(a + step, b + 1, step)
-    ],
-    65536,
-)
-"""Every number of rows at which a tile or a wave may be added."""
-OCTAVES = _cells([1 << n for n in range(4, 16)], 65536)
-_COARSE = _cells([64, 256, 1024, 4096], 16384)
-_BATCHES = _cells([1, 4, 16, 64], 256)
+_STEPS = (8, 256, 8), (256, 512, 16), (512, 2048, 32), (2048, 4096, 64), (4096, 16385, 128)
+_FINE = _cells((size for steps in _STEPS for size in range(*steps)), 65536)
+"""It has a cell for about every size at which a tile or a wave is added."""
+OCTAVES = _cells((1 << n for n in range(4, 16)), 65536)
+_COARSE = _cells((64, 256, 1024, 4096), 16384)
+_BATCHES = _cells((1, 4, 16, 64), 256)
 
 
-_CACHE_LINE = 128
-_UNSTAGED = 20
-_INPUT_WAITS = 3
+def _schedule_of(variant: Variant) -> Schedule:
+    assert isinstance(variant.schedule, Schedule)
+    return variant.schedule
 
 
 class HopperModel(GemmWork):
-    least_gain = 0.02, 200.0
+    least_gain = 0.012, 200.0
     rates = Rates()
 
     def __init__(self, needs: Needs, target: Target) -> None:
-        super().__init__(needs.kernel, target)
+        super().__init__(kernel := needs.kernel, target)
         self.needs = needs
-        stores = (edge for edge in needs.kernel.stores if edge.operands[0].op != "reduce")
-        self.stored = (
-            sum(
-                e.dtype.size / level(needs.kernel, e)
-                for e in stores
-                if not needs.kernel.for_whole_launch(e)
-            )
-            / self.parts
+        tiles = (
+            store
+            for store in kernel.stores
+            if store.operands[0].op != "reduce" and not kernel.for_whole_launch(store)
         )
+        self.stored = sum(store.dtype.size / level(kernel, store) for store in tiles) / self.parts
         """Bytes for each accumulator."""
-        self.reads_tiles = needs.full > len(needs.kernel.stores)
 
     def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
         """The more sizes vary, the fewer cells each gets."""
@@ -74,81 +72,106 @@ class HopperModel(GemmWork):
 
     def order_of_sums(self, variant: Variant) -> Hashable:
         """The tensor cores add along K alike for any tile, but reductions follow the tile."""
-        schedule = variant.schedule
-        assert isinstance(schedule, Schedule)
+        schedule = _schedule_of(variant)
         partials = (schedule.tile[1], schedule.subtile) if self.kernel.find("reduce") else None
         return schedule.split, bool(schedule.threaded), partials
 
-    def _piece(self, schedule: Schedule, width: Any) -> Any:
-        """Below 64 columns an MMA waits for its rows to come from shared memory."""
-        each = width / schedule.pieces
-        return WGMMA_M * np.maximum(each, 32 + each / 2) * STAGE_ROW_BYTES / BYTE_MACS_PER_CYCLE
-
     def _lines(self, variant: Variant, side: int, lines: Any) -> Any:
-        """Where M or N is the dense axis, a tile that splits cache lines loads at half the speed."""
-        schedule, packing = variant.schedule, self.packings(variant)[side]
-        assert isinstance(schedule, Schedule) and packing is not None
-        extent = schedule.tile[side] // (len(self.kernel.find("dot")) if side else 1)
-        splits = packing.groups[0] != self.kernel.depth and extent * self.element % _CACHE_LINE
-        return 2 * lines if splits else lines
+        """Where M or N is the dense axis, a tile that splits cache lines loads half as fast."""
+        packing, weights = self.packings(variant)[side], len(self.kernel.find("dot"))
+        extent = _schedule_of(variant).tile[side] // (weights if side else 1)
+        k_major = packing and packing.groups[0] == self.kernel.depth
+        return lines if k_major or extent * self.element % _CACHE_LINE == 0 else 2 * lines
+
+    def _mainloop(self, variant: Variant, rows: Any) -> dict[str, Any]:
+        schedule = _schedule_of(variant)
+        width: Any = schedule.tile[1]
+        if schedule.swapped:
+            widths = schedule.mma_widths
+            width = np.maximum(np.ceil(rows / widths.step) * widths.step, widths.start)
+        each, scales, side = (
+            width / schedule.pieces,
+            self.needs.scales(schedule),
+            not schedule.swapped,
+        )
+        # Below 64 columns an MMA waits for its rows to come from shared memory.
+        columns = np.maximum(each, 32 + each / 2)
+        return {
+            "stages": schedule.stages,
+            "piece": WGMMA_M * columns * STAGE_ROW_BYTES / BYTE_MACS_PER_CYCLE,
+            "pieces": schedule.pieces * schedule.wgmma_strips,
+            "warpgroups": 1 if schedule.pingpong else schedule.warpgroups,
+            "promotes": self.needs.promotes,
+            "promoted": each / 2,
+            "column_scales": each / 4 if scales[side] == schedule.tile[side] else 0,
+            "scales": sum(scales),
+            "by_threads": _BESIDE_MMAS * self.by_threads(variant, schedule.tile),
+        }
+
+    def _epilogue(self, schedule: Schedule, rows: Any, cols: Any) -> dict[str, Any]:
+        (strips, warp_cols), transposed = self.needs.share_of_a_warp(schedule), 0
+        if schedule.swapped:
+            grid = self.needs.grid(schedule)
+            strips = np.ceil(rows / (grid.down * grid.team * STRIP_ROWS))
+            transposed = np.ceil(rows / STRIP_ROWS) * STRIP_ROWS * schedule.tile[1]
+        instructions = self.instructions - len(self.kernel.mainloop_loads)
+        if not schedule.buffers:
+            instructions += _UNSTAGED
+        waits = strips * warp_cols / schedule.subtile / max(schedule.buffers, 1)
+        reads_tiles = self.needs.full > len(self.kernel.stores)
+        return {
+            "stored_bytes": rows * cols * self.stored / schedule.split,
+            "epilogue_work": strips * warp_cols / 2 * instructions,
+            "epilogue_waits": waits * _INPUT_WAITS if reads_tiles else waits,
+            "transposed": transposed,
+        }
 
     def geometry(self, variant: Variant, at: Extents) -> Geometry:
-        schedule = variant.schedule
-        assert isinstance(schedule, Schedule)
+        schedule = _schedule_of(variant)
         (tile_m, tile_n), (ctas_m, ctas_n) = schedule.tile, schedule.cluster
-        across = at.batch * ceil_div(at.n * self.parts, tile_n * ctas_n)
+        across = ceil_div(at.n * self.parts, tile_n * ctas_n)
         if schedule.swapped and not self.grouped:
-            tile_m = schedule.fitted_rows(at.m, across, self.sm_count, np.maximum)
+            tile_m = schedule.fitted_rows(at.m, at.batch * across, self.sm_count, np.maximum)
         down = self.tiles_down(at.m, tile_m * ctas_m)
-        rows, cols = at.m / (down * ctas_m), np.minimum(at.n * self.parts, tile_n)
-        rows = rows if self.grouped and schedule.swapped else np.minimum(at.m, tile_m)
+        rows, cols = np.minimum(at.m, tile_m), np.minimum(at.n * self.parts, tile_n)
+        if schedule.swapped and self.grouped:
+            rows = at.m / (down * ctas_m)
 
-        (strips, warp_cols), width, transposed = self.needs.share_of_a_warp(schedule), tile_n, 0
-        if schedule.swapped:
-            widths, grid = schedule.mma_widths, self.needs.grid(schedule)
-            width = np.maximum(np.ceil(rows / widths.step) * widths.step, widths.start)
-            strips = np.ceil(rows / (grid.down * grid.team * STRIP_ROWS))
-            transposed = np.ceil(rows / STRIP_ROWS) * STRIP_ROWS * tile_n
-        a_bytes, b_bytes = self.operand_bytes(at)
-        by_column = (
-            self.needs.scales(schedule)[not schedule.swapped] >= schedule.tile[not schedule.swapped]
-        )
-        subtiles = strips * warp_cols / schedule.subtile
-        instructions = self.instructions + _UNSTAGED * (not schedule.buffers)
+        lines = self._lines(variant, 0, rows), self._lines(variant, 1, cols)
+        l2_lines = lines[0] / ctas_n + lines[1] / ctas_m
+        operands, readers = self.operand_bytes(at), (across, down)
+        # Without clusters, neighbouring SMs share B, or A if a raster group is one tile high.
+        shared = 0 if schedule.band == 1 else 1
+        pairs = schedule.cluster_size == 1 and not self.grouped
+        neighbours = np.minimum(readers[shared], 2 if pairs else 1)
         clusters = schedule.clusters_in_a_wave(self.sm_count) * schedule.ctas_per_sm
-        # Without clusters, neighbouring SMs take neighbouring rows, and so the same columns.
-        neighbours = np.minimum(down, 2 if schedule.cluster_size == 1 else 1)
-        a_lines, b_lines = self._lines(variant, 0, rows), self._lines(variant, 1, cols)
         return Geometry(
-            ctas=down * across * schedule.cluster_size,
+            ctas=at.batch * down * across * schedule.cluster_size,
             wave=clusters * schedule.cluster_size,
-            steps=np.ceil(at.k * self.element / (STAGE_ROW_BYTES * schedule.split)),
-            stages=schedule.stages,
-            piece=self._piece(schedule, width),
-            pieces=schedule.pieces * schedule.wgmma_strips,
-            warpgroups=1 if schedule.pingpong else schedule.warpgroups,
-            promotes=self.needs.promotes,
-            promoted=width / schedule.pieces / 2,
-            column_scales=width / schedule.pieces / 4 if by_column else 0,
-            by_threads=self.by_threads(variant, schedule.tile),
-            lines=a_lines + b_lines,
-            l2_lines=a_lines / ctas_n + b_lines / ctas_m,
-            paired_lines=b_lines * (1 - 1 / neighbours),
-            dram_bytes=a_bytes + b_bytes,
-            reread_bytes=a_bytes * np.log2(across / at.batch) + b_bytes * np.log2(down),
-            paired_bytes=b_bytes * (neighbours - 1),
-            stored_bytes=rows * cols * self.stored / schedule.split,
-            epilogue_work=strips * warp_cols / 2 * instructions,
-            epilogue_waits=subtiles
-            / max(schedule.buffers, 1)
-            * (_INPUT_WAITS if self.reads_tiles else 1),
-            transposed=transposed,
             split=schedule.split,
             multicast=ctas_m * ctas_n > 1,
-            overlaps=schedule.pingpong,
+            shares_b=ctas_m > 1,
             shares_sm=schedule.ctas_per_sm > 1,
+            overlaps=schedule.pingpong,
+            steps=np.ceil(at.k * self.element / (STAGE_ROW_BYTES * schedule.split)),
+            lines=sum(lines),
+            l2_lines=l2_lines * _L2_TRAFFIC_OF_GROUPS if self.grouped else l2_lines,
+            paired_lines=lines[shared] * (1 - 1 / neighbours),
+            dram_bytes=sum(operands),
+            reread_bytes=operands[0] * np.log2(across) + operands[1] * np.log2(down),
+            paired_bytes=operands[shared] * (neighbours - 1),
+            **self._mainloop(variant, rows),
+            **self._epilogue(schedule, rows, cols),
         )
+
+    def _markup_of_groups(self, variant: Variant, rows: Any) -> Any:
+        """Measured: with groups, multicast and swap-AB on many rows gain less than they should."""
+        schedule = _schedule_of(variant)
+        markup = 1.0 if schedule.cluster == (1, 1) else 1.06
+        return markup + 0.3 * np.minimum(rows / 128, 1) if schedule.swapped else markup
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
         busy = cycles(self.geometry(variant, at), self.rates, self.sm_count)
+        if self.grouped:
+            busy = busy * self._markup_of_groups(variant, at.m)
         return busy + self.padding(variant, at)

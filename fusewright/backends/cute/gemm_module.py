@@ -9,8 +9,8 @@ from fusewright.backends.cute.body import Scope, type_name
 from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
 from fusewright.backends.cute.gemm_cost import HopperModel
 from fusewright.backends.cute.gemm_edges import coalesced_count, scale_grain
+from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.backends.cute.gemm_schedule import Schedule
-from fusewright.backends.cute.gemm_variants import Needs
 from fusewright.backends.cute.module import DEVICE, Module, group
 from fusewright.backends.tiles import block_shape
 from fusewright.ir import chunks

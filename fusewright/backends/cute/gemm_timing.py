@@ -5,7 +5,6 @@ Every field of a `Geometry` is a number or a NumPy array, so that one call price
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,167 +15,186 @@ from fusewright.backends.costs.gemm import smooth_max
 
 @dataclass(frozen=True)
 class Geometry:
+    """A step is one pipeline stage of one tile, and a line is 128 bytes of an operand."""
+
     ctas: Any
     wave: Any
     """CTAs that run at once."""
+    split: Any
+    multicast: Any
+    shares_b: Any
+    """Whether a cluster along M multicasts B."""
+    shares_sm: Any
+    """Whether two CTAs fit an SM."""
+    overlaps: Any
+    """Whether a tile's epilogue runs during the next mainloop."""
+
     steps: Any
     stages: Any
     piece: Any
-    """Cycles that the tensor cores take for one strip's MMAs of one step, or for one piece's."""
+    """Cycles of the tensor cores for one strip in one step, or for one promoted piece of it."""
     pieces: Any
-    """Those of one warpgroup."""
+    """The pieces of one warpgroup in one step."""
     warpgroups: Any
-    """That share the tile."""
+    """The warpgroups that share a tile."""
     promotes: Any
     promoted: Any
     """Sums that a thread adds for each piece."""
     column_scales: Any
     """Scales that a thread loads for each piece."""
+    scales: Any
+    """Scales that the loader copies in each step."""
     by_threads: Any
     """Cycles in each step for the operands that threads load."""
+
     lines: Any
-    """Of 128 bytes, that reach a CTA in one step."""
+    """Lines that reach a CTA in each step."""
     l2_lines: Any
-    """Those that it requests itself, and does not get by multicast."""
+    """The lines that a CTA requests itself, and does not get by multicast."""
     paired_lines: Any
-    """Those of them that the neighbouring SM requests too, so that one answer may serve both."""
+    """The lines that the neighbouring SM requests too, so that one answer may serve both."""
     dram_bytes: Any
     reread_bytes: Any
-    """Each of those, times the logarithm of the number of clusters that ask the L2 for it."""
+    """Each byte of the operands, times the logarithm of the number of clusters that read it."""
     paired_bytes: Any
+    """The bytes of the operand that neighbouring SMs share."""
+
     stored_bytes: Any
-    """By one CTA for one tile."""
+    """Bytes that one CTA stores for one tile."""
     epilogue_work: Any
     """Instructions of the busiest warp for one tile."""
     epilogue_waits: Any
     """Subtiles for which that warp waits on memory."""
     transposed: Any
-    """Sums that a CTA passes through shared memory."""
-    split: Any
-    multicast: Any
-    overlaps: Any
-    """Whether a tile's epilogue runs during the next mainloop."""
-    shares_sm: Any
-    """Whether two CTAs fit an SM."""
+    """With swap-AB, the sums that a CTA passes through shared memory."""
+
+    @property
+    def tensor_cycles(self) -> Any:
+        return self.piece * self.pieces * self.warpgroups
 
 
 @dataclass(frozen=True)
 class Rates:
-    """In cycles of the nominal clock, fitted by least squares to times measured on an H100."""
+    """Cycles at 1.755 GHz for each thing that the formulas below count, and plain factors.
 
-    # RATES
-    launch: float = 1380
-    launch_of_cluster: float = 417
-    launch_of_full_sm: float = 271
-    launch_of_split_cta: float = 3130
-    line: float = 2.13
-    l2_line: float = 0.0221
-    latency: float = 1570
-    dram_byte: float = 0.000621
-    dram_latency: float = 0.0000000154
-    tensor: float = 1.09
-    power_of_tensor: float = 0.000000716
-    power_of_l2_line: float = 0.0000168
-    power_of_line: float = 0.0000116
-    multicast_step: float = 0.103
-    tile: float = 494
-    tile_of_pingpong: float = 0.0000156
-    instruction: float = 1.19
-    wait: float = 107
-    stored_byte: float = 0.044
-    stored_to_dram: float = 0.557
-    exchange: float = 399
-    transposed: float = 0.132
-    split: float = 0.0000000000224
-    split_cta: float = 107
-    split_sum: float = 0.153
-    hidden_by_other_cta: float = 1
-    sharpness_of_step: float = 12.3
-    sharpness_of_dram: float = 4.19
-    step: float = 141
-    step_of_piece: float = 233
-    gap_of_piece: float = 0.000434
-    promoted: float = 0.459
-    column_scale: float = 2.05
-    reread: float = 0.0000323
-    first_line: float = 0.00000000000458
-    paired: float = 0.549
-    drift: float = 0.0000000025
-    uneven: float = 0.17
-    paired_reread: float = 0.833
-    contended: float = 0.0000932
-    first_wave: float = 0.259
-    launch_of_pingpong: float = 85.5
-    # END
+    They were fitted together to times measured on an H100, so none is a measurement by itself.
+    docs/performance.md has the method.
+    """
 
+    launch: float = 1780
+    launch_of_cluster: float = 364
+    launch_of_full_sm: float = 449
+    launch_of_crowded_sm: float = 998
+    launch_of_later_wave: float = 3620
+    beside_other_cta: float = 0.798
 
-def _multiplying(g: Geometry, r: Rates) -> tuple[Any, Any]:
-    """Cycles for one step: of the tensor cores, and of one warpgroup from start to end."""
-    adding = r.step_of_piece + r.promoted * g.promoted + r.column_scale * g.column_scales
-    gap, wait = (
-        np.where(g.promotes, r.gap_of_piece, 0),
-        np.where(g.promotes, adding, r.step / g.pieces),
-    )
-    return g.pieces * (g.warpgroups * g.piece + gap), g.pieces * (wait + g.piece)
+    tensor: float = 1.07
+    tensor_in_pingpong: float = 1.03
+    step: float = 24.3
+    piece: float = 109
+    promoted: float = 2.86
+    column_scale: float = 2.28
+    scale: float = 0.431
+    request: float = 135
+    line: float = 0.96
+    l2_line: float = 0.0157
+    l2_line_of_split: float = 0.0185
+    paired: float = 0.61
+    latency: float = 1700
+    sharing_b: float = 14.8
+    sharing_b_in_pingpong: float = 23.7
 
+    dram_byte: float = 0.000584
+    lines_in_flight: float = 1900
+    stored_to_dram: float = 0.609
+    tensor_beside_dram: float = 0.111
+    reread_byte: float = 0.0000851
+    paired_reread: float = 0.75
+    later_waves: float = 0.17
 
-def _wave(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
-    """The mainloops of so many CTAs side by side, if memory keeps up."""
-    tensor, serial = _multiplying(g, r)
-    crowd = 1 + np.clip(ctas / sm_count - 1, 1e-9, 1) ** r.uneven
-    l2_lines = g.l2_lines - r.paired * g.paired_lines
-    limits = (
-        r.tensor * tensor * crowd,
-        r.line * g.lines * crowd,
-        r.l2_line * l2_lines * ctas,
-        r.latency / g.stages,
-        serial,
-        g.by_threads,
-    )
-    # A busy GPU runs at its power limit, where all work lowers the clock.
-    energy = r.power_of_tensor * tensor + r.power_of_line * g.lines + r.power_of_l2_line * l2_lines
-    step = smooth_max(*limits, sharpness=r.sharpness_of_step) + energy * ctas / sm_count
-    return g.steps * (step + r.multicast_step * g.multicast)
+    tile: float = 255
+    instruction: float = 0.8
+    wait: float = 97
+    stored_byte: float = 0.0242
+    exchange: float = 425
+    transposed: float = 0.0866
+    split_cta: float = 72.2
+    split_sum: float = 0.229
+
+    power: float = 1.01
+    power_in_pingpong: float = 0.934
+    power_in_swap: float = 1.08
+    power_of_l2_line: float = 0.298
+    onset_of_power_limit: float = 897000
+
+    sharpness_of_step: float = 4.34
+    sharpness_of_dram: float = 5.35
+    sharpness_of_power: float = 2.4
 
 
-def _reread(g: Geometry, r: Rates) -> Any:
-    return g.reread_bytes - r.paired_reread * g.paired_bytes
+def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
+    """Of so many CTAs side by side, if DRAM keeps up."""
+    # With more CTAs than SMs, the SMs that have two set the pace.
+    crowd = np.where(ctas > sm_count, 2, 1)
+    tensor = np.where(g.overlaps, r.tensor_in_pingpong, r.tensor) * g.tensor_cycles * crowd
+    # A warpgroup that promotes multiplies a piece, waits for it and adds it, all in sequence.
+    adding = g.pieces * (r.piece + r.promoted * g.promoted + r.column_scale * g.column_scales)
+    one_warpgroup = g.pieces * g.piece + np.where(g.promotes, adding, r.step)
+    into_sm = (r.request + r.line * g.lines) * crowd
+    l2_line = np.where(g.split > 1, r.l2_line_of_split, r.l2_line)
+    out_of_l2 = l2_line * (g.l2_lines - r.paired * g.paired_lines) * ctas
+    limits = np.maximum(tensor, one_warpgroup), into_sm, out_of_l2, r.latency / g.stages
+    sharing = np.where(g.overlaps, r.sharing_b_in_pingpong, r.sharing_b) * g.shares_b
+    step = smooth_max(*limits, g.by_threads, sharpness=r.sharpness_of_step)
+    return step + sharing + r.scale * g.scales
 
 
-def _memory(g: Geometry, r: Rates, ctas: Any) -> Any:
-    """For the traffic of so many CTAs. Memory reaches its full rate only with enough in flight."""
+def _dram(g: Geometry, r: Rates, ctas: Any) -> Any:
+    """For the traffic of so many CTAs. DRAM reaches its full rate only with enough in flight."""
     in_flight = ctas * np.minimum(g.stages, g.steps) * g.l2_lines
-    moved = (g.dram_bytes + r.reread * _reread(g, r)) / g.ctas + r.stored_to_dram * g.stored_bytes
-    return r.dram_byte * (1 + r.dram_latency * 1000 / in_flight) * moved * ctas
+    moved = ctas * (g.dram_bytes / g.ctas + r.stored_to_dram * g.stored_bytes)
+    streaming = r.dram_byte * (1 + r.lines_in_flight / in_flight) * moved
+    return streaming + r.tensor_beside_dram * g.steps * g.tensor_cycles
 
 
 def _epilogue(g: Geometry, r: Rates) -> Any:
     exchange = np.where(g.transposed, r.exchange + r.transposed * g.transposed, 0)
     remote = g.transposed * (g.split - 1) / g.split
-    adding = np.where(g.split > 1, r.split + r.split_cta * g.split + r.split_sum * remote, 0)
+    adding = np.where(g.split > 1, r.split_cta * g.split + r.split_sum * remote, 0)
     return r.tile + exchange + adding + r.instruction * g.epilogue_work + r.wait * g.epilogue_waits
 
 
+def _launch(g: Geometry, r: Rates, sm_count: int) -> Any:
+    """A kernel starts early only on SMs where the one before it leaves room."""
+    crowded = np.where(g.ctas > sm_count, r.launch_of_crowded_sm, 0)
+    late = np.where(g.shares_sm, crowded, r.launch_of_full_sm)
+    return r.launch + r.launch_of_cluster * g.multicast + late
+
+
+def _at_power_limit(g: Geometry, r: Rates, busy: Any, sm_count: int) -> Any:
+    """A long launch runs at the power limit, where time follows the work done by all SMs."""
+    power = np.where(g.transposed, r.power_in_swap, r.power)
+    power = np.where(g.overlaps, r.power_in_pingpong, power)
+    energy = (power * g.tensor_cycles + r.power_of_l2_line * g.l2_lines) * g.steps * g.ctas
+    share = busy / (busy + r.onset_of_power_limit)
+    return smooth_max(busy, share * energy / sm_count, sharpness=r.sharpness_of_power)
+
+
 def cycles(g: Geometry, r: Rates, sm_count: int) -> Any:
-    earlier = np.ceil(g.ctas / g.wave) - 1
-    in_last = g.ctas - earlier * g.wave
+    full_waves = np.ceil(g.ctas / g.wave) - 1
+    in_last = g.ctas - full_waves * g.wave
     epilogue, storing = _epilogue(g, r), r.stored_byte * g.stored_bytes / sm_count
+    full, last = (g.steps * _step(g, r, ctas, sm_count) for ctas in (g.wave, in_last))
 
     # CTAs that split K are not persistent, so each wave of them starts anew.
-    between = epilogue + storing * g.wave + np.where(g.split > 1, r.launch_of_split_cta, 0)
-    between = np.where(g.shares_sm, r.hidden_by_other_cta * between, between)
-    full, last = (_wave(g, r, ctas, sm_count) for ctas in (g.wave, in_last))
-    full = np.where(g.overlaps, smooth_max(full, epilogue) + r.tile_of_pingpong, full + between)
+    between = epilogue + storing * g.wave + np.where(g.split > 1, r.launch_of_later_wave, 0)
+    between = np.where(g.shares_sm, r.beside_other_cta, 1) * between
+    full = np.where(g.overlaps, smooth_max(full, epilogue), full + between)
+    full = smooth_max(full, _dram(g, r, g.wave), sharpness=r.sharpness_of_dram)
+    last = smooth_max(last, _dram(g, r, in_last), sharpness=r.sharpness_of_dram)
 
-    # CTAs drift apart, so memory limits them partly wave by wave and partly as a whole.
-    limited = functools.partial(smooth_max, sharpness=r.sharpness_of_dram)
-    for_full, for_last = (_memory(g, r, ctas) for ctas in (g.wave, in_last))
-    by_wave = earlier * limited(full, for_full) + limited(last, for_last)
-    as_whole = limited(earlier * full + last, earlier * for_full + for_last)
-    busy = by_wave + r.drift / (1 + r.drift) * (as_whole - by_wave)
-
-    start = r.launch + r.launch_of_cluster * g.multicast + r.first_line * g.lines
-    start = start + np.where(g.shares_sm, 0, r.launch_of_full_sm)
-    busy = busy + r.contended * _reread(g, r) / (earlier + 1) ** r.first_wave
-    start = start + np.where(g.overlaps, r.launch_of_pingpong, 0)
-    return start + busy + epilogue + storing * in_last
+    # CTAs that miss the L2 on the same lines at the same time wait for each other.
+    reread = r.reread_byte * (g.reread_bytes - r.paired_reread * g.paired_bytes)
+    busy = full_waves * full + last + reread / (full_waves + 1) ** r.later_waves
+    tail = epilogue + storing * in_last
+    return _launch(g, r, sm_count) + _at_power_limit(g, r, busy, sm_count) + tail

@@ -64,5 +64,6 @@ class Sm100Model(HopperModel):
             by_threads=max(hopper.by_threads, self._scale_words(schedule) / _SCALE_WORDS_PER_CYCLE),
             lines=hopper.l2_lines,
             paired_lines=0,
+            shares_b=False,
             overlaps=not (schedule.swapped or self.needs.promotes),
         )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.backends.cute.gemm_schedule import STAGE_ROW_BYTES, Schedule
-from fusewright.backends.cute.gemm_variants import Needs, open_schedule, swapped_shapes
+from fusewright.backends.cute.gemm_shapes import open_schedule, swapped_shapes
 from fusewright.ir.program import ALIGNMENT, Kernel, in_role
 from fusewright.ir.sizes import ceil_div, round_up
 

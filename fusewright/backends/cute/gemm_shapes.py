@@ -1,0 +1,111 @@
+"""The tiles, clusters and splits that a CuTe GEMM may have, before anything is fitted to them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fusewright.backends.cute.gemm_schedule import (
+    STAGE_ROW_BYTES,
+    WGMMA_M,
+    Schedule,
+)
+from fusewright.backends.tiles import largest_block, operand_packing, reduces_over_rows
+from fusewright.ir.dtypes import I8
+from fusewright.ir.program import (
+    Kernel,
+    extent_of,
+)
+from fusewright.ir.sizes import ceil_div
+
+_COOPERATIVE_TILES = (
+    (256, 128),
+    (256, 192),
+    *((128, n) for n in (256, 224, 192, 160, 128, 96, 64)),
+)
+_PINGPONG_TILES = ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128), (64, 64))
+_SWAPPED_TILES = (
+    *((m, 32) for m in (32, 64)),
+    *((m, 64) for m in (16, 32, 64, 128)),
+    *((m, 128) for m in (16, 32, 64, 128, 160, 192, 256)),
+    *((m, 192) for m in (64, 128, 160, 192)),
+    *((m, 256) for m in (16, 32, 64, 96, 128, 160)),
+)
+_CLUSTERS = ((2, 1), (1, 2), (1, 1))
+_WIDE_CLUSTERS = ((4, 1), (1, 4))
+"""These cannot use all of an H100's SMs, so they only pay where the L2 is the limit."""
+_SPLITS = (1, 2, 3, 4, 5, 6, 8)
+_WIDTH_BUDGET = 1200
+"""Each width of MMA is a copy of the mainloop, whose time to build grows with its columns."""
+_BAND_ROWS = 2048
+"""With these, a wave of tiles is about square."""
+
+
+def _with_cluster(schedule: Schedule, cluster: tuple[int, int]) -> Schedule:
+    band = ceil_div(_BAND_ROWS, schedule.tile[0] * cluster[0])
+    return replace(schedule, cluster=cluster, band=band)
+
+
+def open_schedule(
+    tile: tuple[int, int], cluster: tuple[int, int], *, pingpong: bool = False
+) -> Schedule:
+    """Its stages, subtile and buffers are still to be chosen."""
+    return _with_cluster(Schedule(tile, cluster, pingpong, 0, 0, 0, 0), cluster)
+
+
+def _row_step(kernel: Kernel, most_rows: int) -> int:
+    """Each step is a copy of the mainloop, so those that are long or many take coarser ones."""
+    # Where M is the dense axis, a tile that starts within a cache line loads at half the speed.
+    m_major = operand_packing(kernel, kernel.sides["a"][0]).groups[0] != kernel.depth
+    if m_major or reduces_over_rows(kernel):
+        return 64
+    if kernel.offsets and most_rows > 128:
+        return 32
+    coarse = most_rows > (32 if kernel.promotes else 64 if kernel.offsets else 192)
+    # An int8 MMA's N is a multiple of 16.
+    return 16 if coarse or kernel.sides["a"][0].dtype == I8 else 8
+
+
+def _fewest_rows(kernel: Kernel, tile: tuple[int, int], step: int) -> int:
+    """A group may have any number of rows. Otherwise a smaller tile serves below half of this."""
+    if kernel.offsets or tile[0] <= 64:
+        return step
+    widths = range(tile[0], tile[0] // 2, -step)
+    costs = itertools.accumulate(width * (2 if tile[1] > 192 else 1) for width in widths)
+    return min(width for width, cost in zip(widths, costs, strict=True) if cost <= _WIDTH_BUDGET)
+
+
+def swapped_shapes(kernel: Kernel, tiles: Sequence[tuple[int, int]]) -> Iterator[Schedule]:
+    if largest_block(kernel)[0] > 1:
+        return
+    depth = extent_of(kernel.depth) * kernel.sides["a"][0].dtype.size
+    for tile, split in itertools.product(tiles, _SPLITS):
+        step = _row_step(kernel, tile[0])
+        too_short = isinstance(depth, int) and split > ceil_div(depth, STAGE_ROW_BYTES)
+        if tile[0] % step == 0 and not too_short:
+            shape = replace(open_schedule(tile, (1, 1)), swapped=True, split=split)
+            yield replace(shape, row_step=step, fewest_rows=_fewest_rows(kernel, tile, step))
+
+
+def hopper_shapes(kernel: Kernel) -> Iterator[Schedule]:
+    tall = largest_block(kernel)[0] > 1
+    for tile, cluster in itertools.product(_COOPERATIVE_TILES, _CLUSTERS):
+        if tile[0] == 128 or not tall:
+            yield open_schedule(tile, cluster)
+    for n, cluster in itertools.product((64, 96, 128), _WIDE_CLUSTERS):
+        yield open_schedule((128, n), cluster)
+    # A lone warpgroup would leave the tensor cores idle while it promotes.
+    if not (kernel.promotes or tall):
+        for tile, cluster in itertools.product(_PINGPONG_TILES, _CLUSTERS):
+            yield open_schedule(tile, cluster, pingpong=True)
+    for shape in swapped_shapes(kernel, _SWAPPED_TILES):
+        m, n = shape.tile
+        if kernel.promotes and n < WGMMA_M:
+            continue  # The MMA's idle rows would read scales that do not exist.
+        yield shape
+        if m <= 64 and n <= 128:
+            yield replace(shape, ctas_per_sm=2)
+        if m >= 64 and shape.split == 1:
+            wide = _WIDE_CLUSTERS if 64 < m <= 192 and n <= 128 else ()
+            yield from (_with_cluster(shape, cluster) for cluster in (*_CLUSTERS[:2], *wide))
