@@ -29,7 +29,8 @@ def test_explain_gives_the_reason_and_the_line_of_an_unfused_edge():
 
 
 def test_build(tmp_path):
-    assert main(["build", *SWIGLU, "-o", str(tmp_path / "op.fw")]) == 0
+    small = "bf16[4096,64]", "w=bf16[32, 64]"
+    assert main(["build", SWIGLU[0], *small, "-o", str(tmp_path / "op.fw")]) == 0
     assert repr(fw.load(tmp_path / "op.fw")) == "<swiglu, compiled for sm90>"
 
 
@@ -61,9 +62,10 @@ def test_conformance_is_for_the_local_gpu(monkeypatch):
 
 
 def test_conformance_builds_here_to_run_elsewhere(tmp_path, capsys):
-    assert main(["conformance", "long-*", "--build", str(tmp_path)]) == 0
+    cases = "one-k-*", "long-vector"
+    assert main(["conformance", *cases, "--build", str(tmp_path)]) == 0
     assert capsys.readouterr().out.endswith("2 compiled, not run\n")
-    failed = main(["conformance", "long-*", "--run", str(tmp_path), "--jobs", "0"])
+    failed = main(["conformance", *cases, "--run", str(tmp_path), "--jobs", "0"])
     expected = "2 passed on the GPU" if torch.cuda.is_available() else "no GPU to run"
     assert expected in capsys.readouterr().out
     assert failed != torch.cuda.is_available()

@@ -9,7 +9,7 @@ from sm100_build import Built, Keeping
 
 from fusewright.backends.cute.device import gemm, sm100
 from fusewright.backends.cute.device.control import ptx
-from fusewright.driver.probes import make_probe
+from fusewright.driver.probes import _symbols, make_probe
 
 
 class Checked:
@@ -35,6 +35,13 @@ class Checked:
 
         gemm.launcher(kernel)(described, arguments, sm_count, stream)
 
+    def _box_lines(self, tensor_map):
+        """One of A's maps is sized at launch, to the rows of the last tile."""
+        if isinstance(tensor_map.lines, int):
+            return tensor_map.lines
+        symbols = _symbols(self.lowered._program, self.kernel, self.lowered._symbols)
+        return self.kernel.extents_at(symbols).m % self.variant.schedule.tile[0]
+
     def _configuration(self):
         """The problem of the check at first use. One persistent block takes all of its tiles."""
         lowered, skeleton = self.lowered, self.skeleton
@@ -48,7 +55,7 @@ class Checked:
                 "element_type": f"u{8 * (size := tensor_map.memory.dtype.size)}",
                 "global_shape": [1024, 1024],
                 "coordinate_strides_bytes": [size, 1024 * size],
-                "box_shape": [tensor_map.width // size, tensor_map.lines],
+                "box_shape": [tensor_map.width // size, self._box_lines(tensor_map)],
                 "swizzle": f"{tensor_map.width}B",
                 "element_strides": [1, 1],
                 "interleave": "none",
@@ -83,6 +90,8 @@ class Checked:
         for address in re.findall(r"ld\.shared\.b32 (%r\d+)", text):
             shuffle = rf"shfl\.sync\.idx\.b32\s+(%r\d+), {address}, 0, 31, -1"
             text = re.sub(shuffle, rf"mov.b32 \1, {address}", text)
+        # It also loses the address of a tensor map in a prefetch, which is only a hint.
+        text = re.sub(r"prefetch\.tensormap[^;]*;", "", text)
         (self.folder / "checked.ptx").write_text(text)
         files = self.folder / "checked.ptx", self.folder / "input.json"
         return sentryward.verify(files[0], input=files[1], timeout_seconds=300)
