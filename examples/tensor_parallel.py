@@ -14,7 +14,7 @@ from torch.distributed.tensor.experimental import local_map
 
 import fusewright as fw
 
-RANKS, TOKENS, HIDDEN, FFN = 2, 48, 256, 512
+RANKS, TOKENS, HIDDEN, FFN = 2, 48, 64, 128
 
 
 @fw.fuse(batch_invariant=True)
