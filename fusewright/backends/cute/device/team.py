@@ -51,7 +51,7 @@ class Team:
         if number == 0:
             cute.arch.cluster_wait()
         self.exchanges += 1
-        with when(self.thread < WARP):
+        with when(self.thread < WARP), cute.arch.elect_one():
             self.landed.expect(number, count * dtype.size)
         lane = cute.arch.lane_idx()
         there, barrier = (
