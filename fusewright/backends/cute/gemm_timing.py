@@ -101,7 +101,7 @@ class Rates:
     l2_line_of_split: float = 0.0185
     paired: float = 0.61
     latency: float = 1700
-    sharing_b: float = 14.8
+    sharing_b: float = 5
     sharing_b_in_pingpong: float = 23.7
 
     dram_byte: float = 0.000584
