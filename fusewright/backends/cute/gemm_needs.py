@@ -197,7 +197,8 @@ class Needs:
         counts = [
             n for n in (4, 3, 2, 1) if (n <= subtiles if shape.swapped else subtiles % n == 0)
         ]
-        for choices in (counts, [0]):
+        # Without buffers a swapped tile takes three times as long to build, and others can serve.
+        for choices in [counts] if shape.swapped else [counts, [0]]:
             options = [replace(shape, buffers=buffers) for buffers in choices]
             needed = [self.epilogue_bytes(option, packings) for option in options]
             for stages in range(min(self.most_stages(shape), room // each), fewest - 1, -1):
