@@ -52,6 +52,7 @@ def grouped_exactly(x, w, counts):
     return torch.cat([*parts, x.new_zeros(counts[-1], w.shape[1])])
 
 
+@pytest.mark.exhaustive
 def test_kernels_build():
     x, w = bf16(300, 256), bf16(4, 128, 256)
     assert fw.fuse(routed).lower(x, w, torch.empty(4, 2**20)).compile()._libraries
