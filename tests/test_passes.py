@@ -10,10 +10,10 @@ import fusewright as fw
 from fusewright.backends.cute import CuteBackend
 from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.conformance.cases import CASES
+from fusewright.ir.invalid import InvalidIR
 from fusewright.ir.parser import parse_graph
 from fusewright.ir.printer import format_ir
 from fusewright.ir.target import TARGETS
-from fusewright.ir.verify import InvalidIR
 from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
 

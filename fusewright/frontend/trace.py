@@ -24,7 +24,7 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.ir.interface import Interface, Slot, map_leaves, spread
 from fusewright.ir.program import argument_buffer
 from fusewright.ir.sizes import Poly, Size
-from fusewright.ir.verify import verify_graph
+from fusewright.ir.verify_graph import verify_graph
 from fusewright.torch_types import from_torch, is_constant, major_axis
 
 Axes: TypeAlias = Collection[tuple[str, int]]

@@ -1,4 +1,4 @@
-"""The Graph: an immutable DAG of typed values. `verify.py` says what each op means."""
+"""The Graph: an immutable DAG of typed values. `definitions.py` says what each op means."""
 
 from __future__ import annotations
 

@@ -10,10 +10,11 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import DTYPES, DType
 from fusewright.ir.errors import FusewrightError, Origin
 from fusewright.ir.graph import Graph, Node
+from fusewright.ir.invalid import InvalidIR
 from fusewright.ir.limits import MOST_LINE_LENGTH, MOST_VALUES, check_size
 from fusewright.ir.printer import GRAPH_VERSION, first_version
 from fusewright.ir.sizes import Shape, Size
-from fusewright.ir.verify import InvalidIR, verify_graph
+from fusewright.ir.verify_graph import verify_graph
 
 
 def _size(tree: ast.expr) -> Size:

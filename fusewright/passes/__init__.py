@@ -7,8 +7,9 @@ from typing import Any
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
+from fusewright.ir.invalid import InvalidIR
 from fusewright.ir.program import Program
-from fusewright.ir.verify import InvalidIR, verify
+from fusewright.ir.verify import verify
 from fusewright.passes.absorb_scales import absorb_scales
 from fusewright.passes.context import Context
 from fusewright.passes.defer_row_scale import defer_row_scale
