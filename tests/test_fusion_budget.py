@@ -1,0 +1,85 @@
+"""No conformance case may take more kernels, or move more bytes, than its recorded budget.
+
+After a gain, or for a new case, run this file as a script to record the budgets again.
+"""
+
+import inspect
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusewright.backends.costs import cost_models
+from fusewright.conformance.case import Data, M
+from fusewright.conformance.cases import CASES
+from fusewright.driver.explain import _traffic
+from fusewright.driver.fused import Fused, Options
+from fusewright.driver.registry import backend_for
+from fusewright.ir.target import TARGETS
+from fusewright.passes import PASSES, run_passes
+from fusewright.passes.context import Context
+from fusewright.runtime.call import Call
+
+FIXTURE = Path(__file__).with_name("fixtures") / "fusion-budget.json"
+BUDGETS = json.loads(FIXTURE.read_text("utf-8"))
+"""[kernels, bytes] for each case on sm90, and on each other target where that differs."""
+
+OTHER_TARGETS = "sm89", "sm100", "sm120"
+UNSCHEDULED = list(PASSES)[: list(PASSES).index("schedule")]
+
+
+def argument(arg, rows):
+    if not isinstance(arg, Data):
+        return arg
+    if arg.fill:
+        return arg.view(arg.make(rows, torch.Generator()))
+    shape = [rows if extent == M else extent for extent in arg.shape]
+    return arg.view(torch.empty(shape, dtype=arg.dtype))
+
+
+def measure(case, targets):
+    """The kernels and the bytes on each target. A reduction's partials count as one tile's."""
+    args = [argument(arg, case.sizes[0]) for arg in case.args]
+    call = Call(case.name, inspect.signature(case.fn), args, {})
+    trace, known = Fused(case.fn, Options(dynamic=case.dynamic))._trace(call)
+    symbols, measured = defaultdict(lambda: 1, known), {}
+    for name in targets:
+        backend = backend_for(TARGETS[name])
+        context = Context(backend, TARGETS[name], cost_models(backend))
+        *_, (_, program) = run_passes(trace.graph, context, UNSCHEDULED)
+        moved = sum(
+            sum(_traffic(kernel, accesses, symbols).values())
+            for kernel in program.kernels
+            for accesses in (kernel.find("load"), kernel.stores)
+        )
+        measured[name] = [len(program.kernels), moved]
+    return measured
+
+
+def check(name, targets):
+    for target, (kernels, moved) in measure(CASES[name], targets).items():
+        most_kernels, most_bytes = BUDGETS[name].get(target, BUDGETS[name]["sm90"])
+        assert kernels <= most_kernels, f"on {target}"
+        assert moved <= most_bytes, f"on {target}"
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_case_stays_within_its_budget(name):
+    check(name, BUDGETS[name])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_case_stays_within_its_budget_on_other_targets(name):
+    check(name, OTHER_TARGETS)
+
+
+if __name__ == "__main__":
+    lines = []
+    for name, case in CASES.items():
+        found = measure(case, ("sm90", *OTHER_TARGETS))
+        kept = {t: budget for t, budget in found.items() if t == "sm90" or budget != found["sm90"]}
+        lines.append(f"  {json.dumps(name)}: {json.dumps(kept)}")
+    FIXTURE.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
