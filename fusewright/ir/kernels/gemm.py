@@ -1,0 +1,376 @@
+"""The GEMM kernel: accumulators over M and N, and an epilogue on them.
+
+Each `Dot` is one set of accumulators. A gated epilogue has several in the same columns, each with
+its own B. Ranges of N may also be segments, such as q, k and v, each with its own stores and
+perhaps its own B. Every access of a segment names its `columns`, and is indexed by the kernel's N.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias, cast
+
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of
+from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, count_of
+from fusewright.ir.kernels.values import (
+    BlockReduce,
+    Load,
+    MemoryOp,
+    Reduce,
+    Store,
+    Value,
+    reachable,
+    rebuild,
+)
+from fusewright.ir.regions import Extents
+from fusewright.ir.sizes import Shape, Size
+
+Side: TypeAlias = Literal["a", "b"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scales(Load):
+    """The block scales of one operand. The index mentions `mn_block` and `k_block`."""
+
+    side: Side
+    block: tuple[int, int]
+    """The extent of a block along M or N, and along K."""
+    mn_block: Axis
+    """Counts blocks along M or N: it is `mn // block[0]`."""
+    k_block: Axis
+    """Counts blocks along K: it is the flat K coordinate `// block[1]`."""
+    mn: Size | None
+    """The operand's row (A) or column (B) at each point, or None if all have the same scales."""
+    codes: tuple[str, str] | None = None
+    """The types that the bytes of the operand and of the scales stand for, if the MMA decodes."""
+    swizzled: bool = False
+    """True if `k_block` is instead the scale's place in the tensor cores' swizzled layout."""
+
+    @property
+    def computed_axes(self) -> Axes:
+        return self.mn_block, self.k_block
+
+    @property
+    def mentions(self) -> frozenset[str]:
+        return super().mentions | sizes.symbols(self.mn or 0)
+
+    def substituted(self, values: Mapping[str, Size]) -> Self:
+        mn = None if self.mn is None else sizes.substitute(self.mn, values)
+        return replace(super().substituted(values), mn=mn)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Offsets(Load):
+    """Makes M ragged: group g of the batch owns the rows from offsets[g] up to offsets[g + 1]."""
+
+
+class Operand(NamedTuple):
+    load: Load
+    scales: Scales | None = None
+
+
+class Product(NamedTuple):
+    """The sum of a * b over the axes `k`."""
+
+    a: Operand
+    b: Operand
+    k: Axes
+
+    def operand(self, side: Side) -> Operand:
+        return self.a if side == "a" else self.b
+
+    @property
+    def scales(self) -> list[Scales]:
+        return [x.scales for x in (self.a, self.b) if x.scales]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(Value):
+    """One set of accumulators, which holds the sum of its products."""
+
+    products: tuple[Product, ...]
+    dtype: DType = field()
+    offsets: Offsets | None = None
+    """With offsets, rows that belong to no group are zero."""
+    op: ClassVar[str] = "dot"
+
+    @property
+    def operands(self) -> tuple[Load, ...]:
+        loads = [x for each in self.products for x in (each.a.load, each.b.load, *each.scales)]
+        return (*loads, self.offsets) if self.offsets else tuple(loads)
+
+    def with_operands(self, operands: Sequence[Value]) -> Self:
+        new = dict(zip(self.operands, operands, strict=True))
+
+        def moved(old: Operand) -> Operand:
+            return Operand(cast(Load, new[old.load]), old.scales and cast(Scales, new[old.scales]))
+
+        products = tuple(Product(moved(a), moved(b), k) for a, b, k in self.products)
+        offsets = self.offsets and cast(Offsets, new[self.offsets])
+        return replace(self, products=products, offsets=offsets)
+
+    @property
+    def binds(self) -> Axes:
+        return tuple(axis for product in self.products for axis in product.k)
+
+    @property
+    def columns(self) -> range | None:
+        """The segment that has this B to itself, or None if B covers all of N."""
+        return self.products[0].b.load.access.columns
+
+
+class Segment(NamedTuple):
+    """A range of N, with the accumulators and the stores that exist in it."""
+
+    columns: range
+    dots: tuple[Dot, ...]
+    stores: tuple[Store, ...]
+
+
+class TileAxes(NamedTuple):
+    """The axes that number the partials of a reduction across tiles, along M and along N."""
+
+    m: Axis
+    n: Axis
+
+
+class Tiling(Schedule, Protocol):
+    """What other layers know of a GEMM's schedule. The rest of it is the backend's own."""
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """M and N of the accumulators. The parts of a gated tile share N."""
+
+    @property
+    def reduced_rows(self) -> int:
+        """The rows that one partial of a reduction over M covers."""
+
+
+@dataclass(frozen=True, eq=False)
+class GemmKernel(Kernel):
+    m: Axes
+    n: Axes
+    batch: Axes = ()
+    """With ragged M, the one axis that counts the groups."""
+    pair: Axis | None = None
+    """An axis of two inside N, which tells apart neighbouring columns that move together."""
+    unpadded: tuple[Size, Size] | None = None
+    """The true M and N, where the axes count whole blocks and so overshoot them."""
+    tiles: TileAxes | None = None
+    """Set once each `Reduce` only covers a tile, and is stored as a partial."""
+    skeleton: ClassVar[str] = "gemm"
+
+    @property
+    def dots(self) -> list[Dot]:
+        return self.find(Dot)
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        """The first dot's products. All dots agree on each product's A and K, and differ in B."""
+        return self.dots[0].products
+
+    @property
+    def k(self) -> Axes:
+        """The axes of K, of every product in turn."""
+        return self.dots[0].binds
+
+    @property
+    def offsets(self) -> Offsets | None:
+        return self.dots[0].offsets
+
+    @property
+    def m_extent(self) -> Size:
+        return self.unpadded[0] if self.unpadded else extent_of(self.m)
+
+    @property
+    def n_extent(self) -> Size:
+        return self.unpadded[1] if self.unpadded else extent_of(self.n)
+
+    @property
+    def k_extent(self) -> Size:
+        return sizes.total(extent_of(product.k) for product in self.products)
+
+    @property
+    def domain(self) -> dict[str, Axes]:
+        groups = {"batch": self.batch, "m": self.m, "n": self.n, "k": self.k}
+        return {**groups, "tiles": self.partial_axes}
+
+    @cached_property
+    def axes(self) -> Axes:
+        return (*super().axes, *self.pair_axes)
+
+    @property
+    def pair_axes(self) -> Axes:
+        return (self.pair,) if self.pair else ()
+
+    def is_paired(self, value: Value) -> bool:
+        return self.varies_along(value, self.pair_axes)
+
+    @property
+    def extents(self) -> Extents:
+        return Extents(self.m_extent, extent_of(self.n), self.k_extent, extent_of(self.batch))
+
+    @property
+    def points(self) -> Size:
+        return extent_of((*self.batch, *self.m, *self.n))
+
+    @property
+    def group_count(self) -> Size:
+        return extent_of(self.batch) if self.offsets else 1
+
+    @property
+    def implicit_axes(self) -> Axes:
+        return self.batch if self.offsets else ()
+
+    @property
+    def indexed_in_32_bits(self) -> tuple[Size, ...]:
+        return (*map(extent_of, (self.batch, self.m, self.n)), self.k_extent)
+
+    @cached_property
+    def operand_axes(self) -> dict[MemoryOp, tuple[Axes, Axes]]:
+        """For the load of each A and then of each B, its axes along M or N, and along K."""
+        found: dict[MemoryOp, tuple[Axes, Axes]] = {
+            a.load: (self.m, k) for a, _, k in self.products
+        }
+        for _, b, k in (product for dot in self.dots for product in dot.products):
+            found[b.load] = (*self.n, *b.load.access.among(self.pair_axes)), k
+        return found
+
+    @cached_property
+    def mainloop_loads(self) -> set[Load]:
+        """The operands, their scales and the offsets of groups."""
+        return {load for dot in self.dots for load in dot.operands}
+
+    @cached_property
+    def boundaries(self) -> list[int]:
+        """The columns inside N at which one segment ends or another starts."""
+        ranges = filter(None, (op.access.columns for op in self.accesses))
+        return sorted({end for r in ranges for end in (r.start, r.stop)} - {0, self.n_extent})
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """The ranges between the `boundaries`. A kernel that has none has no segments."""
+        if not self.boundaries:
+            return []
+
+        def segment(start: int, stop: int) -> Segment:
+            stores = (s for s in self.stores if start in (s.access.columns or [start]))
+            dots = (dot for dot in self.dots if start in (dot.columns or [start]))
+            return Segment(range(start, stop), tuple(dots), tuple(stores))
+
+        ends = [0, *self.boundaries, sizes.estimate(self.n_extent)]
+        return list(itertools.starmap(segment, itertools.pairwise(ends)))
+
+    @property
+    def has_segmented_b(self) -> bool:
+        return any(dot.columns for dot in self.dots)
+
+    @cached_property
+    def parts(self) -> int:
+        """The accumulators for each column: two if the epilogue is gated."""
+        dots = self.segments[0].dots if self.segments else self.dots
+        return sum(2 if self.is_paired(dot) else 1 for dot in dots)
+
+    def strided(self, op: MemoryOp) -> Axes:
+        """An operand has a stride for every axis of each of its groups, as a tensor map does."""
+        if op not in self.operand_axes:
+            return super().strided(op)
+        mn, k = self.operand_axes[op]
+        return (*self.batch, *mn, *k) if op.access.among(self.batch) else (*mn, *k)
+
+    def copied_extents(self, load: MemoryOp) -> Shape:
+        """A padded group is copied as one flat range, which stops at its true end."""
+        extents = {axis: axis.extent for axis in self.strided(load)}
+        for group, end in zip((self.m, self.n), self.unpadded or (), strict=False):
+            if end != extent_of(group) and group[-1] in extents:
+                extents |= {**dict.fromkeys(group, 1), group[-1]: end}
+        return tuple(extents.values())
+
+    def sizes_used(self) -> Iterator[Size]:
+        counts = {axis.extent for axis in self.partial_axes}
+        own_loops = {axis.extent for loop in self.loops for axis in loop}
+        yield from (size for size in super().sizes_used() if size not in counts - own_loops)
+        yield from self.unpadded or ()
+        yield from (scales.mn for scales in self.find(Scales) if scales.mn is not None)
+
+    @property
+    def partial_axes(self) -> Axes:
+        return tuple(self.tiles or ())
+
+    def counts(self, schedule: Schedule) -> list[Count]:
+        if not self.tiles:
+            return []
+        tiling = cast(Tiling, schedule)
+        return [
+            count_of(self.tiles.m, self.m_extent, tiling.reduced_rows),
+            count_of(self.tiles.n, self.n_extent, tiling.tile[1] // self.parts),
+        ]
+
+    def violations(self) -> Iterator[str]:
+        shared = {(*((a, k) for a, _, k in dot.products), dot.offsets) for dot in self.dots}
+        if len(shared) != 1:
+            yield "the dots of a GEMM must agree on each product's A and K, and on the offsets"
+            return
+        if len(set(self.k)) < len(self.k):
+            yield "each product needs its own axes of K"
+        for a, b, _ in (product for dot in self.dots for product in dot.products):
+            if a.load.access.among(self.n) or b.load.access.among(self.m):
+                yield "A must not vary along N, nor B along M"
+            if a.load.indirect or b.load.indirect:
+                yield "an operand cannot be gathered"
+        if any(self.varies_along(store, self.k) for store in self.stores):
+            yield "only a dot may use values that vary along K"
+        users = (v for v in self.body if any(isinstance(x, Reduce) for x in v.operands))
+        if not all(isinstance(user, Store) for user in users):
+            yield "a GEMM cannot use its own reduction"
+        yield from self._reduction_violations()
+        yield from self._segment_violations()
+
+    def _reduction_violations(self) -> Iterator[str]:
+        for block, group in itertools.product(self.find(BlockReduce), (self.m, self.n)):
+            reduced = tuple(axis for axis in group if axis in block.over)
+            if group[len(group) - len(reduced) :] != reduced:
+                yield "a block reduction must cover trailing axes"
+        for node, group in itertools.product(self.find(Reduce), (self.m, self.n)):
+            if len({axis in node.over for axis in group}) > 1:
+                yield "a reduction must cover all of M or none, and all of N or none"
+
+    def _segment_violations(self) -> Iterator[str]:
+        if not self.boundaries:
+            return
+        if self.find(Reduce):
+            yield "a GEMM with segments cannot reduce across tiles"
+        if len({len(segment.dots) for segment in self.segments}) > 1:
+            yield "every segment needs the same number of dots"
+        for store in self.stores:
+            own = store.access.columns or range(sizes.estimate(self.n_extent))
+            needed = (v.access.columns for v in reachable([store]) if isinstance(v, Load))
+            if any(r and not r.start <= own.start <= own.stop <= r.stop for r in needed):
+                yield "a store cannot use a load of another segment"
+
+
+def in_segment(
+    stores: Sequence[Store], n: Axes, columns: range, *, own_b: bool = False
+) -> tuple[Store, ...]:
+    """`stores` as a segment: they, and their loads along its outermost axis, get `columns`.
+
+    The dots' B and its scales get them too if `own_b`, and otherwise still cover all of N.
+    """
+    dots = [value for value in reachable(stores) if isinstance(value, Dot)]
+    mainloop = {load for dot in dots for load in dot.operands}
+    weights = {load for dot in dots for product in dot.products for load in product.b}
+
+    def rule(value: Value) -> Value:
+        if not isinstance(value, MemoryOp):
+            return value
+        along = bool(value.mentions & names_of(n[:1])) and value not in mainloop
+        if along or isinstance(value, Store) or (own_b and value in weights):
+            return replace(value, access=replace(value.access, columns=columns))
+        return value
+
+    return rebuild(stores, rule)

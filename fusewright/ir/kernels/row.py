@@ -1,0 +1,114 @@
+"""The row kernel: independent rows, each with elementwise work and reductions along it.
+
+Each value varies along a leading run of the axes of the columns. A quantisation block, a head or
+a pair is therefore a trailing run of them, which a reduction may remove.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of
+from fusewright.ir.kernels.kernel import Kernel
+from fusewright.ir.kernels.values import BlockReduce, Pair, Reduce, Store, Unpair, Value
+from fusewright.ir.regions import Extents
+from fusewright.ir.sizes import Size
+
+
+def columns_after(columns: Axes, axis: Axis) -> int:
+    """The columns in one step along `axis`. That is static for a reduced or a paired axis."""
+    count = extent_of(columns[columns.index(axis) + 1 :])
+    assert isinstance(count, int)
+    return count
+
+
+def columns_sharing(columns: Axes, varies: frozenset[str]) -> int:
+    """How many neighbouring columns share a value that varies along those axes."""
+    count = 1
+    for axis in reversed(columns):
+        if axis.name in varies or not isinstance(axis.extent, int):
+            break
+        count *= axis.extent
+    return count
+
+
+@dataclass(frozen=True, eq=False)
+class RowKernel(Kernel):
+    rows: Axes
+    cols: Axes
+    skeleton: ClassVar[str] = "row"
+
+    @property
+    def domain(self) -> dict[str, Axes]:
+        return {"rows": self.rows, "cols": self.cols}
+
+    @property
+    def extents(self) -> Extents:
+        return Extents(extent_of(self.rows), extent_of(self.cols), 1, 1)
+
+    @property
+    def points(self) -> Size:
+        return extent_of(self.rows)
+
+    def once_per_launch(self, store: Store) -> bool:
+        return super().once_per_launch(store) or (bool(self.rows) and not self.varies[store])
+
+    def columns_sharing(self, value: Value) -> int:
+        return columns_sharing(self.cols, self.varies[value])
+
+    @property
+    def row_reductions(self) -> list[Reduce]:
+        """The reductions that tie all of a row's columns together."""
+        return [node for node in self.find(Reduce) if node.over[:1] == self.cols[:1]]
+
+    @property
+    def inner_loops(self) -> list[Reduce]:
+        """The reductions over axes of their own, which are not among the columns."""
+        return [node for node in self.find(Reduce) if node.over[0] not in self.cols]
+
+    def block_of(self, node: Reduce) -> tuple[int, int] | None:
+        """For a reduction within blocks: the columns of a block, and the columns of one term."""
+        first, last = node.over[0], node.over[-1]
+        if first not in self.cols[1:]:
+            return None
+        before = self.cols[self.cols.index(first) - 1]
+        return columns_after(self.cols, before), columns_after(self.cols, last)
+
+    def chunk_shape(self, chunk: int) -> dict[Axis, int] | None:
+        """How far `chunk` neighbouring columns reach along each axis, if they cut all evenly.
+
+        A chunk may cut a symbolic axis only if that is the first, whose extent the launch checks.
+        """
+        found: dict[Axis, int] = {}
+        for axis in reversed(self.cols):
+            if chunk == 1:
+                break
+            if isinstance(axis.extent, int):
+                count = math.gcd(axis.extent, chunk)
+                if count not in (axis.extent, chunk):
+                    return None
+            elif axis is self.cols[0]:
+                count = chunk
+            else:
+                return None
+            found[axis], chunk = count, chunk // count
+        return dict(reversed(found.items())) if chunk == 1 else None
+
+    def even_chunks(self, most: int) -> list[int]:
+        """The chunks of up to `most` columns that cut the axes evenly and split no pair."""
+        paired = [node.axis for node in self.body if isinstance(node, Pair | Unpair)]
+        least = max((2 * columns_after(self.cols, axis) for axis in paired), default=1)
+        return [chunk for chunk in range(least, most + 1) if self.chunk_shape(chunk) is not None]
+
+    def violations(self) -> Iterator[str]:
+        if self.find(BlockReduce):
+            yield "a row kernel reduces its blocks with `reduce`"
+        for node in self.find(Reduce):
+            start = self.cols.index(node.over[0]) if node.over[0] in self.cols else None
+            if start is not None and self.cols[start : start + len(node.over)] != node.over:
+                yield "a reduction must cover adjacent axes"
+            if not self.varies[node] <= names_of((*self.rows, *self.cols[: start or 0])):
+                yield "a reduction must give one value for each row or block"
