@@ -56,7 +56,8 @@ class Value:
 
     def key(self) -> Hashable:
         """A key that is equal for nodes that compute the same thing from the same operands."""
-        return type(self), tuple(getattr(self, f.name) for f in fields(self) if f.name != "origin")
+        contents = (getattr(self, f.name) for f in fields(self) if f.name != "origin")
+        return type(self).__name__, *contents
 
 
 @dataclass(frozen=True, eq=False, repr=False)
