@@ -142,7 +142,7 @@ def test_regions_give_each_cell_to_the_cheapest_variant_that_is_worth_a_build():
         cycles=lambda v, at: np.array(tables[v.schedule], float)[at.m - 1000, at.k - 1000],
     )
     kernel = gemm(linear, (4, 64), (8, 64), dynamic={"x": [0, 1]})
-    variants = choose(kernel, model, [Variant(name, ()) for name in tables])
+    variants = choose(kernel, model, [Variant(name, ()) for name in tables], most=12)
 
     def winner(m, k):
         meant = (v for v in variants if any(r.holds(Extents(m, 8, k, 1)) for r in v.regions))
@@ -151,3 +151,14 @@ def test_regions_give_each_cell_to_the_cheapest_variant_that_is_worth_a_build():
     found = [[winner(m, k) for k in (100, 101)] for m in (0, 8, 9, 64, 65)]
     assert found == [["small"] * 2] * 2 + [["short", "small"]] * 2 + [["large"] * 2]
     assert len(variants) == 3
+
+
+def test_the_kernels_of_a_function_share_a_budget_of_builds():
+    def layer(x, w1, w2, w3, w4):
+        for w in (w1, w2, w3, w4):
+            x = (x @ w.T).to(x.dtype)
+        return x
+
+    weights = [meta(n, k) for k, n in itertools.pairwise((4096, 6144, 5120, 14336, 4096))]
+    kernels = fw.fuse(layer).lower(meta(16, 4096), *weights)._program.kernels
+    assert [len(kernel.variants) for kernel in kernels] == [6, 6, 6, 6]

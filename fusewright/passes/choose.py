@@ -21,8 +21,15 @@ from fusewright.ir.backend import Cell, CostModel
 from fusewright.ir.program import Kernel, Variant
 from fusewright.ir.regions import Extents, Range, Region
 
-_MOST_VARIANTS = 12
-"""Each adds a build to the first call."""
+_BUILDS, _FEWEST_VARIANTS, _MOST_VARIANTS = 24, 6, 12
+
+
+def variants_for_each(kernels: int) -> int:
+    """Each variant adds a build to the first call, so a program's kernels share a budget.
+
+    By the cost model, a GEMM with six variants is about 1% slower on average than with twelve.
+    """
+    return min(max(_BUILDS // max(kernels, 1), _FEWEST_VARIANTS), _MOST_VARIANTS)
 
 
 class _Grid:
@@ -77,14 +84,16 @@ def _cells(kernel: Kernel, model: CostModel, open_axes: Sequence[str] = ()) -> _
     return _Grid(fixed | dict(model.cells(dynamic)))
 
 
-def _cover(cycles: NDArray[Any], weights: NDArray[Any], least: tuple[float, float]) -> list[int]:
+def _cover(
+    cycles: NDArray[Any], weights: NDArray[Any], least: tuple[float, float], most: int
+) -> list[int]:
     """Rows of `cycles`. The first is the best for the largest sizes."""
 
     def gains(now: NDArray[Any], then: NDArray[Any]) -> NDArray[Any]:
         return np.where(now - then > np.maximum(least[0] * now, least[1]), np.log(now / then), 0)
 
     chosen = [int(cycles[:, -1].argmin())]
-    while len(chosen) < _MOST_VARIANTS:
+    while len(chosen) < most:
         scores = gains(cycles[chosen].min(0), cycles) @ weights
         if not scores.any():
             break
@@ -110,13 +119,13 @@ def with_equal_bits(kernel: Kernel, model: CostModel, offered: Sequence[Variant]
     return [offered[number] for number in best]
 
 
-def choose(kernel: Kernel, model: CostModel, offered: Sequence[Variant]) -> list[Variant]:
-    """Each with its regions. The last takes any size."""
+def choose(kernel: Kernel, model: CostModel, offered: Sequence[Variant], most: int) -> list[Variant]:
+    """At most so many, each with its regions. The last takes any size."""
     if len(offered) == 1:
         return list(offered)
     grid = _cells(kernel, model)
     cycles = grid.price(model, offered)
-    chosen = _cover(cycles, grid.weights, model.least_gain)
+    chosen = _cover(cycles, grid.weights, model.least_gain, most)
     regions = grid.regions(cycles[chosen].argmin(0))
     limited = (replace(offered[chosen[n]], regions=tuple(regions[n])) for n in regions if n)
     return [*limited, offered[chosen[0]]]

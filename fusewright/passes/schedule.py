@@ -22,7 +22,7 @@ from fusewright.ir.program import (
     store,
 )
 from fusewright.ir.regions import Extents
-from fusewright.passes.choose import choose, with_equal_bits
+from fusewright.passes.choose import choose, variants_for_each, with_equal_bits
 from fusewright.passes.context import Context
 
 _TYPICAL_COPY = Extents(m=4096, n=4096, k=1, batch=1)
@@ -60,7 +60,7 @@ def _pinned(offered: Sequence[Variant], context: Context) -> list[Variant]:
     return [v for v in offered if all(getattr(v.schedule, key, pin) == pin for key, pin in pins)]
 
 
-def _chosen(kernel: Kernel, context: Context) -> list[Variant]:
+def _chosen(kernel: Kernel, context: Context, most: int) -> list[Variant]:
     offered = context.backend.candidates(kernel, context.target)
     if not (allowed := _pinned(offered, context)):
         pins = f" with {dict(context.pinned)}" if offered else ""
@@ -73,7 +73,7 @@ def _chosen(kernel: Kernel, context: Context) -> list[Variant]:
     def best_of(variants: Sequence[Variant]) -> list[Variant]:
         if context.batch_invariant:
             variants = with_equal_bits(kernel, model, variants)
-        return choose(kernel, model, variants)
+        return choose(kernel, model, variants, most)
 
     variants = best_of(allowed)
     if kernel.skeleton == "row" and not variants[-1].general:
@@ -120,11 +120,14 @@ def form(kernel: Kernel) -> Hashable:
 
 def schedule(program: Program, context: Context) -> Program:
     copier = functools.cache(functools.partial(_copy_kernel, context))
+    forms = [form(kernel) for kernel in program.kernels]
     known: dict[Hashable, tuple[Variant, ...]] = {}
+    most = variants_for_each(len(set(forms)))
 
-    def scheduled(kernel: Kernel) -> Kernel:
-        if (key := form(kernel)) not in known:
-            known[key] = tuple(_with_copies(kernel, v, copier) for v in _chosen(kernel, context))
+    def scheduled(kernel: Kernel, key: Hashable) -> Kernel:
+        if key not in known:
+            chosen = _chosen(kernel, context, most)
+            known[key] = tuple(_with_copies(kernel, variant, copier) for variant in chosen)
         return replace(kernel, variants=known[key])
 
-    return replace(program, kernels=tuple(map(scheduled, program.kernels)))
+    return replace(program, kernels=tuple(map(scheduled, program.kernels, forms)))

@@ -48,7 +48,7 @@ def _schedule_of(variant: Variant) -> Schedule:
 
 
 class HopperModel(GemmWork):
-    least_gain = 0.012, 200.0
+    least_gain = 0.02, 200.0
     rates = Rates()
 
     def __init__(self, needs: Needs, target: Target) -> None:
