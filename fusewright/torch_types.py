@@ -6,7 +6,7 @@ import torch
 
 from fusewright.ir.dtypes import DTYPES, DType
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.interface import Record
+from fusewright.pytrees import PytreeNode
 
 TO_TORCH: dict[DType, torch.dtype] = {t: getattr(torch, t.torch_name) for t in DTYPES.values()}
 _FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
@@ -23,7 +23,7 @@ def is_constant(value: object) -> bool:
     """Whether `value` is plain data that a trace can depend on and a bundle can record."""
     if isinstance(value, tuple | list):
         return all(map(is_constant, value))
-    if isinstance(value, Record):
+    if isinstance(value, PytreeNode):
         return value.constant
     return value is None or isinstance(value, int | float | str | torch.dtype)
 

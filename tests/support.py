@@ -15,7 +15,7 @@ import fusewright as fw
 from fusewright.conformance.case import assert_close, poisoned
 from fusewright.conformance.suite import gpu_target
 from fusewright.driver.simulated import Simulated
-from fusewright.ir.interface import leaves, map_leaves
+from fusewright.pytrees import leaves, map_leaves
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"

@@ -14,6 +14,7 @@ from fusewright.conformance.case import assert_close
 from fusewright.driver.simulated import Simulated
 from fusewright.runtime import manifest
 from fusewright.runtime.call import Call
+from fusewright.runtime.guards import require_match
 
 Stats = collections.namedtuple("Stats", "peak rows")
 
@@ -62,8 +63,9 @@ def test_a_plan_keeps_the_strides_that_a_paged_cache_must_have():
     expected[[1, 0], 1, [2, 1]] = k
     assert torch.equal(cache, expected)
     interface = op.plan.interface
+    call = Call("append", interface.signature, [torch.zeros(5, 4, 8), slots, k], {})
     with pytest.raises(fw.FusewrightError, match=r"must have the strides \(64, 8, 1\)"):
-        Call("append", interface.signature, [torch.zeros(5, 4, 8), slots, k], {}).fit(interface)
+        require_match(call, interface)
 
 
 def test_a_plan_takes_weights_with_a_scale_for_each_part():

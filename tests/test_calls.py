@@ -1,5 +1,6 @@
 """A fused function as a Python object: what its calls remember, copies, pickles and names."""
 
+import collections
 import copy
 import io
 import pickle
@@ -54,6 +55,15 @@ def test_a_function_may_not_change_a_list_that_it_is_given():
     with pytest.raises(fw.FusewrightError, match="changes its argument `k`"):
         fw.fuse(lambda x, k: x * k.pop())(X, factors)
     assert factors == [2, 3]
+
+
+def test_subclasses_of_containers_are_returned_with_their_tensors():
+    class Outputs(list):
+        pass
+
+    outputs, counts = fw.fuse(lambda x: (Outputs([x + 1]), collections.Counter(y=x * 2)))(X)
+    assert type(outputs) is Outputs and outputs[0].equal(X + 1)
+    assert counts["y"].equal(X * 2)
 
 
 def test_equal_constants_of_other_types_are_other_calls():
@@ -129,6 +139,20 @@ def test_tracers_record_a_custom_op(record):
     graph = record(layer)
     assert graph.print_readable(print_output=False).count("ops.fusewright.") == 3
     assert graph(X + 1).equal((X + 1) * 6 + 1)
+
+
+def test_a_module_with_quantised_weights_is_exported():
+    class Scale(torch.nn.Module):
+        op = fw.fuse(lambda x, w: x * w.dequantize())
+
+        def __init__(self):
+            super().__init__()
+            self.w = fw.quantize(X, fw.MXFP8)
+
+        def forward(self, x):
+            return Scale.op(x, self.w)
+
+    assert torch.export.export(Scale(), (X,), strict=False).module()(X + 1).equal((X + 1) * X)
 
 
 def saved_and_loaded(value):

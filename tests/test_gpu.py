@@ -13,7 +13,7 @@ from support import WITHOUT_COMPILER, bf16, output_of, python, swiglu, swiglu_ex
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.runtime import cache
-from fusewright.runtime.call import _REMEMBERED_CALLS
+from fusewright.runtime.dispatch import _REMEMBERED_CALLS
 
 gpu = pytest.mark.gpu
 

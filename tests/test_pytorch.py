@@ -193,3 +193,26 @@ def test_two_ranks_of_a_tensor_parallel_mlp_agree_with_one(empty_cache):
     assert max(errors) < 2**-7
     entries = [path for path in empty_cache.iterdir() if path.name != "build-pool"]
     assert len(list(empty_cache.glob("*/kernel.so"))) == len(entries) > 0
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_containers_pass_from_one_fused_function_to_the_next(backend):
+    def quantise(x, shape, fmt, window):
+        return {"q": fw.quantize(x.reshape(shape) * window.high, fmt), "stats": Stats(x + 1, "tag")}
+
+    first = fw.fuse(quantise)
+    second = fw.fuse(lambda q, k: Pair(q.dequantize() * k[0], [q.format, 0.5, None]))
+
+    @torch.compile(backend=backend, fullgraph=True, dynamic=True)
+    def both(x):
+        made = first(x, x.shape, fmt=fw.MXFP8, window=Pair(1, 2))
+        return made["stats"], second(made["q"], [3])
+
+    x = torch.randint(-4, 5, (5, 64), device=DEVICE).float()
+    for _ in range(2):
+        stats, pair = both(x)
+        assert (type(stats), stats.rows) == (Stats, "tag") and stats.peak.equal(x + 1)
+        assert (type(pair), pair.high) == (Pair, [fw.MXFP8, 0.5, None]) and pair.low.equal(x * 6)

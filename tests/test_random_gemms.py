@@ -14,7 +14,7 @@ from fusewright.conformance.quantization import values_of
 from fusewright.conformance.suite import gpu_target
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.simulated import Simulated
-from fusewright.ir.interface import map_leaves
+from fusewright.pytrees import map_leaves
 
 assert_same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 

@@ -6,6 +6,7 @@ from eager import assert_like_eager, function, whole
 
 import fusewright as fw
 from fusewright.runtime.call import Call
+from fusewright.runtime.guards import require_match
 
 PAGES, SLOTS, HEADS, SIZE = 5, 4, 3, 8
 
@@ -73,7 +74,7 @@ def test_a_cache_with_other_strides_is_traced_again_or_refused():
     compiled = fused.lower(caches[0](), slots, k)._interface
     call = Call("fn", compiled.signature, [caches[1](), slots, k], {})
     with pytest.raises(fw.FusewrightError, match=r"must have the strides \(96, 24, 8, 1\)"):
-        call.fit(compiled)
+        require_match(call, compiled)
     with pytest.raises(fw.FusewrightError, match=r"not evenly spaced.*\(page, slot\)"):
         fw.fuse(paged("cache.view(-1, HEADS, SIZE), slots")[0])(caches[1](), slots, k)
 

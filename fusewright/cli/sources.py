@@ -21,8 +21,8 @@ from fusewright.driver.fused import Fused, fuse
 from fusewright.driver.lowered import Lowered
 from fusewright.ir.errors import FusewrightError, Origin
 from fusewright.ir.graph import Graph
-from fusewright.ir.interface import map_leaves
 from fusewright.ir.parser import parse_graph
+from fusewright.pytrees import map_leaves
 from fusewright.torch_types import TO_TORCH
 
 _TYPES = {

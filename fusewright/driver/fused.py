@@ -28,15 +28,20 @@ from fusewright.frontend.tensor import Tensor, is_real
 from fusewright.frontend.trace import trace
 from fusewright.ir.errors import FusewrightError, user_origin
 from fusewright.ir.graph import Graph
-from fusewright.ir.interface import Interface, leaves
+from fusewright.ir.interface import Interface
 from fusewright.ir.printer import format_graph
 from fusewright.ir.target import TARGETS, find_target
 from fusewright.passes.context import Context
 from fusewright.passes.partition import result_buffers
-from fusewright.runtime.call import Call, Dispatcher, Mismatch, Outline, Runner, returner
+from fusewright.pytrees import leaves
+from fusewright.runtime.call import Call
 from fusewright.runtime.compiled import Compiled
+from fusewright.runtime.dispatch import Dispatcher, Runner
+from fusewright.runtime.guards import Mismatch, match
 from fusewright.runtime.loader import target_name
+from fusewright.runtime.op_registry import OpMetadata
 from fusewright.runtime.overlap import overlap_check
+from fusewright.runtime.results import return_builder
 from fusewright.torch_types import major_axis
 
 _QUIET_SPECIALISATIONS = 8
@@ -64,7 +69,7 @@ class _Trace:
 
     def match(self, call: Call) -> dict[str, int]:
         """Kernels take any strides, but another major order deserves kernels of its own."""
-        symbols = call.match(self.interface)
+        symbols = match(call, self.interface)
         for buffer in self.interface.arguments:
             t, major = call.tensors.get(buffer.name), buffer.major
             if t is None or major_axis(t) == major or t.stride(major) == 1 or t.shape[major] <= 1:
@@ -102,7 +107,7 @@ def _target_for(device: torch.device) -> str:
 def _on_reference(found: _Trace, call: Call, symbols: Mapping[str, int]) -> Runner:
     positions = {b.name: call.positions[b.name] for b in found.interface.arguments}
     check, defaults = overlap_check(found.interface.written, call), call.defaults
-    finish = returner(found.interface, call, symbols)
+    finish = return_builder(found.interface, call, symbols)
 
     def run(values: Sequence[Any]) -> Any:
         values = (*values, *defaults)
@@ -189,7 +194,7 @@ class Fused(Dispatcher):
                 UserWarning,
                 *((origin.path, origin.line) if origin else (__file__, 0)),
             )
-        return found, call.match(found.interface)
+        return found, match(call, found.interface)
 
     def _lower(self, found: _Trace, symbols: dict[str, int], name: str) -> Lowered:
         target, options = find_target(name), self._options
@@ -255,11 +260,11 @@ class Fused(Dispatcher):
                     known.compiled[target] = self._lower(known, {}, target).compile()
         return report
 
-    def _outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
+    def _op_metadata(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpMetadata:
         with self._lock:
             found, _ = self._trace(Call(self._name, self._signature, args, kwargs))
         content = f"{self._options}\n{format_graph(found.graph)}"
-        return Outline(found.interface, result_buffers(found.graph), content)
+        return OpMetadata(found.interface, result_buffers(found.graph), content)
 
     def _inlined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         """While another function is traced, only a call on real tensors runs by itself."""

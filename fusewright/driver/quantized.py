@@ -14,7 +14,7 @@ from fusewright.frontend.formats import FP4, LAYOUTS, Format
 from fusewright.frontend.tensor import Tensor, is_real, unwrap
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
-from fusewright.ir.interface import Record, leaves
+from fusewright.pytrees import PytreeNode, leaves
 
 
 def _check_options(format: object, layout: object, global_scale: Any) -> None:
@@ -35,7 +35,7 @@ def _number(global_scale: Any) -> Any:
     return None if global_scale is None else quantization.finite_global_scale(float(global_scale))
 
 
-class Quantized(Record):
+class Quantized(PytreeNode):
     """Narrow elements and their scales. Wrapping a checkpoint's tensors copies nothing.
 
     With `widths`, each range of that many rows has one scale, as q, k and v do in fused weights.

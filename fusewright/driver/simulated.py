@@ -9,7 +9,9 @@ from fusewright.backends.reference import ReferenceKernel
 from fusewright.driver.lowered import Lowered
 from fusewright.ir.backend import Function
 from fusewright.ir.program import Kernel, Variant
-from fusewright.runtime.call import Call, Dispatcher, Runner
+from fusewright.runtime.call import Call
+from fusewright.runtime.dispatch import Dispatcher, Runner
+from fusewright.runtime.guards import match
 from fusewright.runtime.launcher import bind
 from fusewright.runtime.plan import make_plan
 
@@ -29,4 +31,4 @@ class Simulated(Dispatcher):
         interface = self.plan.interface
         call = Call(interface.name, interface.signature, args, kwargs)
         assert call.device().type == "cpu"
-        return bind(self.plan, self.functions, call, call.match(interface))
+        return bind(self.plan, self.functions, call, match(call, interface))

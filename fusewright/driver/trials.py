@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fusewright.ir.interface import leaves, map_leaves
 from fusewright.ir.program import ALIGNMENT
+from fusewright.pytrees import leaves, map_leaves
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 
 _MOST_SETS = 32

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.interface import Record
+from fusewright.pytrees import PytreeNode
 
 FP4 = torch.float4_e2m1fn_x2
 
@@ -27,7 +27,7 @@ _RULES = {
 
 
 @dataclasses.dataclass(frozen=True, repr=False, init=False)
-class Format(Record):
+class Format(PytreeNode):
     """x is about element * scale, with one scale for each block.
 
     `block` is (rows, columns), where None is a whole axis; an integer n means (1, n).

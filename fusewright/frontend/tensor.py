@@ -21,8 +21,8 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32, I32, I64, U8, DType
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
-from fusewright.ir.interface import Record
 from fusewright.ir.sizes import Size
+from fusewright.pytrees import PytreeNode
 from fusewright.torch_types import TO_TORCH, from_torch
 
 Operand: TypeAlias = "Tensor | Dim | float"
@@ -262,7 +262,7 @@ class Tensor:
         return raised if max is None else apply("min", raised, max)
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        if isinstance(other, Record):
+        if isinstance(other, PytreeNode):
             return NotImplemented
         solver, (a, b) = unwrap(self, other)
         product = matmul(solver, Factor(a), Factor(b))

@@ -21,10 +21,11 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph, Node
-from fusewright.ir.interface import Interface, Slot, map_leaves, spread
+from fusewright.ir.interface import Interface, Slot
 from fusewright.ir.program import argument_buffer
 from fusewright.ir.sizes import Poly, Size
 from fusewright.ir.verify_graph import verify_graph
+from fusewright.pytrees import map_arguments, map_leaves
 from fusewright.torch_types import from_torch, is_constant, major_axis
 
 Axes: TypeAlias = Collection[tuple[str, int]]
@@ -133,7 +134,7 @@ def trace(
     """The `changed` axes stay symbolic where kernels lose little speed by that."""
     tracer = _Tracer(dynamic, changed)
     proxies = inspect.BoundArguments(bound.signature, bound.arguments.copy())
-    spread(proxies, tracer.proxy)
+    map_arguments(proxies, tracer.proxy)
     with ActiveTrace(tracer.solver) as active:
         returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
     warn_of_lost_writes(active.choices)

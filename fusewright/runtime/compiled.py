@@ -14,9 +14,12 @@ import torch
 from fusewright.ir.backend import Function
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime import bundle, first_use
-from fusewright.runtime.call import Call, Dispatcher, Outline, Runner
+from fusewright.runtime.call import Call
+from fusewright.runtime.dispatch import Dispatcher, Runner
+from fusewright.runtime.guards import require_match
 from fusewright.runtime.launcher import bind
 from fusewright.runtime.loader import load_function, target_name
+from fusewright.runtime.op_registry import OpMetadata
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.probe import Probe
 
@@ -54,16 +57,16 @@ class Compiled(Dispatcher):
         """Write a bundle: a folder that `fusewright.load` opens without any compiler."""
         bundle.write(Path(path), self._plan, self._libraries, self._checks.to_store())
 
-    def _outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
+    def _op_metadata(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpMetadata:
         plan = self._plan
-        return Outline(
+        return OpMetadata(
             plan.interface, plan.results, repr((plan.launches, plan.interface.arguments))
         )
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
         interface = self._plan.interface
         call = Call(interface.name, interface.signature, args, kwargs)
-        symbols = call.fit(interface)
+        symbols = require_match(call, interface)
         functions = self._functions(call.device())
         call.require_memory()
         self._checks.require(functions, call.device())

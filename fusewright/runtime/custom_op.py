@@ -1,7 +1,7 @@
 """Under `torch.compile`, a function becomes one custom op for each kind of call.
 
-Dynamo traces `call`, which only packs arguments into tuples and unpacks results. `_in_graph` is
-opaque to it, and runs on fake tensors: it registers the op for those, and calls it.
+Dynamo traces `call`, which only converts the arguments and rebuilds the return value. It does not
+look into `_in_graph`, which runs on fake tensors, registers the op for those, and calls it.
 """
 
 from __future__ import annotations
@@ -9,76 +9,75 @@ from __future__ import annotations
 import functools
 import re
 import threading
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.ir import sizes
-from fusewright.ir.interface import Record, Slot, leaves, map_leaves
+from fusewright.ir.interface import Slot
+from fusewright.pytrees import PytreeNode, leaves, map_leaves
+from fusewright.runtime import op_registry
 from fusewright.runtime.cache import digest
-from fusewright.runtime.call import DISPATCHERS, Call, Dispatcher, Outline
+from fusewright.runtime.call import Call
 from fusewright.runtime.gradients import forbid_backward, stays_leaf
+from fusewright.runtime.guards import require_match
+from fusewright.runtime.op_registry import OpFunction, OpMetadata
 from fusewright.torch_types import TO_TORCH
 
-_VERSION = 2
+_VERSION = 3
 """Part of every op's name. Raise it when graphs in Inductor's cache must not be used again."""
 _OPS: dict[str, Callable[..., Any]] = {}
-_NAMED_TUPLES: list[type] = []
+_CLASS = "<class>"
+"""The key that marks a dict as the parts of a `PytreeNode`. No keyword can have this name."""
+_RECIPES = types.SimpleNamespace()
+"""Recipes for return values. Dynamo can only guard on a value that it reaches through a variable,
+and they are attributes because it would also guard on the length of a list, which grows."""
 _LATEST = threading.local()
-"""How to unpack what `_in_graph` has just returned."""
+"""`recipe` names the recipe for this thread's latest `_in_graph`."""
 
 
-@torch.compiler.assume_constant_result
-def _number_of(kind: type) -> int:
-    """Dynamo can only call a class that it finds through a variable."""
-    if kind not in _NAMED_TUPLES:
-        _NAMED_TUPLES.append(kind)
-    return _NAMED_TUPLES.index(kind)
+def _is_node(value: object) -> bool:
+    return isinstance(value, PytreeNode)
 
 
-def _packed(value: Any, tensors: list[torch.Tensor]) -> Any:
-    """As tagged tuples, which can be constants of Dynamo's graph. Tensors join `tensors`."""
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return "argument", None, len(tensors) - 1
-    if isinstance(value, Slot):
-        return value.kind, None, value.key
-    if isinstance(value, Record):
-        return "record", type(value).__name__, _packed(value.parts(), tensors)
-    if isinstance(value, dict):
-        return "dict", tuple(value), _packed(list(value.values()), tensors)
-    if isinstance(value, tuple | list):
-        items = tuple([_packed(item, tensors) for item in value])
-        if hasattr(value, "_fields"):
-            return "named", _number_of(type(value)), items
-        return "list" if isinstance(value, list) else "tuple", None, items
-    return "value", None, value
+def _is_node_as_dict(value: object) -> bool:
+    return isinstance(value, dict) and _CLASS in value
 
 
-def _unpacked(packed: Any, slots: Mapping[str, Sequence[Any]]) -> Any:
-    kind, detail, content = packed
-    if kind == "record":
-        return Record.kinds[detail].from_parts(_unpacked(content, slots))
-    if kind == "dict":
-        return dict(zip(detail, _unpacked(content, slots), strict=True))
-    if kind in ("list", "tuple", "named"):
-        items = [_unpacked(item, slots) for item in content]
-        if kind == "named":
-            return _NAMED_TUPLES[detail](*items)
-        return items if kind == "list" else tuple(items)
-    return content if kind == "value" else slots[kind][content]
+def _nodes_to_dicts(tree: Any) -> Any:
+    """A node of Dynamo's graph can take Python's own containers, but not our classes."""
+
+    def to_dict(leaf: Any) -> Any:
+        if not _is_node(leaf):
+            return leaf
+        return {_CLASS: type(leaf).__name__, "parts": _nodes_to_dicts(leaf.parts())}
+
+    return pytree.tree_map(to_dict, tree, is_leaf=_is_node)
 
 
-def _fixed(value: Any) -> Any:
-    """A number that Dynamo made symbolic is tied to its value, by a guard."""
+def _filled(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    """Rebuild arguments from a template, where tensors are slots and `PytreeNode`s are dicts."""
+
+    def fill(leaf: Any) -> Any:
+        if _is_node_as_dict(leaf):
+            return PytreeNode.classes[leaf[_CLASS]].from_parts(_filled(leaf["parts"], tensors))
+        return tensors[leaf.key] if isinstance(leaf, Slot) else leaf
+
+    return pytree.tree_map(fill, template, is_leaf=_is_node_as_dict)
+
+
+def _specialised(value: Any) -> Any:
+    """Turn a number that Dynamo made symbolic into its value, which adds a guard."""
     kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return kinds[type(value)](value) if type(value) in kinds else value
 
 
 def _example(tensor: torch.Tensor) -> torch.Tensor:
-    """With the sizes of the call that is being compiled, taken without a guard."""
+    """A meta tensor with the sizes of the call that is being compiled. This adds no guard."""
 
     def hint(size: Any) -> int:
         known = size if isinstance(size, int) else size.node.hint
@@ -89,29 +88,35 @@ def _example(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _register(
-    name: str, function: Dispatcher, packed: Any, outline: Outline, mutated: Sequence[bool]
+    name: str,
+    function: OpFunction,
+    template: Any,
+    metadata: OpMetadata,
+    mutated: Sequence[bool],
 ) -> Callable[..., Any]:
-    """The op takes the call's tensors, and returns the new ones."""
-    interface = outline.interface
-    places = {
-        slot.key: place
-        for place, slot in enumerate(leaves(interface.returns))
+    """Define an op that takes the call's tensors and returns the tensors that it allocates."""
+    interface = metadata.interface
+    leaf_of_result = {
+        slot.key: position
+        for position, slot in enumerate(leaves(interface.returns))
         if isinstance(slot, Slot) and slot.kind == "result"
     }
+    count = len(leaf_of_result)
 
     def returned(results: list[torch.Tensor]) -> Any:
-        return tuple(results) if results[1:] else next(iter(results), None)
+        """An op returns None, one tensor, or a tuple of several."""
+        return tuple(results) if count > 1 else next(iter(results), None)
 
     def real(*tensors: torch.Tensor) -> Any:
-        args, kwargs = _unpacked(packed, {"argument": tensors})
+        args, kwargs = _filled(template, tensors)
         with torch.no_grad():
             found = leaves(function(*args, **kwargs))
-        return returned([found[places[number]] for number in range(len(places))])
+        return returned([found[leaf_of_result[number]] for number in range(count)])
 
     def fake(*tensors: torch.Tensor) -> Any:
-        call = Call(interface.name, interface.signature, *_unpacked(packed, {"argument": tensors}))
-        symbols, results = call.fit(interface), []
-        for buffer in outline.results:
+        call = Call(interface.name, interface.signature, *_filled(template, tensors))
+        symbols, results = require_match(call, interface), []
+        for buffer in metadata.results:
             shape, strides = (
                 [sizes.evaluate(size, symbols) for size in each]
                 for each in (buffer.shape, buffer.strides)
@@ -120,12 +125,14 @@ def _register(
             results.append(torch.empty_strided(shape, strides, dtype=dtype, device=call.device()))
         return returned(results)
 
-    parameters = (f"Tensor{f'(a{i}!)' * changes} x{i}" for i, changes in enumerate(mutated))
+    parameters = (
+        f"Tensor(a{i}!) x{i}" if written else f"Tensor x{i}" for i, written in enumerate(mutated)
+    )
     op = torch.library.custom_op(
         f"fusewright::{name}",
         real,
-        mutates_args=[f"x{i}" for i, changes in enumerate(mutated) if changes],
-        schema=f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(places))})",
+        mutates_args=[f"x{i}" for i, written in enumerate(mutated) if written],
+        schema=f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * count)})",
     )
     op.register_fake(fake)
     return op
@@ -135,7 +142,7 @@ def _register(
 def _keep_offsets_in_inductor() -> None:
     """Inductor rebuilds a written view from its storage offset, and reads a symbolic one as 0.
 
-    It has no lowering for that operator (pytorch#198068), so it gets one like that for sizes.
+    It has no lowering for that operator (pytorch#198068), so we add one like its lowering of sizes.
     """
     from torch._inductor import lowering
     from torch._inductor.virtualized import V
@@ -147,57 +154,93 @@ def _keep_offsets_in_inductor() -> None:
     lowering.lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, traced_offset)
 
 
-@torch.compiler.allow_in_graph
-def _in_graph(handle: str, packed: Any, *tensors: torch.Tensor) -> tuple[Any, ...]:
-    function, packed = DISPATCHERS[handle], map_leaves(packed, _fixed)
-    with _disable_current_modes():
-        outline = function._outline(*_unpacked(packed, {"argument": [*map(_example, tensors)]}))
-    interface = outline.interface
-    call = Call(interface.name, interface.signature, *_unpacked(packed, {"argument": tensors}))
-    symbols, written = call.fit(interface), [call.tensors[name] for name in interface.written]
+def _op_name(metadata: OpMetadata, template: Any) -> str:
+    """Inductor's cache on disk knows an op by its name alone, so the name hashes all it does."""
+    facts = _VERSION, metadata.fingerprint, template, _nodes_to_dicts(metadata.interface.returns)
+    readable = re.sub("[^A-Za-z]+", "_", metadata.interface.name)
+    return f"{readable}_{digest(repr(facts).encode())[:12]}"
 
+
+def _publish(sources: Sequence[tuple[str, Any]], spec: pytree.TreeSpec) -> None:
+    """Tell `call` how to build the return value: the source of each leaf, and the structure."""
+    # The hash tells apart named tuples that have the same name.
+    _LATEST.recipe = f"recipe_{digest(repr((sources, spec, hash(spec))).encode())[:16]}"
+    vars(_RECIPES).setdefault(_LATEST.recipe, (sources, spec))
+
+
+def _join_autograd(
+    name: str,
+    tracked: Sequence[torch.Tensor],
+    results: Sequence[torch.Tensor],
+    written: Sequence[torch.Tensor],
+) -> None:
+    """A traced graph only sees that an argument joins autograd if a PyTorch op writes to it."""
+    copies = {t: t.detach().clone() for t in written if not stays_leaf(t)}
+    forbid_backward(name, tracked, [*results, *copies.values()])
+    for tensor, copy in copies.items():
+        tensor.copy_(copy)
+
+
+@torch.compiler.allow_in_graph
+def _in_graph(handle: str, arguments: Any) -> tuple[Any, ...]:
+    """Call the op for these arguments. Return its results, then any symbolic sizes."""
+    tensors: list[torch.Tensor] = []
+
+    def without_tensor(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return _specialised(leaf)
+        tensors.append(leaf)
+        return Slot("argument", len(tensors) - 1)
+
+    function, template = op_registry.lookup(handle), map_leaves(arguments, without_tensor)
+    with _disable_current_modes():
+        metadata = function._op_metadata(*_filled(template, [*map(_example, tensors)]))
+    interface = metadata.interface
+    call = Call(interface.name, interface.signature, *_filled(template, tensors))
+    symbols = require_match(call, interface)
+    written = [call.tensors[name] for name in sorted(interface.written)]
     if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in written):
         _keep_offsets_in_inductor()
 
-    # Named by its content, since Inductor's cache on disk knows an op by its name alone.
-    content = _VERSION, outline.content, packed, _packed(interface.returns, [])
-    facts = digest(repr(content).encode())
-    name = f"{re.sub('[^A-Za-z]+', '_', interface.name)}_{facts[:12]}"
-    if name not in _OPS:
+    if (name := _op_name(metadata, template)) not in _OPS:
         mutated = [any(tensor is other for other in written) for tensor in tensors]
-        _OPS[name] = _register(name, function, packed, outline, mutated)
+        _OPS[name] = _register(name, function, template, metadata, mutated)
     with torch.no_grad():
         made = _OPS[name](*tensors)
-    results = [] if made is None else leaves(made)
+    outputs = [] if made is None else leaves(made)
     if torch.is_grad_enabled() and (tracked := [t for t in tensors if t.requires_grad]):
-        # A traced graph only sees that an argument joins it if an op of PyTorch's writes there.
-        copies = {t: t.detach().clone() for t in written if not stays_leaf(t)}
-        forbid_backward(interface.name, tracked, [*results, *copies.values()])
-        for tensor, copy in copies.items():
-            tensor.copy_(copy)
+        _join_autograd(interface.name, tracked, outputs, written)
 
-    def located(leaf: Any) -> Any:
-        if not isinstance(leaf, Slot) or leaf.kind == "result":
-            return leaf
-        if leaf.kind == "argument":
-            value = call.values[leaf.key]
-            return next((Slot(leaf.kind, i) for i, t in enumerate(tensors) if t is value), value)
-        if not isinstance(size := sizes.evaluate(leaf.key, symbols), torch.SymInt):
-            return size
-        results.append(size)
-        return Slot("result", len(results) - 1)
+    def source(leaf: Any) -> tuple[str, Any]:
+        """Where `call` finds a leaf of the return value."""
+        match leaf:
+            case Slot("result", number):
+                return "output", number
+            case Slot("argument", name) if name in call.tensors:
+                return "input", next(i for i, t in enumerate(tensors) if t is call.tensors[name])
+            case Slot("argument", name):
+                return "constant", call.values[name]
+            case Slot("size", size):
+                leaf = sizes.evaluate(size, symbols)
+        if not isinstance(leaf, torch.SymInt):
+            return "constant", leaf
+        outputs.append(leaf)
+        return "output", len(outputs) - 1
 
-    _LATEST.recipe = _packed(map_leaves(interface.returns, located), [])
-    return tuple(results)
+    slots, spec = pytree.tree_flatten(interface.returns)
+    _publish(tuple(map(source, slots)), spec)
+    return tuple(outputs)
 
 
 @torch.compiler.assume_constant_result
-def _recipe() -> Any:
-    return _LATEST.recipe
+def _latest_recipe() -> str:
+    return str(_LATEST.recipe)
 
 
 def call(handle: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    tensors: list[torch.Tensor] = []
-    packed = _packed((args, dict(kwargs)), tensors)
-    results = _in_graph(handle, packed, *tensors)
-    return _unpacked(_recipe(), {"argument": tensors, "result": results})
+    arguments = _nodes_to_dicts((args, dict(kwargs)))
+    inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    found = {"input": inputs, "output": _in_graph(handle, arguments)}
+    sources, spec = getattr(_RECIPES, _latest_recipe())
+    returned = [key if where == "constant" else found[where][key] for where, key in sources]
+    return pytree.tree_unflatten(returned, spec)

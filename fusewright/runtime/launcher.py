@@ -14,9 +14,11 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.program import Axis, Buffer
 from fusewright.ir.regions import Extents, evaluate_extents
 from fusewright.ir.sizes import Size
-from fusewright.runtime.call import Call, Runner, returner
+from fusewright.runtime.call import Call
+from fusewright.runtime.dispatch import Runner
 from fusewright.runtime.overlap import overlap_check
 from fusewright.runtime.plan import Choice, Edge, Launch, Plan
+from fusewright.runtime.results import return_builder
 from fusewright.torch_types import TO_TORCH
 
 _WORKSPACE_ALIGNMENT = 256
@@ -184,7 +186,7 @@ def bind(
     ]
     written = plan.interface.written
     check = overlap_check(written, call) if written else None
-    finish = returner(plan.interface, call, symbols)
+    finish = return_builder(plan.interface, call, symbols)
 
     def launch(values: Sequence[Any]) -> Any:
         if defaults:

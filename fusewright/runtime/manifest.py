@@ -14,10 +14,11 @@ import torch
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import DTYPES
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.interface import Interface, Record, Slot
+from fusewright.ir.interface import Interface, Slot
 from fusewright.ir.limits import check_size
 from fusewright.ir.program import Access, Axes, Axis, Buffer
 from fusewright.ir.regions import Extents, Region
+from fusewright.pytrees import PytreeNode
 from fusewright.runtime.plan import Choice, Edge, Launch, Plan
 
 FORMAT = "fusewright-bundle"
@@ -36,7 +37,7 @@ def _write_value(value: Any) -> Any:
         return {"float": repr(float(value))}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
-    if isinstance(value, Record):
+    if isinstance(value, PytreeNode):
         return {"class": type(value).__name__, "parts": _write_value(value.parts())}
     if isinstance(value, dict):
         return {"dict": [[_write_value(k), _write_value(v)] for k, v in value.items()]}
@@ -67,7 +68,7 @@ def _read_value(data: Any) -> Any:
             return getattr(torch, name)
         case {"class": name, "parts": parts}:
             try:
-                return Record.kinds[name].from_parts(_read_value(parts))
+                return PytreeNode.classes[name].from_parts(_read_value(parts))
             except FusewrightError as problem:
                 raise ValueError(problem.message) from None
         case {"dict": pairs}:

@@ -1,0 +1,131 @@
+"""Nested arguments and results, as PyTorch's pytrees."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+from torch.utils import _pytree as pytree
+
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.limits import MOST_NESTING
+
+
+class PytreeNode:
+    """A public class whose instances pass through calls and into bundles as their named parts."""
+
+    classes: ClassVar[dict[str, type[PytreeNode]]] = {}
+    """Every subclass, under the name that bundles store."""
+    constant: ClassVar[bool] = False
+    """True if an instance is one compile-time value. Otherwise each part is an argument."""
+
+    def __init_subclass__(cls) -> None:
+        PytreeNode.classes.setdefault(cls.__name__, cls)
+        pytree.register_pytree_node(
+            cls,
+            lambda node: (list(node.parts().values()), tuple(node.parts())),
+            lambda values, names: cls.from_parts(dict(zip(names, values, strict=True))),
+            flatten_with_keys_fn=_flatten_with_keys,
+        )
+
+    def parts(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Any]) -> Self:
+        raise NotImplementedError
+
+
+def _flatten_with_keys(node: PytreeNode) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+    parts = node.parts()
+    return [(pytree.GetAttrKey(name), part) for name, part in parts.items()], tuple(parts)
+
+
+class _Subclass:
+    """Stands in for a subclass of tuple or list, which pytree would take for a leaf."""
+
+    def __init__(self, items: list[Any], make: Callable[[Any], Any]) -> None:
+        self.items, self.make = items, make
+
+
+pytree.register_pytree_node(
+    _Subclass, lambda node: (node.items, node.make), lambda items, make: make(items)
+)
+
+
+def _is_constant_node(value: object) -> bool:
+    return isinstance(value, PytreeNode) and value.constant
+
+
+def _with_known_nodes(tree: Any) -> Any:
+    """`tree`, with each container of a class that pytree does not know replaced by one it does."""
+
+    def known(leaf: Any) -> Any:
+        if isinstance(leaf, dict):
+            return _with_known_nodes(dict(leaf))
+        if isinstance(leaf, tuple | list):
+            return _Subclass(_with_known_nodes(list(leaf)), getattr(leaf, "_make", type(leaf)))
+        return leaf
+
+    return pytree.tree_map(known, tree, is_leaf=_is_constant_node)
+
+
+def _depth(spec: pytree.TreeSpec) -> int:
+    return max((1 + _depth(child) for child in spec.children()), default=0)
+
+
+def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    """The leaves of `tree` and its structure. A constant node, such as a `Format`, is a leaf."""
+    try:
+        found, spec = pytree.tree_flatten(_with_known_nodes(tree), is_leaf=_is_constant_node)
+        if _depth(spec) <= MOST_NESTING:
+            return found, spec
+    except RecursionError:
+        pass
+    raise FusewrightError(
+        f"An argument or the result is nested more than {MOST_NESTING} deep, or holds itself. "
+        "Flatten it."
+    )
+
+
+def leaves(tree: Any) -> list[Any]:
+    return flatten(tree)[0]
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of `tree` with `change` applied to each leaf."""
+    found, spec = flatten(tree)
+    return spec.unflatten([change(leaf) for leaf in found])
+
+
+def map_arguments(bound: inspect.BoundArguments, change: Callable[[str, Any], Any]) -> None:
+    """Replace each argument by `change(name, value)`.
+
+    Each item of *args and **kwargs, and each part of a `PytreeNode`, is an argument with a name of
+    its own. Bundles store those names.
+    """
+    taken = set(bound.signature.parameters)
+
+    def unique(name: str) -> str:
+        name = "".join(c if f"_{c}".isidentifier() else "_" for c in name)
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    def changed(name: str, value: Any) -> Any:
+        if not isinstance(value, PytreeNode) or value.constant:
+            return change(name, value)
+        parts = value.parts().items()
+        return value.from_parts({key: change(unique(f"{name}_{key}"), part) for key, part in parts})
+
+    for name, value in bound.arguments.items():
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            value = tuple(changed(unique(f"{name}_{i}"), item) for i, item in enumerate(value))
+        elif kind is inspect.Parameter.VAR_KEYWORD:
+            value = {key: changed(unique(f"{name}_{key}"), item) for key, item in value.items()}
+        else:
+            value = changed(name, value)
+        bound.arguments[name] = value

@@ -1,0 +1,64 @@
+"""The end of a call: telling autograd of its writes and results, and building its return value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils import _pytree as pytree
+
+from fusewright.ir import sizes
+from fusewright.ir.interface import Interface, Slot
+from fusewright.pytrees import flatten
+from fusewright.runtime.call import Call
+from fusewright.runtime.gradients import forbid_backward
+
+Builder: TypeAlias = Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]
+"""Makes a return value, or a part of one, from a runner's values and the result tensors."""
+
+
+def _leaf_builder(leaf: Any, call: Call, symbols: Mapping[str, int]) -> Builder:
+    match leaf:
+        case Slot("result", number):
+            return lambda values, results: results[number]
+        case Slot("argument", name):
+            position = call.positions[name]
+            return lambda values, results: values[position]
+        case Slot("size", size):
+            leaf = sizes.evaluate(size, symbols)
+    return lambda values, results: leaf
+
+
+def _tree_builder(spec: pytree.TreeSpec, leaves: Iterator[Builder]) -> Builder:
+    """`spec.unflatten` as nested closures, since it alone would cost more than a launch."""
+    if spec.is_leaf():
+        return next(leaves)
+    children = [_tree_builder(child, leaves) for child in spec.children()]
+    unflatten, context = pytree.SUPPORTED_NODES[spec.type].unflatten_fn, spec.context
+
+    def build(values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        # This is a loop because a comprehension costs a function call before Python 3.12.
+        items = []
+        for child in children:
+            items.append(child(values, results))
+        return unflatten(items, context)
+
+    return build
+
+
+def return_builder(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Builder:
+    """Builds the whole return value of calls that differ from `call` only in their addresses."""
+    leaves, spec = flatten(interface.returns)
+    build = _tree_builder(spec, (_leaf_builder(leaf, call, symbols) for leaf in leaves))
+    written = [call.positions[name] for name in interface.written]
+    tracked = [call.positions[name] for name, t in call.tensors.items() if t.requires_grad]
+
+    def with_autograd(values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        changed = [values[at] for at in written]
+        torch.autograd.graph.increment_version(changed)
+        if tracked and torch.is_grad_enabled():
+            forbid_backward(interface.name, [values[at] for at in tracked], [*results, *changed])
+        return build(values, results)
+
+    return with_autograd if written or tracked else build
