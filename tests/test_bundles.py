@@ -91,7 +91,7 @@ def as_version_2(plan):
 @pytest.mark.parametrize("name", ["manifest-v1", "manifest-v1-quantized"])
 def test_a_version_1_manifest_still_reads(name):
     stored = json.loads((ROOT / f"tests/fixtures/{name}.json").read_text())
-    plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
+    plan = manifest.read_plan(stored["plan"], stored["version"])
     written = as_version_2(plan)
     for choice in (choice for launch in written["launches"] for choice in launch["choices"]):
         assert (choice.pop("min_rows"), choice.pop("gpu")) == (0, None)
@@ -110,14 +110,14 @@ def test_a_version_1_bundle_still_loads(tmp_path):
 
 def test_a_version_2_manifest_still_reads():
     stored = json.loads((ROOT / "tests/fixtures/manifest-v2.json").read_text())
-    plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
+    plan = manifest.read_plan(stored["plan"], stored["version"])
     assert plan.launches[0].choices[0].gpu == "NVIDIA H100 80GB HBM3"
     assert as_version_2(plan) == stored["plan"]
 
 
 def test_a_version_3_manifest_still_reads():
     stored = json.loads((ROOT / "tests/fixtures/manifest-v3.json").read_text())
-    plan = manifest.read_plan(manifest.migrated(stored["plan"], stored["version"]))
+    plan = manifest.read_plan(stored["plan"], stored["version"])
     assert any("k" in r.limits for choice in plan.launches[0].choices for r in choice.regions)
     assert json.loads(json.dumps(manifest.write_plan(plan))) == stored["plan"]
 

@@ -13,7 +13,7 @@ from fusewright.backends.reference import ReferenceKernel
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
 from fusewright.driver.probes import make_probe
-from fusewright.runtime import first_use, probe
+from fusewright.runtime import first_use, self_test
 
 CPU = torch.device("cpu")
 STORED = [
@@ -53,7 +53,7 @@ def first_call(op, source=None):
         emulated(source or path.with_suffix(".cu").read_text())(*arguments)
 
     ((name, path),) = op._libraries.items()
-    op._checks.require({name: function}, CPU)
+    op._self_tests.require({name: function}, CPU)
     return len(launches)
 
 
@@ -110,10 +110,10 @@ def test_a_bundle_carries_its_checks(tmp_path):
 
 def test_the_inputs_of_stored_checks_do_not_change():
     def start(dtype, fill):
-        return probe.Region(dtype, 4, fill).make(1, CPU)[:4].tolist()
+        return self_test.Region(dtype, 4, fill).make(1, CPU)[:4].tolist()
 
     kinds = [("bf16", "any"), ("u8", "any"), ("e4m3", "whole"), ("e8m0", "scales")]
-    assert (probe.VERSION, [start(*kind) for kind in kinds]) == (1, STORED)
+    assert (self_test.VERSION, [start(*kind) for kind in kinds]) == (1, STORED)
 
 
 def verdicts(lowered, function):
@@ -143,7 +143,7 @@ def test_faults_in_a_gemm_are_found(name, right, wrong):
     assert all("are wrong" in verdict for verdict in verdicts(lowered, faulty))
 
 
-def test_rows_that_a_probe_scatters_to_one_place_raise_no_alarm():
+def test_rows_that_a_self_test_scatters_to_one_place_raise_no_alarm():
     def append(cache, starts, x):
         fw.scatter_rows(cache, (starts[:, None] + fw.arange(4)).flatten(), x.flatten(0, 1))
 
@@ -154,7 +154,7 @@ def test_rows_that_a_probe_scatters_to_one_place_raise_no_alarm():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
-def test_probes_pass_right_kernels_and_fail_idle_ones(name):
+def test_self_tests_pass_right_kernels_and_fail_idle_ones(name):
     lowered = CASES[name].lower("sm120")
     functions = Emulated(lowered).functions
     assert set(verdicts(lowered, lambda *pair: functions[lowered._source(*pair)])) == {"passed"}
@@ -162,7 +162,7 @@ def test_probes_pass_right_kernels_and_fail_idle_ones(name):
 
 
 @pytest.mark.parametrize("name", ["gather", "unaligned-pairs", "add-norm-to-two-layouts-4096"])
-def test_probes_keep_the_promises_of_packed_edges(name):
+def test_self_tests_keep_the_promises_of_packed_edges(name):
     assert set(verdicts(CASES[name].lower("sm90"), ReferenceKernel)) == {"passed"}
 
 

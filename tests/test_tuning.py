@@ -144,8 +144,8 @@ def test_a_version_2_record_still_applies():
     ("old", "new", "message"),
     [
         ('"version": 2', '"version": 3', "version 3"),
-        (" 65,", ' "65",', "wrong type"),
-        ('"region"', '"sizes"', "region"),
+        (" 65,", ' "65",', r"Expected `int`, got `str` - at `\$.region"),
+        ('"region"', '"sizes"', "unknown field `sizes`"),
         ('"gpu"', '"card"', "card"),
         ("{", "[", "Expecting"),
     ],

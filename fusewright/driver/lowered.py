@@ -27,7 +27,7 @@ from fusewright.passes.context import Context
 from fusewright.runtime import cache
 from fusewright.runtime.compiled import Compiled, InProcess
 from fusewright.runtime.plan import Plan, make_plan
-from fusewright.runtime.probe import Probe
+from fusewright.runtime.self_test import SelfTest
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Lowered:
         bar = functools.partial(progress.Progress, self._program.name, patience=patience)
         if isinstance(backend, JitBackend):
             plans = [self._plan(program, lambda source: source) for program in programs]
-            sources = dict.fromkeys(source for _, probes in plans for source in probes)
+            sources = dict.fromkeys(source for _, self_tests in plans for source in self_tests)
             functions = {}
             with bar(len(sources)) as shown:
                 for source in sources:
@@ -130,8 +130,10 @@ class Lowered:
                     shown.update()
             device = backend.device()
             return [
-                InProcess(plan, {s: functions[s] for s in probes}, probes, backend.name, device)
-                for plan, probes in plans
+                InProcess(
+                    plan, {s: functions[s] for s in self_tests}, self_tests, backend.name, device
+                )
+                for plan, self_tests in plans
             ]
         if not isinstance(backend, NativeBackend):
             raise FusewrightError(
@@ -150,16 +152,16 @@ class Lowered:
             with bar(len(missing)) as shown:
                 build_all(missing, backend, target, shown.update)
         return [
-            Compiled(plan, {key: cache.library_of(recipes[key]) for key in probes}, probes)
-            for plan, probes in plans
+            Compiled(plan, {key: cache.library_of(recipes[key]) for key in self_tests}, self_tests)
+            for plan, self_tests in plans
         ]
 
     def _plan(
         self, program: Program, name_of: Callable[[str], str]
-    ) -> tuple[Plan, dict[str, Callable[[], Probe]]]:
+    ) -> tuple[Plan, dict[str, Callable[[], SelfTest]]]:
         """With a probe for each distinct source, under the name that the plan knows it by."""
         backend, target = self._context.backend, self._context.target
-        probes: dict[str, Callable[[], Probe]] = {}
+        self_tests: dict[str, Callable[[], SelfTest]] = {}
 
         def constants(kernel: Kernel) -> dict[str, int]:
             return backend.constants(kernel, target) if isinstance(backend, TakesConstants) else {}
@@ -167,10 +169,10 @@ class Lowered:
         @functools.cache
         def named(kernel: Kernel, variant: Variant) -> str:
             name = name_of(self._source(kernel, variant))
-            if name not in probes:
-                probes[name] = functools.partial(
+            if name not in self_tests:
+                self_tests[name] = functools.partial(
                     make_probe, program, kernel, variant, self._symbols, constants(kernel).values()
                 )
             return name
 
-        return make_plan(self._interface, program, target.name, named, constants), probes
+        return make_plan(self._interface, program, target.name, named, constants), self_tests

@@ -25,7 +25,7 @@ from fusewright.ir.program import (
     access_of,
     extent_of,
 )
-from fusewright.runtime.probe import Probe, Region, Sample
+from fusewright.runtime.self_test import Region, Sample, SelfTest
 
 _FEW, _LONG = 3, {"gemm": 416, "row": 4640}
 """Lengths that every chunk divides, and no tile."""
@@ -157,13 +157,13 @@ def make_probe(
     variant: Variant,
     example: Mapping[str, int],
     constants: Iterable[int] = (),
-) -> Probe:
+) -> SelfTest:
     symbols = _symbols(program, kernel, example)
     for axis, extent, grain in kernel.tile_counts(variant.schedule):
         symbols[str(axis.extent)] = sizes.ceil_div(sizes.evaluate(extent, symbols), grain)
     layout = _Layout(kernel, symbols)
     given = {e: layout.arguments(e, p) for e, p in zip(kernel.edges, variant.packings, strict=True)}
-    probe = Probe(
+    probe = SelfTest(
         f"{program.name}'s {kernel.skeleton}({format_domain(kernel)}) with "
         + format_schedule(variant.schedule),
         list(layout.regions.values()),

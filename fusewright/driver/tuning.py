@@ -49,7 +49,7 @@ def _described(variant: Variant) -> tuple[dict[str, Any], list[bool]]:
     return json.loads(json.dumps(asdict(variant.schedule))), list(map(bool, variant.packings))
 
 
-def _distance(record: TuningRecord, variant: Variant) -> float:
+def _distance(record: records.Record, variant: Variant) -> float:
     """The fields in which they differ, or infinity if the variant is not the one recorded."""
     schedule, packed = _described(variant)
     different = {name for name, value in record.schedule.items() if schedule.get(name) != value}
@@ -155,7 +155,13 @@ class Tuner:
     def _record(self, contest: _Contest, gpu: str, variant: Variant, *times: float) -> TuningRecord:
         (schedule, packed), (tuned, untuned) = _described(variant), (round(t, 2) for t in times)
         return TuningRecord(
-            gpu, contest.region, schedule, packed, self.program.name, tuned, untuned
+            gpu=gpu,
+            limits=contest.region.limits,
+            schedule=schedule,
+            packed=packed,
+            function=self.program.name,
+            microseconds=tuned,
+            untuned_microseconds=untuned,
         )
 
     def race(self, gpu: str, timer: Timer) -> Iterator[tuple[_Contest, TuningRecord]]:

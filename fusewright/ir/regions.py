@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.ir import sizes
@@ -38,14 +38,6 @@ class Region(NamedTuple):
             first <= size and (last is None or size <= last)
             for (first, last), size in zip(self, extents, strict=True)
         )
-
-    @classmethod
-    def from_limits(cls, limits: Mapping[str, Sequence[Any]]) -> Region:
-        """The inverse of `limits`, after a trip through JSON."""
-        for first, last in limits.values():
-            if not (isinstance(first, int) and isinstance(last, int | None)):
-                raise ValueError("a range has the wrong type")
-        return cls(**{name: (first, last) for name, (first, last) in limits.items()})
 
     @property
     def limits(self) -> dict[str, Range]:

@@ -13,11 +13,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.cache import digest
-from fusewright.runtime.manifest import FORMAT, VERSION, migrated, read_plan, write_plan
+from fusewright.runtime.manifest import read_plan, write_plan
+from fusewright.runtime.manifest_schema import FORMAT, VERSION, Header, Manifest
 from fusewright.runtime.plan import Plan
-from fusewright.runtime.probe import Probe, read_probes, write_probes
+from fusewright.runtime.self_test import SelfTest, read_self_tests, write_self_tests
 
 _MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError
 _MANIFEST = "manifest.json"
@@ -25,27 +28,27 @@ _LIBRARY = re.compile(r"[0-9a-f]{64}\.(so|json)")
 _SCRATCH = re.compile(r"tmp\w{8}")
 
 
-def _checksum(content: Mapping[str, Any]) -> str:
-    """Of the content, not of its spelling: a manifest survives reformatting and line endings."""
-    return digest(json.dumps(content, sort_keys=True).encode())
+def _checksum(plan: Mapping[str, Any], libraries: Mapping[str, str]) -> str:
+    """Hash the content and not the file, so that reformatting a manifest does not damage it."""
+    return digest(json.dumps({"plan": plan, "libraries": libraries}, sort_keys=True).encode())
 
 
 def _is_bundle(folder: Path) -> bool:
     try:
         return bool(json.loads((folder / _MANIFEST).read_bytes())["format"] == FORMAT)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, *_MALFORMED):
         return False
 
 
 def _is_scratch(path: Path) -> bool:
-    """True of the temporary folder of a `write` that was killed."""
+    """Whether `path` is the temporary folder of a `write` that was killed."""
     if not _SCRATCH.fullmatch(path.name) or path.is_symlink() or not path.is_dir():
         return False
     return all(file.name == _MANIFEST or _LIBRARY.fullmatch(file.name) for file in path.iterdir())
 
 
 def _may_replace(folder: Path) -> bool:
-    """Whether it holds a bundle, nothing, or only what a killed `write` left."""
+    """Whether `folder` holds a bundle, nothing, or only what a killed `write` left."""
     if _is_bundle(folder):
         return True
     rest = [path for path in folder.iterdir() if not _LIBRARY.fullmatch(path.name)]
@@ -54,7 +57,7 @@ def _may_replace(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Writers take turns, so a temporary folder that one finds belongs to no living process."""
+    """Exclude other writers, so that any temporary folder that we find is a dead one's."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):  # NFS cannot lock a folder.
@@ -65,28 +68,29 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _files(
-    plan: Plan, libraries: Mapping[str, Path], probes: Mapping[str, Probe]
+    plan: Plan, libraries: Mapping[str, Path], self_tests: Mapping[str, SelfTest]
 ) -> dict[str, bytes]:
     """A bundle's files by name, with the manifest last."""
     code = {name: path.read_bytes() for name, path in libraries.items()}
     names = {name: f"{digest(data)}.so" for name, data in code.items()}
-    content = {"plan": write_plan(plan), "libraries": names}
-    manifest = {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), **content}
     files = {names[name]: data for name, data in code.items()}
-    if probes:
-        checks = write_probes(probes)
-        manifest["checks"] = f"{digest(checks)}.json"
-        files[f"{digest(checks)}.json"] = checks
-    return {**files, _MANIFEST: (json.dumps(manifest, indent=1) + "\n").encode()}
+    stored_plan = write_plan(plan)
+    manifest = Manifest(FORMAT, VERSION, _checksum(stored_plan, names), stored_plan, names)
+    if self_tests:
+        checks = write_self_tests(self_tests)
+        manifest.checks = f"{digest(checks)}.json"
+        files[manifest.checks] = checks
+    text = json.dumps(msgspec.to_builtins(manifest), indent=1) + "\n"
+    return {**files, _MANIFEST: text.encode()}
 
 
 def write(
-    folder: Path, plan: Plan, libraries: Mapping[str, Path], probes: Mapping[str, Probe]
+    folder: Path, plan: Plan, libraries: Mapping[str, Path], self_tests: Mapping[str, SelfTest]
 ) -> None:
     """The manifest is replaced last, so an older bundle in `folder` stays whole until then."""
     taken = FusewrightError(f"{folder} exists and is not a bundle. Choose another path.")
     try:
-        files = _files(plan, libraries, probes)
+        files = _files(plan, libraries, self_tests)
         if folder.is_file():
             raise taken
         folder.mkdir(parents=True, exist_ok=True)
@@ -109,38 +113,51 @@ def write(
         ) from problem
 
 
-def read(folder: Path) -> tuple[Plan, dict[str, Path], dict[str, Callable[[], Probe]]]:
-    def damaged(what: str) -> FusewrightError:
-        return FusewrightError(f"The bundle {folder} is damaged: {what}. Copy or build it again.")
+def _damaged(folder: Path, what: str) -> FusewrightError:
+    return FusewrightError(f"The bundle {folder} is damaged: {what}. Copy or build it again.")
 
+
+def _read_manifest(folder: Path) -> Manifest:
+    if not (folder / _MANIFEST).is_file():
+        raise FusewrightError(
+            f"{folder} is not a bundle: it has no {_MANIFEST}. Give the folder that `save` or "
+            "`fusewright build` wrote."
+        )
+    data = json.loads((folder / _MANIFEST).read_bytes())
+    header = msgspec.convert(data, Header)
+    if header.format != FORMAT:
+        raise _damaged(folder, f"{_MANIFEST} belongs to something else")
+    if header.version not in range(1, VERSION + 1):
+        raise FusewrightError(
+            f"The bundle {folder} has format version {header.version}, and this release "
+            f"reads up to {VERSION}. Upgrade Fusewright, or build the bundle with this one."
+        )
+    manifest = msgspec.convert(data, Manifest)
+    if manifest.sha256 != _checksum(manifest.plan, manifest.libraries):
+        raise _damaged(folder, f"{_MANIFEST} does not match its checksum")
+    return manifest
+
+
+def _verified(folder: Path, name: str) -> Path:
+    """The path of a file that is named by its hash, if the file still has that hash."""
+    path = (folder / name).absolute()
+    if not path.is_file() or digest(path.read_bytes()) != path.stem:
+        raise _damaged(folder, f"{path.name} is missing or has changed")
+    return path
+
+
+def read(folder: Path) -> tuple[Plan, dict[str, Path], dict[str, Callable[[], SelfTest]]]:
     try:
-        if not (folder / _MANIFEST).is_file():
-            raise FusewrightError(
-                f"{folder} is not a bundle: it has no {_MANIFEST}. Give the folder that `save` or "
-                "`fusewright build` wrote."
-            )
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
-            raise damaged(f"{_MANIFEST} belongs to something else")
-        if manifest["version"] not in range(1, VERSION + 1):
-            raise FusewrightError(
-                f"The bundle {folder} has format version {manifest['version']}, and this release "
-                f"reads up to {VERSION}. Upgrade Fusewright, or build the bundle with this one."
-            )
-        if manifest["sha256"] != _checksum({key: manifest[key] for key in ("plan", "libraries")}):
-            raise damaged(f"{_MANIFEST} does not match its checksum")
-        libraries = {
-            name: (folder / file).absolute() for name, file in manifest["libraries"].items()
-        }
-        checks = [folder / manifest["checks"]] if "checks" in manifest else []
-        for path in (*libraries.values(), *checks):
-            if not path.is_file() or digest(path.read_bytes()) != path.stem:
-                raise damaged(f"{path.name} is missing or has changed")
-        probes = read_probes(checks[0].read_bytes()) if checks else {}
-        return read_plan(migrated(manifest["plan"], manifest["version"])), libraries, probes
+        manifest = _read_manifest(folder)
+        libraries = {name: _verified(folder, file) for name, file in manifest.libraries.items()}
+        self_tests = {}
+        if manifest.checks is not None:
+            self_tests = read_self_tests(_verified(folder, manifest.checks).read_bytes())
+        return read_plan(manifest.plan, manifest.version), libraries, self_tests
     except PermissionError as problem:
         raise FusewrightError(
             f"Cannot read {problem.filename}: {problem.strerror}. Make the bundle readable."
         ) from problem
     except (OSError, *_MALFORMED) as problem:
-        raise damaged(f"{_MANIFEST} cannot be read ({problem!r})") from problem
+        why = f"{problem} is missing or unknown" if isinstance(problem, KeyError) else problem
+        raise _damaged(folder, f"{_MANIFEST} cannot be read ({why})") from problem

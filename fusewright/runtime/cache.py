@@ -7,7 +7,6 @@ a half-written or damaged entry is never taken for a good one.
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import re
 import shutil
@@ -19,6 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 from filelock import FileLock, Timeout
 
 from fusewright.ir.errors import FusewrightError
@@ -38,12 +38,18 @@ class Recipe:
     suffix: str
     fingerprint: str
     toolchain: str | None
-    """Not part of the key, so that a machine without a compiler finds the same entries."""
+    """The compiler's version. It is not in the key, so a machine without one finds the entry."""
     build: Callable[[Path, Path], None]
 
     @property
     def key(self) -> str:
         return digest(f"{_VERSION}\n{self.fingerprint}\n{self.source}".encode())[:32]
+
+
+class _EntryRecord(msgspec.Struct):
+    sha256: str
+    """The hash of the library."""
+    toolchain: str | None
 
 
 def digest(data: bytes) -> str:
@@ -63,13 +69,21 @@ def cache_folder() -> Path:
 
 
 def make_folder(folder: Path) -> None:
-    """One inside the cache, which only its user may enter."""
+    """Make a folder inside the cache, whose root only its owner may enter."""
     cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
 
 
+def replace_file(path: Path, data: bytes) -> None:
+    """Write a file inside the cache, so that a reader sees either the old or the new one whole."""
+    make_folder(path.parent)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        Path(scratch, path.name).write_bytes(data)
+        Path(scratch, path.name).replace(path)
+
+
 def exposure() -> str | None:
-    """What is wrong, if others could put code into the cache."""
+    """A warning, if other users could put code into the cache."""
     root = cache_folder()
     status = root.stat()
     if status.st_mode & stat.S_IWOTH or status.st_uid not in (0, os.getuid()):
@@ -86,10 +100,10 @@ def _is_full(root: Path) -> bool:
 
 def _usable(entry: Path, toolchain: str | None) -> bool:
     try:
-        record = json.loads((entry / "entry.json").read_bytes())
-        intact = record["sha256"] == digest((entry / "kernel.so").read_bytes())
-        return bool(intact and toolchain in (None, record["toolchain"]))
-    except (OSError, ValueError, KeyError, TypeError):
+        record = msgspec.json.decode((entry / "entry.json").read_bytes(), type=_EntryRecord)
+        intact = record.sha256 == digest((entry / "kernel.so").read_bytes())
+        return intact and toolchain in (None, record.toolchain)
+    except (OSError, ValueError):
         return False
 
 
@@ -139,14 +153,14 @@ def filling(recipe: Recipe, wait: bool = True) -> Iterator[tuple[Path, Path] | N
             )
             source.write_text(recipe.source, encoding="utf-8")
             yield source.replace(entry / source.name), library
-            facts = {"sha256": digest(library.read_bytes()), "toolchain": recipe.toolchain}
-            record.write_text(json.dumps(facts))
+            facts = _EntryRecord(digest(library.read_bytes()), recipe.toolchain)
+            record.write_bytes(msgspec.json.encode(facts))
             library.replace(entry / library.name)
             record.replace(entry / record.name)
 
 
 def library_of(recipe: Recipe) -> Path:
-    """Of an entry that is built."""
+    """The library of an entry that is already built."""
     if danger := exposure():
         warnings.warn(danger, stacklevel=1)
     return cache_folder() / recipe.key / "kernel.so"
@@ -162,6 +176,6 @@ def fetch(recipe: Recipe) -> Path:
 
 
 def entries() -> list[Path]:
-    """Only what we would have made, since the folder may be one that holds other things too."""
+    """The entries that we made. The cache's folder may hold other things too."""
     found = (path for path in cache_folder().glob("*") if _ENTRY.fullmatch(path.name))
     return sorted(path for path in found if (path / "lock").exists() or any(path.glob("kernel.*")))

@@ -21,7 +21,7 @@ from fusewright.runtime.launcher import bind
 from fusewright.runtime.loader import load_function, target_name
 from fusewright.runtime.op_registry import OpMetadata
 from fusewright.runtime.plan import Plan
-from fusewright.runtime.probe import Probe
+from fusewright.runtime.self_test import SelfTest
 
 
 class Compiled(Dispatcher):
@@ -31,12 +31,12 @@ class Compiled(Dispatcher):
         self,
         plan: Plan,
         libraries: Mapping[str, Path],
-        probes: Mapping[str, Callable[[], Probe]] | None = None,
+        self_tests: Mapping[str, Callable[[], SelfTest]] | None = None,
     ) -> None:
         super().__init__()
         self._plan = plan
         self._libraries = libraries
-        self._checks = first_use.Checks(plan.target, libraries, probes or {})
+        self._self_tests = first_use.SelfTests(plan.target, libraries, self_tests or {})
 
     def __repr__(self) -> str:
         return f"<{self._plan.interface.name}, compiled for {self._plan.target}>"
@@ -55,7 +55,7 @@ class Compiled(Dispatcher):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle: a folder that `fusewright.load` opens without any compiler."""
-        bundle.write(Path(path), self._plan, self._libraries, self._checks.to_store())
+        bundle.write(Path(path), self._plan, self._libraries, self._self_tests.to_store())
 
     def _op_metadata(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpMetadata:
         plan = self._plan
@@ -69,7 +69,7 @@ class Compiled(Dispatcher):
         symbols = require_match(call, interface)
         functions = self._functions(call.device())
         call.require_memory()
-        self._checks.require(functions, call.device())
+        self._self_tests.require(functions, call.device())
         return bind(self._plan, functions, call, symbols)
 
     def _check_gpu(self, device: torch.device) -> None:
@@ -97,11 +97,11 @@ class InProcess(Compiled):
         self,
         plan: Plan,
         functions: Mapping[str, Function],
-        probes: Mapping[str, Callable[[], Probe]],
+        self_tests: Mapping[str, Callable[[], SelfTest]],
         backend: str,
         device: str,
     ) -> None:
-        super().__init__(plan, {}, probes)
+        super().__init__(plan, {}, self_tests)
         self._loaded, self._backend, self._device = functions, backend, device
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,24 +1,28 @@
-"""On a GPU that our kernels have never run on, each must pass its probe before it is used."""
+"""On a GPU that our kernels have never run on, each must pass its self-test before it is used."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import msgspec
 import torch
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import TARGETS
-from fusewright.runtime import probe
-from fusewright.runtime.cache import cache_folder, digest, make_folder
-from fusewright.runtime.probe import Probe
+from fusewright.runtime import self_test
+from fusewright.runtime.cache import cache_folder, digest, replace_file
+from fusewright.runtime.self_test import SelfTest
 
 _SWITCH = "FUSEWRIGHT_CHECK"
 _PASSED = "passed"
+
+
+class _Outcome(msgspec.Struct):
+    verdict: str
+    """`_PASSED`, or what was wrong."""
 
 
 def _is_unproven(target: str) -> bool:
@@ -37,38 +41,35 @@ def _is_wanted(target: str) -> bool:
 
 def _recall(record: Path) -> str | None:
     try:
-        return str(json.loads(record.read_bytes())["verdict"])
-    except (OSError, ValueError, KeyError, TypeError):
+        return msgspec.json.decode(record.read_bytes(), type=_Outcome).verdict
+    except (OSError, ValueError):
         return None
 
 
 def _remember(record: Path, verdict: str) -> None:
     """Where the cache is read-only, as it may be beside a bundle, each process checks again."""
     with contextlib.suppress(OSError):
-        make_folder(record.parent)
-        with tempfile.TemporaryDirectory(dir=record.parent) as scratch:
-            Path(scratch, record.name).write_text(json.dumps({"verdict": verdict}))
-            Path(scratch, record.name).replace(record)
+        replace_file(record, msgspec.json.encode(_Outcome(verdict)))
 
 
-def _verdict(function: Callable[..., object], problem: Probe, device: torch.device) -> str:
-    memory = problem.memory(device)
+def _verdict(function: Callable[..., object], test: SelfTest, device: torch.device) -> str:
+    memory = test.memory(device)
     if device.type == "cuda":
         sm_count = torch.cuda.get_device_properties(device).multi_processor_count
-        function(*problem.bound(memory), sm_count, torch.cuda.current_stream(device).cuda_stream)
+        function(*test.bound(memory), sm_count, torch.cuda.current_stream(device).cuda_stream)
     else:
-        function(*problem.bound(memory), 1, 0)
-    mismatch = problem.mismatch(memory)
-    return f"{problem.kernel}: {mismatch}" if mismatch else _PASSED
+        function(*test.bound(memory), 1, 0)
+    mismatch = test.mismatch(memory)
+    return f"{test.kernel}: {mismatch}" if mismatch else _PASSED
 
 
 def _check(
-    code: bytes, function: Callable[..., object], problem: Callable[[], Probe], device: torch.device
+    code: bytes, function: Callable[..., object], make: Callable[[], SelfTest], device: torch.device
 ) -> None:
     """Raise unless the kernel that `code` identifies is right on this kind of device."""
     on_gpu = device.type == "cuda"
     card = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
-    key = digest(f"{probe.VERSION}\n{card}\n".encode() + code)[:32]
+    key = digest(f"{self_test.VERSION}\n{card}\n".encode() + code)[:32]
     record = cache_folder() / "checks" / f"{key}.json"
     if (verdict := _recall(record)) is None:
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
@@ -77,7 +78,7 @@ def _check(
                     f"A kernel has not been checked on {card} yet, and cannot be during CUDA graph "
                     "capture. Warm up: call the function once before capturing."
                 )
-            verdict = _verdict(function, problem(), device)
+            verdict = _verdict(function, make(), device)
         _remember(record, verdict)
     if verdict != _PASSED:
         raise FusewrightError(
@@ -87,25 +88,29 @@ def _check(
         )
 
 
-class Checks:
-    """Those of one function. All variants are checked together, since it may be captured next."""
+class SelfTests:
+    """The self-tests of one function's kernels."""
 
     def __init__(
-        self, target: str, libraries: Mapping[str, Path], probes: Mapping[str, Callable[[], Probe]]
+        self,
+        target: str,
+        libraries: Mapping[str, Path],
+        makers: Mapping[str, Callable[[], SelfTest]],
     ) -> None:
-        self._target, self._libraries, self._probes = target, libraries, probes
+        self._target, self._libraries, self._makers = target, libraries, makers
         self._passed: set[torch.device] = set()
 
     def require(self, functions: Mapping[str, Callable[..., object]], device: torch.device) -> None:
+        """Test every variant at once, since the next call may be captured in a CUDA graph."""
         if device in self._passed or not _is_wanted(self._target):
             return
-        for name, problem in self._probes.items():
+        for name, make in self._makers.items():
             # A kernel that has no library is named by its source.
             code = self._libraries[name].read_bytes() if name in self._libraries else name.encode()
-            _check(code, functions[name], problem, device)
+            _check(code, functions[name], make, device)
         self._passed.add(device)
 
-    def to_store(self) -> dict[str, Probe]:
-        """For a bundle, whose user decides whether to run them."""
+    def to_store(self) -> dict[str, SelfTest]:
+        """The self-tests that a bundle carries. Whoever loads it decides whether they run."""
         needed = _is_unproven(self._target) or _is_wanted(self._target)
-        return {name: problem() for name, problem in self._probes.items() if needed}
+        return {name: make() for name, make in self._makers.items() if needed}

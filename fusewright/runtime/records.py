@@ -1,6 +1,6 @@
-"""Tuning records on disk. This is a stored format: a change needs a new version and a migration.
+"""Tuning records on disk. They are a stored format, so a change needs a new version.
 
-They lie in the cache's folder, as `tuning/<kernel's key>/<card>-<sizes>.json`. Each is a file of
+They lie in the cache's folder, as `tuning/<kernel's key>/<GPU>-<sizes>.json`. Each is a file of
 its own that is replaced whole, so processes need no lock.
 """
 
@@ -8,82 +8,93 @@ from __future__ import annotations
 
 import json
 import re
-import tempfile
 import warnings
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.regions import Region
-from fusewright.runtime.cache import cache_folder, make_folder
+from fusewright.runtime.cache import cache_folder, replace_file
+from fusewright.runtime.manifest_schema import Header, Limits
 
 FORMAT = "fusewright-tuning"
 VERSION = 2
 
 
-@dataclass(frozen=True)
-class TuningRecord:
+class _Record(Header, kw_only=True, forbid_unknown_fields=True):
+    """The fields that every version has. Their names are those in the file."""
+
+    format: str = FORMAT
     gpu: str
-    region: Region
     schedule: dict[str, Any]
     packed: list[bool]
-    """For each of the kernel's edges, whether it moves in bulk."""
+    """For each of the kernel's accesses, whether the variant assumes a layout for it."""
     function: str
-    """This and the times of its calls are only for the reader."""
+    """The name of the tuned function. This and the times of its calls are only for people."""
     microseconds: float
     untuned_microseconds: float
+
+
+class _RecordV1(_Record, kw_only=True):
+    min_rows: int
+    max_rows: int | None
+
+    @property
+    def region(self) -> Region:
+        return Region(m=(self.min_rows, self.max_rows))
+
+
+class TuningRecord(_Record, kw_only=True):
+    version: int = VERSION
+    limits: Limits = msgspec.field(name="region")
+
+    @property
+    def region(self) -> Region:
+        return Region(**self.limits)
+
+
+Record = _RecordV1 | TuningRecord
+_TYPE_OF_VERSION: dict[int, type[Record]] = {1: _RecordV1, 2: TuningRecord}
 
 
 def folder() -> Path:
     return cache_folder() / "tuning"
 
 
-def _parse(path: Path) -> TuningRecord:
-    fields = json.loads(path.read_bytes())
-    if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+def _parse(path: Path) -> Record:
+    data = json.loads(path.read_bytes())
+    header = msgspec.convert(data, Header)
+    if header.format != FORMAT:
         raise ValueError("it is not a tuning record")
-    if (version := fields.pop("version", None)) not in range(1, VERSION + 1):
-        raise ValueError(f"it has version {version}, and this release reads up to {VERSION}")
-    if version < 2:
-        fields["region"] = {"m": (fields.pop("min_rows"), fields.pop("max_rows"))}
-    fields["region"] = Region.from_limits(fields["region"])
-    match record := TuningRecord(**fields):
-        case TuningRecord(str(), _, dict(), list()):
-            return record
-    raise ValueError("a field has the wrong type")
+    if header.version not in _TYPE_OF_VERSION:
+        raise ValueError(f"it has version {header.version}, and this release reads up to {VERSION}")
+    record: Record = msgspec.convert(data, _TYPE_OF_VERSION[header.version])
+    return record
 
 
-def read(key: str) -> list[TuningRecord]:
-    """The narrowest come first. One that cannot be read only costs speed, and gets a warning."""
+def read(key: str) -> list[Record]:
+    """The records of one kernel, those that limit the most sizes first.
+
+    A record that cannot be read only costs speed, so it gets a warning and not an error.
+    """
     records = []
     for path in sorted((folder() / key).glob("*.json")):
         try:
             records.append(_parse(path))
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            AttributeError,
-            TypeError,
-            RecursionError,
-        ) as problem:
+        except (OSError, ValueError, RecursionError) as problem:
             warnings.warn(f"Ignoring {path}: {problem}. Tune again to replace it.", stacklevel=2)
     return sorted(records, key=lambda record: -len(record.region.limits))
 
 
 def write(key: str, record: TuningRecord) -> None:
-    limits = record.region.limits
-    others = (f"{name} {last}" for name, (_, last) in limits.items() if name != "m")
+    others = (f"{name} {last}" for name, (_, last) in record.limits.items() if name != "m")
     words = record.gpu, str(record.region.m[1] or "any"), *others
     name = re.sub(r"\W+", "-", " ".join(words)).lower()
     path = folder() / key / f"{name}.json"
-    content = {"format": FORMAT, "version": VERSION, **asdict(record), "region": limits}
     try:
-        make_folder(path.parent)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            Path(scratch, name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-            Path(scratch, name).replace(path)
+        replace_file(path, msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
     except OSError as problem:
         raise FusewrightError(
             f"Cannot write the tuning record {path}: {problem.strerror or problem}. "

@@ -1,15 +1,17 @@
-"""A small problem for one kernel, with some of its right results. Running one needs no reference.
+"""A kernel's self-test: a small problem, and samples of its right results.
 
-Bundles store probes, so a change here, even to the values of a region, needs a new version.
+Running one needs no reference backend. Bundles store self-tests under these fields' names, so a
+change here, even to the values that fill a region, needs a new version.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 import torch
 
 from fusewright.ir.dtypes import DTYPES, E8M0, RAW, DType
@@ -19,20 +21,20 @@ from fusewright.torch_types import TO_TORCH
 VERSION = 1
 
 _PERIOD = 65521
-"""A prime, so that no two rows of a matrix are the same."""
+"""The length of the pattern that fills memory. It is prime, so that rows of a matrix differ."""
 _TOLERANCE = 0.01
-_STRAYS = 0.005
-"""The share of results that may be further off: a rounding or a comparison can go either way."""
+_OUTLIER_SHARE = 0.005
+"""The share of results that may miss the tolerance, as a rounding can go either way."""
 
 
 @dataclass(frozen=True)
 class Region:
-    """Memory, and what it holds before the kernel runs."""
+    """One allocation, and what it holds before the kernel runs."""
 
     dtype: str
     length: int
     fill: Literal["any", "whole", "scales", "rising"]
-    """Sums of whole numbers times powers of two are exact, in any order."""
+    """Operands of a GEMM are "whole" and their "scales" powers of two, so that sums are exact."""
     step: int = 1
 
     def _pattern(self, dtype: DType, seed: int) -> torch.Tensor:
@@ -48,7 +50,7 @@ class Region:
         return noise % 4 > 0 if dtype.kind == "bool" else (noise % 256).byte()
 
     def make(self, seed: int, device: torch.device) -> torch.Tensor:
-        """As raw integers."""
+        """Allocate and fill the region, as a tensor of raw integers."""
         dtype = DTYPES[self.dtype]
         raw = TO_TORCH[RAW[dtype.size]]
         if self.fill == "rising":
@@ -77,7 +79,7 @@ class Sample:
             allowed = max(info.eps, _TOLERANCE) * size + _TOLERANCE * size.median() + info.tiny
             right |= ((got - want).abs() <= allowed) | (got.isnan() & want.isnan())
         wrong = (~right).nonzero()[:, 0]
-        if len(wrong) <= _STRAYS * len(right):
+        if len(wrong) <= _OUTLIER_SHARE * len(right):
             return None
         return (
             f"{len(wrong)} of {len(right)} checked elements of {self.name} are wrong, such as "
@@ -86,12 +88,12 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Probe:
+class SelfTest:
     kernel: str
-    """How a message names it."""
+    """The kernel's name in messages."""
     regions: Sequence[Region]
     arguments: Sequence[Any]
-    """Up to the SM count. An address is a region's number and the bytes from its start."""
+    """The launch arguments before the SM count. An address is a region's number and an offset."""
     samples: Sequence[Sample] = ()
 
     def memory(self, device: torch.device) -> list[torch.Tensor]:
@@ -104,7 +106,7 @@ class Probe:
         ]
 
     def mismatch(self, memory: Sequence[torch.Tensor]) -> str | None:
-        """What is wrong with the memory that the kernel has run on, if anything is."""
+        """Describe the first wrong sample in memory that the kernel has run on, if there is one."""
         found = (
             sample.mismatch(memory[sample.region], DTYPES[self.regions[sample.region].dtype])
             for sample in self.samples
@@ -112,21 +114,25 @@ class Probe:
         return next(filter(None, found), None)
 
 
-def write_probes(probes: Mapping[str, Probe]) -> bytes:
-    stored = {name: asdict(probe) for name, probe in probes.items()}
-    return json.dumps({"version": VERSION, "probes": stored}, separators=(",", ":")).encode()
+@dataclass(frozen=True)
+class _File:
+    version: int
+    probes: dict[str, SelfTest]
 
 
-def read_probes(text: bytes) -> dict[str, Callable[[], Probe]]:
-    def reader(data: Mapping[str, Any]) -> Callable[[], Probe]:
-        regions = [Region(**region) for region in data["regions"]]
-        samples = [Sample(**sample) for sample in data["samples"]]
-        return lambda: Probe(data["kernel"], regions, data["arguments"], samples)
+def write_self_tests(self_tests: Mapping[str, SelfTest]) -> bytes:
+    return msgspec.json.encode(_File(VERSION, dict(self_tests)))
 
-    stored = json.loads(text)
-    if stored["version"] != VERSION:
+
+def _ready(self_test: SelfTest) -> Callable[[], SelfTest]:
+    return lambda: self_test
+
+
+def read_self_tests(text: bytes) -> dict[str, Callable[[], SelfTest]]:
+    data = json.loads(text)
+    if data["version"] != VERSION:
         raise FusewrightError(
-            f"The bundle's checks have version {stored['version']}, and this release reads version "
-            f"{VERSION}. Upgrade Fusewright, or build the bundle with this one."
+            f"The bundle's self-tests have version {data['version']}, and this release reads "
+            f"version {VERSION}. Upgrade Fusewright, or build the bundle with this one."
         )
-    return {name: reader(data) for name, data in stored["probes"].items()}
+    return {name: _ready(test) for name, test in msgspec.convert(data, _File).probes.items()}
