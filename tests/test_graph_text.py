@@ -5,10 +5,17 @@ import torch
 from support import ROOT
 
 import fusewright as fw
+from fusewright.backends.costs import cost_models
 from fusewright.backends.reference.graph import run_graph
+from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
+from fusewright.driver.registry import backend_for
+from fusewright.ir.definitions import inlined
 from fusewright.ir.parser import parse_graph
 from fusewright.ir.printer import format_graph
+from fusewright.ir.target import TARGETS
+from fusewright.passes import run_passes
+from fusewright.passes.context import Context
 
 VERSION_1 = (ROOT / "tests/fixtures/graph-v1.txt").read_text("utf-8")
 VERSION_2 = (ROOT / "tests/fixtures/graph-v2.txt").read_text("utf-8")
@@ -51,6 +58,50 @@ def test_version_2_still_reads_and_means_the_same():
         assert torch.equal(cache, expected)
 
 
+def block_scaled_arguments():
+    """For the fixtures of x @ w.T in NVFP4 and a @ b.T in MXFP8, with the exact products."""
+    x, w, a, b = (
+        fw.quantize(torch.randn(rows, 96), fmt, layout=layout)
+        for rows, fmt, layout in [
+            (130, fw.NVFP4, "swizzled"),
+            (40, fw.NVFP4, "row"),
+            (130, fw.MXFP8, "row"),
+            (40, fw.MXFP8, "swizzled"),
+        ]
+    )
+    exact = [p.dequantize().double() @ q.dequantize().double().T for p, q in [(x, w), (a, b)]]
+    return [part for q in (x, w, a, b) for part in (q.data, q.scale)], exact
+
+
+@pytest.mark.parametrize("name", ["graph-v1-block-scaled", "graph-v3"])
+@pytest.mark.parametrize(("target", "coded"), [("sm90", 0), ("sm120", 4)])
+def test_block_scaled_operands_of_any_version_reach_the_mma(name, target, coded):
+    graph = parse_graph((ROOT / f"tests/fixtures/{name}.txt").read_text("utf-8"))
+    backend = backend_for(TARGETS[target])
+    context = Context(backend, TARGETS[target], cost_models(backend))
+    *_, (_, lowered) = run_passes(graph, context, ["simplify", "scale_in_mma"])
+    assert format_graph(lowered).count("= scaled(") == coded
+
+    tensors, exact = block_scaled_arguments()
+    given = {node.attrs["name"]: t for node, t in zip(graph.inputs, tensors, strict=True)}
+    for stage in (graph, inlined(lowered)):
+        results = run_graph(stage, given, {"S0": 130, "S1": 130})
+        for result, expected in zip(results, exact, strict=True):
+            assert_close(result, expected)
+
+
+def test_version_3_is_written_as_it_was():
+    text = (ROOT / "tests/fixtures/graph-v3.txt").read_text("utf-8")
+    assert format_graph(parse_graph(text)) == text
+
+
+def test_old_text_with_other_arithmetic_is_not_read_as_a_composite():
+    text = (ROOT / "tests/fixtures/graph-v1-block-scaled.txt").read_text("utf-8")
+    assert format_graph(parse_graph(text)).count("dequantize(") == 4
+    without_signs = text.replace("const(value=8)", "const(value=0)")
+    assert format_graph(parse_graph(without_signs)).count("dequantize(") == 2
+
+
 @pytest.mark.parametrize(
     "retype",
     [
@@ -78,6 +129,7 @@ def test_spelling_does_not_matter(retype):
         ("y: f32[M, 8] = neg(x", "never closed"),
         ("y: f32[M, 8] = input(strides=(8, 1))", "`input` needs version=2"),
         ("y: f32[8*M] = as_strided(x, offset=0, strides=(1,))", "`as_strided` needs version=2"),
+        ("y: bf16[M, 8] = dequantize(x, x, block=8)", "`dequantize` needs version=3"),
         ("import os", "expected `name: type"),
     ],
 )
@@ -87,5 +139,5 @@ def test_broken_text_gives_its_line(line, message):
 
 
 def test_a_newer_version_is_refused():
-    with pytest.raises(fw.FusewrightError, match=r"version 3.*upgrade"):
-        parse_graph("graph('g', version=3)")
+    with pytest.raises(fw.FusewrightError, match=r"version 4.*upgrade"):
+        parse_graph("graph('g', version=4)")

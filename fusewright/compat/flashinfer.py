@@ -10,8 +10,8 @@ import torch
 from fusewright.driver.fused import library_op
 from fusewright.driver.quantized import Quantized, quantize
 from fusewright.frontend.formats import FP4, MXFP4, NVFP4, Format
-from fusewright.frontend.layouts import TILE_COLS, TILE_ROWS
 from fusewright.frontend.library import rms_norm
+from fusewright.ir.decoding import TILE_COLS, TILE_ROWS
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.sizes import ceil_div
 

@@ -215,7 +215,7 @@ def _multiply(make: Callable[..., Node], a: Any, b: Any, *more: Any) -> Tensor:
     """Global scales divide the product."""
     solver, nodes = unwrap(*(x._data if isinstance(x, Quantized) else x for x in (a, b)), *more)
     factors = [
-        quantization.factor(x._data, x._scales(), x.format, x._transposed)
+        quantization.factor(x._data, x._scale, x.format, x.layout, x._transposed)
         if isinstance(x, Quantized)
         else matmul.Factor(node)
         for x, node in zip((a, b), nodes, strict=False)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.frontend.formats import FP4, Format
-from fusewright.frontend.layouts import TILE_COLS, TILE_ROWS
 from fusewright.frontend.quantization import block_lengths
+from fusewright.ir.decoding import TILE_COLS, TILE_ROWS
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.sizes import ceil_div
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
+from fusewright.ir.builder import Builder
 from fusewright.ir.dtypes import BOOL, F32, I32, I64, DType
 from fusewright.ir.errors import FusewrightError, user_origin
 from fusewright.ir.graph import Node
@@ -24,6 +25,11 @@ def node(
     op: str, operands: Sequence[Node], dtype: DType, shape: Sequence[Size], **attrs: Any
 ) -> Node:
     return Node(op, tuple(operands), dtype, tuple(shape), attrs, user_origin())
+
+
+def builder() -> Builder:
+    """For arithmetic that the IR defines, attributed to the user's line."""
+    return Builder(user_origin())
 
 
 def describe(solver: Solver, shape: Shape) -> str:

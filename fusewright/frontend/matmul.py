@@ -1,4 +1,8 @@
-"""Matmuls of plain and quantised operands. Whatever types meet, no element is rounded."""
+"""Matmuls of plain and quantised operands. Whatever types meet, no element is rounded.
+
+These are the type rules of `@`, the same on every target and on the CPU. Whether a target's MMA
+decodes an operand itself is decided later, by the pass `scale_in_mma`.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,8 @@ class Factor:
     transposed: bool = False
     exact_in: tuple[DType, ...] = ()
     """The 16-bit types that hold each element times its scale."""
+    composite: Node | None = None
+    """The same operand as a `dequantize`, if its format is one that an MMA may decode."""
 
     def as_matrix(self) -> Factor:
         """A vector as one row."""
@@ -29,11 +35,18 @@ class Factor:
         def row(x: Node) -> Node:
             return build.node("reshape", [x], x.dtype, (1, *x.shape))
 
-        return replace(self, elements=row(self.elements), scales=self.scales and row(self.scales))
+        if composite := self.composite:
+            data, scales = composite.operands
+            operands = row(data), scales if "swizzled" in composite.attrs else row(scales)
+            composite = replace(composite, operands=operands, shape=(1, *composite.shape))
+        elements = row(self.elements)
+        return replace(
+            self, elements=elements, scales=self.scales and row(self.scales), composite=composite
+        )
 
-    def is_fine(self, depth: int) -> bool:
-        """Whether its scales change too often along the axis `depth` to be applied to sums."""
-        axis = -3 - depth if self.transposed else depth
+    def is_fine(self, k_axis: int) -> bool:
+        """Whether its scales change too often along K to be applied to partial sums."""
+        axis = -3 - k_axis if self.transposed else k_axis
         varies = self.scales is not None and self.scales.shape[axis] != 1
         return varies and self.block[axis] % SCALE_DEPTH != 0
 
@@ -41,12 +54,12 @@ class Factor:
         rank = len(x.shape)
         return build.permute(x, [*range(rank - 2), rank - 1, rank - 2]) if self.transposed else x
 
-    def operand(self, depth: int, dtype: DType | None) -> Node:
+    def operand(self, k_axis: int, dtype: DType | None) -> Node:
         """With its elements in `dtype`, or else as they are."""
         x, scales, block = self.elements, self.scales, self.block
         if scales is None:
             return self.oriented(build.cast(x, dtype or x.dtype))
-        if not self.is_fine(depth):
+        if not self.is_fine(k_axis):
             x, scales = self.oriented(build.cast(x, dtype or x.dtype)), self.oriented(scales)
             block = block[::-1] if self.transposed else block
             return build.node("scaled", [x, scales], F32, x.shape, block=block)
@@ -57,11 +70,13 @@ class Factor:
                 f"of K, and applying them first would round. {fix} it yourself, with "
                 f"`.dequantize().to(torch.{(dtype or BF16).torch_name})`."
             )
+        if self.composite:
+            return self.oriented(replace(self.composite, dtype=dtype))
         return self.oriented(build.node("scaled", [x, scales], dtype, x.shape, block=block))
 
 
 def _common_type(a: Factor, b: Factor) -> DType | None:
-    """None if the tensor cores take both as they are. A 16-bit type holds any narrower element."""
+    """None if both can be multiplied as they are. A 16-bit type holds any narrower element."""
     left, right = a.elements.dtype, b.elements.dtype
     wide = next((dtype for dtype in (left, right) if dtype in (F16, BF16)), BF16)
     for side, factor in (("left", a), ("right", b)):
@@ -106,9 +121,9 @@ def matmul(solver: Solver, left: Factor, right: Factor) -> Node:
     right = replace(right.as_matrix(), transposed=True) if ranks[1] == 1 else right
     a, b, dtype = _operands(solver, left, right)
     batch = build.broadcast_shape(solver, [a.shape[:-2], b.shape[:-2]])
-    sides = a.shape[-2], b.shape[-1]
-    product = build.node("matmul", [a, b], dtype, (*batch, *sides))
-    kept = [size for size, rank in zip(sides, ranks, strict=True) if rank > 1]
+    m_and_n = a.shape[-2], b.shape[-1]
+    product = build.node("matmul", [a, b], dtype, (*batch, *m_and_n))
+    kept = [size for size, rank in zip(m_and_n, ranks, strict=True) if rank > 1]
     return build.node("reshape", [product], dtype, (*batch, *kept)) if 1 in ranks else product
 
 

@@ -5,20 +5,23 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from fusewright.frontend import build
+from fusewright.frontend import build, layouts
 from fusewright.frontend.dims import Dim, dim, size_of
 from fusewright.frontend.formats import FP4, LARGEST, Format
-from fusewright.frontend.library import arange, maximum, minimum, where
+from fusewright.frontend.library import maximum, minimum, where
 from fusewright.frontend.matmul import Factor
-from fusewright.frontend.tensor import Operand, Tensor, apply
-from fusewright.ir import sizes
+from fusewright.frontend.tensor import Operand, Tensor, apply, derived
+from fusewright.ir import decoding, sizes
+from fusewright.ir.decoding import EXPONENT_BIAS, MANTISSA_BITS, NAN_EXPONENT
+from fusewright.ir.definitions.reductions import BLOCK_SCALED_CODES
 from fusewright.ir.dtypes import BF16, F16, DType
 from fusewright.ir.sizes import Shape, Size
+from fusewright.torch_types import from_torch
 
-_MANTISSA_BITS, _BIAS, _NAN_EXPONENT = 23, 127, 255
 _FP32_TINY, _FP32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
@@ -88,21 +91,27 @@ def _exponent(target: Tensor, fmt: Format) -> Tensor:
     """The biased exponent of a power-of-two scale. A logarithm would be wrong near such powers."""
     bits, largest = target.view(torch.int32), _bits_of(LARGEST[fmt.element])
     if fmt.rule == "ceil":
-        exponent = (bits - largest + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
+        exponent = (bits - largest + (1 << MANTISSA_BITS) - 1) >> MANTISSA_BITS
     else:
-        exponent = (bits >> _MANTISSA_BITS) - (largest >> _MANTISSA_BITS)
-    return maximum(exponent + _BIAS, 0)
+        exponent = (bits >> MANTISSA_BITS) - (largest >> MANTISSA_BITS)
+    return maximum(exponent + EXPONENT_BIAS, 0)
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
-    normal = (exponent << _MANTISSA_BITS).view(torch.float32)
-    return where(exponent == _NAN_EXPONENT, math.nan, where(exponent == 0, 2.0**-_BIAS, normal))
+    node = decoding.power_of_two(build.builder(), exponent.node)
+    return derived(exponent.solver, node, [exponent])
+
+
+def _code(dtype: torch.dtype) -> str:
+    return from_torch(dtype, "A format's type").name
 
 
 def scale_value(scales: Tensor, fmt: Format) -> Tensor:
-    if fmt.scale_dtype == torch.float8_e8m0fnu:
-        return _power_of_two(scales.view(torch.uint8).to(torch.int32))
-    return (scales.view(fmt.scale_dtype) if scales.dtype == torch.uint8 else scales).float()
+    """The fp32 values of stored scales."""
+    if fmt.scale_dtype == torch.float32:
+        return scales.float()
+    node = decoding.decode_scales(build.builder(), scales.node, _code(fmt.scale_dtype))
+    return Tensor(scales.solver, node)
 
 
 def _largest_amax(fmt: Format) -> float:
@@ -148,8 +157,8 @@ def _scales(amax: Tensor, fmt: Format, global_scale: Operand | None) -> tuple[Te
         scales = _exact_scales(amax, fmt, global_scale)
         return scales, reciprocal(scales, fmt, global_scale)
     exponent = _exponent(_capped(_floored(amax, fmt), fmt, global_scale), fmt)
-    exponent = where(amax < math.inf, exponent, _NAN_EXPONENT)
-    inverse = ((2 * _BIAS - exponent) << _MANTISSA_BITS).view(torch.float32)
+    exponent = where(amax < math.inf, exponent, NAN_EXPONENT)
+    inverse = ((2 * EXPONENT_BIAS - exponent) << MANTISSA_BITS).view(torch.float32)
     inverse = inverse + _nan_unless_finite(amax)
     if global_scale is not None:
         inverse = _zero_if_infinite(inverse * global_scale)
@@ -194,15 +203,11 @@ def quantized(
     return scaled.to(fmt.element), scales
 
 
-def _unpacked(data: Tensor) -> Tensor:
-    """E2M1's magnitude is a float's two lowest exponent bits and its highest fraction bit."""
-    code = data.view(torch.uint8)[..., None] >> (arange(2) * 4).to(torch.int32)
-    bits = (code & 7) << (_MANTISSA_BITS - 1) | (code & 8) << 28
-    return (bits.view(torch.float32) * 2.0 ** (_BIAS - 1)).flatten(-2)
-
-
 def elements(data: Tensor, fmt: Format) -> Tensor:
-    return _unpacked(data) if fmt.element == FP4 else data.view(fmt.element).float()
+    """The fp32 values of stored elements."""
+    if fmt.element != FP4:
+        return data.view(fmt.element).float()
+    return Tensor(data.solver, decoding.unpack_e2m1(build.builder(), data.node))
 
 
 def dequantized(
@@ -222,7 +227,29 @@ def _exact_in(fmt: Format) -> tuple[DType, ...]:
     return (BF16, F16) if fmt.element == FP4 else (BF16,)
 
 
-def factor(data: Tensor, scales: Tensor, fmt: Format, transposed: bool) -> Factor:
-    values = _unpacked(data) if fmt.element == FP4 else data.view(fmt.element)
-    block = fmt.block[0] or 1, fmt.block[1] or 1
-    return Factor(values.node, scale_value(scales, fmt).node, block, transposed, _exact_in(fmt))
+def factor(data: Tensor, stored: Tensor, fmt: Format, layout: str, transposed: bool) -> Factor:
+    """A quantised tensor as an operand of a matmul. `stored` holds its scales, in `layout`."""
+    make, (rows, cols) = build.builder(), fmt.block
+    codes = _code(fmt.element), _code(fmt.scale_dtype)
+    shape = tuple(map(size_of, data.shape))
+    if fmt.element == FP4:
+        shape = (*shape[:-1], 2 * shape[-1])
+    scales = layouts.read_back(stored, layout, scale_shape(shape, fmt))
+
+    composite = None
+    if codes in BLOCK_SCALED_CODES and rows == 1 and cols is not None:
+        attrs: dict[str, Any] = {"block": cols, "codes": codes}
+        if layout == "swizzled":
+            stored = layouts.swizzled_vector(stored, scale_shape(shape, fmt))
+            attrs["swizzled"] = True
+        else:
+            stored = scales
+        composite = make.node("dequantize", [data.node, stored.node], BF16, shape, **attrs)
+    return Factor(
+        decoding.decode_elements(make, data.node, codes[0]),
+        scale_value(scales, fmt).node,
+        (rows or 1, cols or 1),
+        transposed,
+        _exact_in(fmt),
+        composite,
+    )

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from fusewright.frontend import layouts
 from fusewright.frontend.formats import FP4, Format
 from fusewright.frontend.library import arange, where
 from fusewright.frontend.quantization import scale_shape
 from fusewright.frontend.tensor import Tensor
 from fusewright.ir import sizes
+from fusewright.ir.decoding import swizzled_length
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.sizes import Size
 
@@ -44,7 +44,7 @@ def check_shapes(data: Any, scale: Any, fmt: Format, layout: str) -> None:
     shape, given = unpacked(hints(data), fmt), tuple(hints(scale))
     blocks = scale_shape(shape, fmt)
     if layout == "swizzled":
-        wanted: tuple[Size, ...] = (layouts.swizzled_length(blocks),)
+        wanted: tuple[Size, ...] = (swizzled_length(blocks),)
         fits = sizes.product(given) == wanted[0]
     else:
         wanted, forms = blocks, [blocks, (sizes.product(blocks[:-1]), blocks[-1])]

@@ -146,7 +146,7 @@ def trace(
     )
     name = getattr(fn, "__name__", type(fn).__name__)
     graph = Graph(name, tuple(tracer.inputs), tuple(tracer.results), writes, guards)
-    if any(node.op in ("input", "scalar") and node not in graph.inputs for node in graph.nodes):
+    if {node for node in graph.nodes if node.op in ("input", "scalar")} - set(graph.inputs):
         raise misuse.leaked()
     pinned = {c.initial.attrs["name"]: c.pinned_strides for c in tracer.contents}
 

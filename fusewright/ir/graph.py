@@ -1,4 +1,4 @@
-"""The Graph: an immutable DAG of typed values. `definitions.py` says what each op means."""
+"""The Graph: an immutable DAG of typed values. `definitions/` says what each op means."""
 
 from __future__ import annotations
 
@@ -65,23 +65,28 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
     return postorder(roots, lambda node: node.operands)
 
 
+def _with_operands(node: Node, table: Mapping[Node, Node]) -> Node:
+    operands = tuple(table[operand] for operand in node.operands)
+    return node if operands == node.operands else replace(node, operands=operands)
+
+
+def _sources(node: Node, replacements: Mapping[Node, Node]) -> Sequence[Node]:
+    return [replacements[node]] if node in replacements else node.operands
+
+
 def rebuild(roots: Sequence[Node], rule: Callable[[Node], Node] = lambda n: n) -> tuple[Node, ...]:
     """Copy a DAG from its leaves up through `rule`, merging the nodes that come out equal."""
     unique: dict[Hashable, Node] = {}
     merged: dict[Node, Node] = {}
     rebuilt: dict[Node, Node] = {}
 
-    def over(node: Node, table: Mapping[Node, Node]) -> Node:
-        operands = tuple(table[operand] for operand in node.operands)
-        return node if operands == node.operands else replace(node, operands=operands)
-
     for node in reachable(roots):
-        result = rule(over(node, rebuilt))
+        result = rule(_with_operands(node, rebuilt))
         for made in postorder([result], lambda n: () if n in merged else n.operands):
             if made not in merged:
-                twin = over(made, merged)
-                twin = unique.setdefault(twin.key(), twin)
-                merged[made] = merged[twin] = twin
+                copy = _with_operands(made, merged)
+                copy = unique.setdefault(copy.key(), copy)
+                merged[made] = merged[copy] = copy
         rebuilt[node] = merged[result]
     return tuple(rebuilt[root] for root in roots)
 
@@ -119,13 +124,16 @@ class Graph:
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
         return self._with_roots(dict(zip(self.roots, rebuild(self.roots, rule), strict=True)))
 
-    def replacing(self, find: Callable[[Node, Mapping[Node, Node]], Node | None]) -> Graph:
-        """For a rule that must see this graph's own nodes. It is told what earlier ones became."""
+    def substituted(self, replacements: Mapping[Node, Node]) -> Graph:
+        """The graph with each key replaced. A replacement is built on this graph's own nodes."""
+        if not replacements:
+            return self
         made: dict[Node, Node] = {}
-        for node in self.nodes:
-            operands = tuple(made[operand] for operand in node.operands)
-            same = node if operands == node.operands else replace(node, operands=operands)
-            made[node] = find(node, made) or same
+        for node in postorder(self.roots, lambda n: _sources(n, replacements)):
+            if node in replacements:
+                made[node] = made[replacements[node]]
+            else:
+                made[node] = _with_operands(node, made)
         return self._with_roots(made).rewritten(lambda node: node)
 
     def _structure(self) -> Hashable:
@@ -145,11 +153,11 @@ class Graph:
 
 
 SCALE_DEPTH = 128
-"""A matmul can apply scales that each cover a multiple of this much of its depth."""
+"""A matmul can apply scales to its partial sums if each covers a multiple of this much of K."""
 
 
 SWIZZLED_LINES = 128
-"""Rows or columns whose scales share each 512 bytes of the swizzled layout."""
+"""The rows of A, or columns of B, whose scales share a 512-byte tile of the swizzled layout."""
 
 
 def elements_of(operand: Node) -> Node:
@@ -167,16 +175,16 @@ def reshape_groups(source: Shape, target: Shape) -> list[tuple[list[int], list[i
     right = [axis for axis, size in enumerate(target) if size != 1]
     groups = []
     while left and right:
-        ours, theirs = [left.pop(0)], [right.pop(0)]
+        old_axes, new_axes = [left.pop(0)], [right.pop(0)]
         while left or right:
-            have, want = product(source[a] for a in ours), product(target[a] for a in theirs)
+            have, want = product(source[a] for a in old_axes), product(target[a] for a in new_axes)
             if have == want:
                 break
             if right and (not left or divide(have, want) is not None):
-                theirs.append(right.pop(0))
+                new_axes.append(right.pop(0))
             else:
-                ours.append(left.pop(0))
-        groups.append((ours, theirs))
+                old_axes.append(left.pop(0))
+        groups.append((old_axes, new_axes))
     return groups
 
 

@@ -7,13 +7,15 @@ import warnings
 from typing import Any
 
 from fusewright.ir import sizes
+from fusewright.ir.definitions import first_version
 from fusewright.ir.dtypes import DTYPES, DType
 from fusewright.ir.errors import FusewrightError, Origin
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.invalid import InvalidIR
 from fusewright.ir.limits import MOST_LINE_LENGTH, MOST_VALUES, check_size
-from fusewright.ir.printer import GRAPH_VERSION, first_version
+from fusewright.ir.printer import GRAPH_VERSION
 from fusewright.ir.sizes import Shape, Size
+from fusewright.ir.upgrade import name_composites
 from fusewright.ir.verify_graph import verify_graph
 
 
@@ -141,4 +143,4 @@ def parse_graph(text: str, path: str = "<text>") -> Graph:
         if isinstance(problem, InvalidIR) and problem.node and problem.node.origin:
             line = problem.node.origin.line
         raise error(problem, line, indents[line - 1] + 1) from None
-    return graph
+    return name_composites(graph) if reader.version < 3 else graph

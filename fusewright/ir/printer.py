@@ -6,17 +6,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
+from fusewright.ir.definitions import first_version
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.program import Kernel, Program, Schedule, Variant, access_of
 from fusewright.ir.regions import Region
 
-GRAPH_VERSION = 2
+GRAPH_VERSION = 3
 _SHOWN_REGIONS = 3
-
-
-def first_version(node: Node) -> int:
-    """The oldest version of the Graph text that can hold the node."""
-    return 2 if node.op == "as_strided" or (node.op == "input" and "strides" in node.attrs) else 1
 
 
 def _call(node: Node, names: Mapping[Node, str]) -> str:

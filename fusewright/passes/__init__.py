@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from fusewright.ir.definitions import inlined
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.invalid import InvalidIR
@@ -29,7 +30,7 @@ PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "scale_in_mma": (Graph, scale_in_mma),
     "defer_row_scale": (Graph, defer_row_scale),
     "split_exponentials": (Graph, split_exponentials),
-    "partition": (Graph, partition),
+    "partition": (Graph, lambda graph, context: partition(inlined(graph), context)),
     "fuse_blocks": (Program, fuse_blocks),
     "pair_columns": (Program, pair_columns),
     "split_reductions": (Program, split_reductions),

@@ -1,67 +1,85 @@
 """With `reassociate`: scale a matmul's rows after it, so that it need not wait for a norm.
 
 round(x * r * w) @ b becomes (round(x * w) @ b) * r, where r is one value for each row.
+A division by such a value moves in the same way.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from typing import NamedTuple
 
+from fusewright.ir.builder import Builder
 from fusewright.ir.dtypes import BF16, F16, F32
-from fusewright.ir.graph import Graph, Node, postorder
+from fusewright.ir.graph import Graph, Node
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.context import Context
 
 
-def _factors(node: Node, uses: Counter[Node]) -> list[Node]:
-    """Of a product whose partial products nothing else needs."""
-    found, pending = [], [node]
+class _Factor(NamedTuple):
+    op: str
+    """Either "mul" or "div"."""
+    value: Node
+
+
+def _factors(product: Node, uses: Counter[Node]) -> list[_Factor]:
+    """The factors and divisors of a product, as far as nothing else uses its partial products."""
+    found, pending = [], [_Factor("mul", product)]
     while pending:
-        node = pending.pop()
-        if node.op == "mul" and uses[node] == 1:
-            pending += reversed(node.operands)
+        op, node = factor = pending.pop()
+        if op == "mul" and node.op in ("mul", "div") and uses[node] == 1:
+            pending += [_Factor(node.op, node.operands[1]), _Factor("mul", node.operands[0])]
         else:
-            found.append(node)
+            found.append(factor)
     return found
 
 
-def _is_statistic(node: Node) -> bool:
-    """Whether it is one value a row that comes from a reduction."""
-    if node.shape[-1:] != (1,):
-        return False
-    made_of = postorder([node], lambda n: n.operands if n.op in POINTWISE | VIEWS else ())
-    return any(source.op == "reduce" for source in made_of)
+def _row_statistics(nodes: Sequence[Node]) -> set[Node]:
+    """The values that follow from a reduction and have one element for each row."""
+    reduced: set[Node] = set()
+    for node in nodes:
+        follows = node.op in POINTWISE or node.op in VIEWS
+        if node.op == "reduce" or (follows and not reduced.isdisjoint(node.operands)):
+            reduced.add(node)
+    return {node for node in reduced if node.shape[-1:] == (1,)}
 
 
-def _product(factors: list[Node], like: Node) -> Node:
-    """`like` has the shape of the first factor, against which all others broadcast."""
-    return reduce(lambda x, y: Node("mul", (x, y), F32, like.shape, {}, like.origin), factors)
+def _scaled(build: Builder, x: Node, factors: Sequence[_Factor]) -> Node:
+    for op, value in factors:
+        x = build.pointwise(op, x, value)
+    return x
+
+
+def _deferred(matmul: Node, factors: list[_Factor], statistics: set[Node]) -> Node | None:
+    a, b = matmul.operands
+    first = next((f for f in factors if f.op == "mul" and f.value.shape == a.shape), None)
+    if first is None:
+        return None
+    factors.remove(first)
+    before = [factor for factor in factors if factor.value not in statistics]
+    after = [factor for factor in factors if factor.value in statistics]
+    if not after:
+        return None
+    rounded = replace(a, operands=(_scaled(Builder(a.origin), first.value, before),))
+    return _scaled(Builder(matmul.origin), replace(matmul, operands=(rounded, b)), after)
 
 
 def defer_row_scale(graph: Graph, context: Context) -> Graph:
     if not context.reassociate:
         return graph
-    uses = graph.uses
-    as_rows = Counter(node.operands[0] for node in graph.nodes if node.op == "matmul")
-
-    def deferred(matmul: Node, made: Mapping[Node, Node]) -> Node | None:
-        if matmul.op != "matmul":
-            return None
-        # Outside its groups a matmul gives zeros, whatever those rows' scales are.
-        a, b, *offsets = matmul.operands
+    nodes = graph.nodes
+    statistics = _row_statistics(nodes)
+    matmuls = [node for node in nodes if node.op == "matmul"]
+    uses_as_a = Counter(matmul.operands[0] for matmul in matmuls)
+    replacements = {}
+    for matmul in matmuls:
+        a, _, *offsets = matmul.operands
         rounded = a.op == "cast" and a.dtype in (BF16, F16) and a.operand.dtype == F32
-        if offsets or not rounded or uses[a] != as_rows[a]:
-            return None
-        first, *others = sorted(_factors(a.operand, uses), key=lambda x: x.shape != a.shape)
-        early, late = [made[first]], list[Node]()
-        for factor in others:
-            (late if _is_statistic(factor) else early).append(made[factor])
-        if not late or first.shape != a.shape:
-            return None
-        rows = replace(a, operands=(_product(early, a),))
-        return _product([replace(matmul, operands=(rows, made[b])), *late], matmul)
-
-    return graph.replacing(deferred)
+        # Outside its groups a grouped matmul gives zeros, whatever those rows' scales are.
+        if offsets or not rounded or graph.uses[a] != uses_as_a[a]:
+            continue
+        if deferred := _deferred(matmul, _factors(a.operand, graph.uses), statistics):
+            replacements[matmul] = deferred
+    return graph.substituted(replacements)

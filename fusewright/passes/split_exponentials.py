@@ -60,12 +60,12 @@ def split_exponentials(graph: Graph, context: Context) -> Graph:
         return graph
     in_epilogues = find_homes(graph.roots, {}, {}).gemm
 
-    def split(total: Node, made: Mapping[Node, Node]) -> Node | None:
+    def split(total: Node) -> Node | None:
         if total not in totals or (difference := total.operand.operand) in in_epilogues:
             return None
         (x, shift), width = difference.operands, difference.shape[-1]
         if x in in_epilogues and isinstance(width, int) and width >= _SHORTEST_ROW:
-            return _in_blocks(total, made[x], made[shift], width)
+            return _in_blocks(total, x, shift, width)
         return None
 
-    return graph.replacing(split)
+    return graph.substituted({total: new for total in totals if (new := split(total))})

@@ -20,6 +20,7 @@ from fusewright.backends.reference.ops import (
     swizzled,
 )
 from fusewright.ir import sizes
+from fusewright.ir.decoding import TILE_COLS
 from fusewright.ir.graph import SWIZZLED_LINES, Graph, Node
 from fusewright.torch_types import TO_TORCH
 
@@ -38,7 +39,7 @@ def _scaled(x: torch.Tensor, scales: torch.Tensor, *, block: tuple[int, int]) ->
 
 
 def _coded(node: Node, x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Packed FP4 comes out twice as deep as the node's shape, on both sides of its matmul."""
+    """Packed FP4 gives twice the K of the node's shape: the even elements, then the odd ones."""
     (element, scale), (rows, cols) = node.attrs["codes"], node.attrs["block"]
     if rows not in (1, SWIZZLED_LINES):
         upright = replace(node, attrs={**node.attrs, "block": (cols, rows)})
@@ -48,6 +49,19 @@ def _coded(node: Node, x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         scales = raw(scales)[line // rows, swizzled(line, index)]
     (scales,) = decoded(scales, scale)
     return torch.cat([_scaled(half, scales, block=(1, cols)) for half in decoded(x, element)], -1)
+
+
+def _dequantize(node: Node, data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """By table look-up, so that it checks the arithmetic that the composite is inlined to."""
+    (element, scale), block = node.attrs["codes"], node.attrs["block"]
+    values = torch.stack(decoded(data, element), -1).flatten(-2)
+    if node.attrs.get("swizzled"):
+        count, leading = sizes.ceil_div(values.shape[-1], block), values.shape[:-1]
+        row = torch.arange(leading.numel(), device="cpu").view(*leading, 1)
+        start = row // SWIZZLED_LINES * SWIZZLED_LINES * sizes.round_up(count, TILE_COLS)
+        scales = raw(scales)[start + swizzled(row, torch.arange(count, device="cpu"))]
+    (scales,) = decoded(scales, scale)
+    return _scaled(values, scales, block=(1, block)).to(held_as(node.dtype))
 
 
 def _matmul(
@@ -107,6 +121,8 @@ def _evaluate(
             return _coded(node, *operands)
         case "scaled":
             return _scaled(*operands, block=node.attrs["block"]).to(held_as(node.dtype))
+        case "dequantize":
+            return _dequantize(node, *operands)
         case "matmul":
             return _matmul(node, *operands)
         case "group_of_row":
