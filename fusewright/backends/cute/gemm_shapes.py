@@ -24,7 +24,9 @@ _COOPERATIVE_TILES = (
     (256, 192),
     *((128, n) for n in (256, 224, 192, 160, 128, 96, 64)),
 )
-_PINGPONG_TILES = ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128), (64, 64))
+_PINGPONG_TILES = ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128), (64, 96), (64, 64))
+_PROMOTING_PINGPONG_TILES = tuple((64, n) for n in (160, 128, 96, 64, 32))
+"""A lone warpgroup leaves the tensor cores idle while it promotes, so only small tiles pay."""
 _SWAPPED_TILES = (
     *((m, 32) for m in (32, 64)),
     *((m, 64) for m in (16, 32, 64, 128)),
@@ -95,9 +97,9 @@ def hopper_shapes(kernel: Kernel) -> Iterator[Schedule]:
             yield open_schedule(tile, cluster)
     for n, cluster in itertools.product((64, 96, 128), _WIDE_CLUSTERS):
         yield open_schedule((128, n), cluster)
-    # A lone warpgroup would leave the tensor cores idle while it promotes.
-    if not (kernel.promotes or tall):
-        for tile, cluster in itertools.product(_PINGPONG_TILES, _CLUSTERS):
+    if not tall:
+        tiles = _PROMOTING_PINGPONG_TILES if kernel.promotes else _PINGPONG_TILES
+        for tile, cluster in itertools.product(tiles, _CLUSTERS):
             yield open_schedule(tile, cluster, pingpong=True)
     for shape in swapped_shapes(kernel, _SWAPPED_TILES):
         m, n = shape.tile

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import cutlass.cute as cute
 from cutlass import Float32
@@ -13,6 +16,25 @@ from fusewright.backends.cute.device.control import Value, select
 from fusewright.backends.cute.device.epilogue import Fragment, Subtile, Values
 from fusewright.backends.cute.device.loader import Side
 from fusewright.backends.cute.device.scheduler import Tile
+
+
+@dataclass(frozen=True)
+class RowScale:
+    """The scale of one of a thread's rows of accumulators."""
+
+    strip: int
+    row: int
+
+
+@dataclass(frozen=True)
+class ColumnScale:
+    """The scale of a thread's column of that number, in the run that it has from `start` on."""
+
+    start: int
+    number: int
+
+
+Scale: TypeAlias = RowScale | ColumnScale
 
 
 def _unpaired(low: Value, high: Value) -> list[Value]:
@@ -62,28 +84,38 @@ class Mainloop:
         start = part * gemm.tile_cols // self.fragment.lanes_per_row
         return [[at(row, start + column) for column in columns] for row in rows]
 
-    def scales(self, stage: Value) -> Callable[[int, int, int], Value]:
-        """From an accumulator's place to its scale. Those that are known to be equal load once."""
+    def scales_of(self, strip: int, row: int, column: int) -> list[Scale]:
+        """The scales of an accumulator. Those that are known to be the same compare equal."""
         left, right, fragment = self.left, self.right, self.fragment
-        period = fragment.lanes_per_row * fragment.run
+        scales: list[Scale] = []
+        if left.grain:
+            scales.append(RowScale(strip, row if left.grain < fragment.height else 0))
+        if right.grain:
+            period = max(right.grain, fragment.lanes_per_row * fragment.run)
+            start = fragment.col(0, column) // period * period
+            scales.append(ColumnScale(start, column % fragment.run if right.grain == 1 else 0))
+        return scales
+
+    def scale_reader(self, stage: Value) -> Callable[[Scale], Value]:
+        """A function that loads a scale from that stage, the first time that it is asked for."""
+        left, right, fragment = self.left, self.right, self.fragment
 
         @functools.cache
-        def of_row(strip: int, row: int) -> Value:
-            return left.scale_run(stage, self.strip_row(strip) + fragment.row(self.lane, row), 1)[0]
-
-        @functools.cache
-        def of_run(start: int) -> list[Value]:
+        def run_from(start: int) -> list[Value]:
             if right.grain != 1:
-                return right.scale_run(stage, start, 1) * fragment.run
+                return right.scale_run(stage, start, 1)
             return right.scale_run(stage, start + fragment.col(self.lane, 0), fragment.run)
 
-        def scales(strip: int, row: int, column: int) -> Value:
-            found = []
-            if left.grain:
-                found.append(of_row(strip, row * (left.grain < fragment.height)))
-            if right.grain:
-                each = max(right.grain, period)
-                found.append(of_run(fragment.col(0, column) // each * each)[column % fragment.run])
-            return found[0] * found[1] if found[1:] else found[0] if found else Float32(1)
+        @functools.cache
+        def read(scale: Scale) -> Value:
+            if isinstance(scale, ColumnScale):
+                return run_from(scale.start)[scale.number]
+            row = self.strip_row(scale.strip) + fragment.row(self.lane, scale.row)
+            return left.scale_run(stage, row, 1)[0]
 
-        return scales
+        return read
+
+    def factor(self, read: Callable[[Scale], Value], strip: int, row: int, column: int) -> Value:
+        """The product of an accumulator's scales."""
+        scales = [read(scale) for scale in self.scales_of(strip, row, column)]
+        return functools.reduce(operator.mul, scales) if scales else Float32(1)

@@ -5,6 +5,7 @@ Each warp of the epilogue loads 16 rows of a tile, while the tensor cores fill t
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -161,7 +162,7 @@ class Promoted(_Unloading):
         self.totals = {place: Variable(Float32(0)) for place in places}
         for _ in loop(0, tile.steps):
             stage = ring.await_full(cursor)
-            scales = self.scales(stage)
+            scales = functools.partial(self.factor, self.scale_reader(stage))
             accumulator = self._take()
             for strip, first in self.pieces:
                 self._add(strip, self._load(accumulator, strip, first), scales)

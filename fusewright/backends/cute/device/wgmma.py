@@ -33,12 +33,20 @@ from fusewright.backends.cute.gemm_schedule import WGMMA_M
 from fusewright.ir.dtypes import I8
 
 FRAGMENT = Fragment(lanes_per_row=4, rows_per_thread=2, run=2)
+_FEW_SCALES = 8
+"""A thread has registers to load this many scales of a step at once."""
 
 
 def _register(row: int, column: int) -> int:
     """Which of an MMA's registers has one of a thread's rows and columns."""
     run, within = divmod(column, FRAGMENT.run)
     return 4 * run + 2 * row + within
+
+
+def _places(strip: int, col: int, width: int) -> list[tuple[int, int, int]]:
+    """The strip, row and column of each accumulator that a thread has in `width` from `col` on."""
+    columns = range(col // FRAGMENT.lanes_per_row, (col + width) // FRAGMENT.lanes_per_row)
+    return [(strip, row, column) for column in columns for row in range(FRAGMENT.rows_per_thread)]
 
 
 def _instruction(left: Side, right: Side, width: int) -> tuple[str, str]:
@@ -167,28 +175,36 @@ class Promoting(_Warpgroup):
         issued()
 
     def _steps(self, ring: Ring, cursor: Cursor, steps: Value, width: int) -> None:
+        """Scales are loaded before the MMAs start. Loaded after, they cost up to a quarter more."""
         each = width // self.gemm.schedule.pieces
-        pieces = list(itertools.product(range(self.strips), range(0, width, each)))
-        columns = range(each // FRAGMENT.lanes_per_row)
-        places = list(itertools.product(columns, range(FRAGMENT.rows_per_thread)))
-        terms = [Variable(self.zero) for _ in places]
+        pieces = {
+            (strip, col): _places(strip, col, each)
+            for strip, col in itertools.product(range(self.strips), range(0, width, each))
+        }
+        scales = {
+            piece: dict.fromkeys(scale for place in places for scale in self.scales_of(*place))
+            for piece, places in pieces.items()
+        }
+        of_the_step = dict.fromkeys(itertools.chain(*scales.values()))
+        terms = [Variable(self.zero) for _ in range(each // 2)]
         upcoming = Variable(ring.await_full(cursor))
         for step in loop(0, steps):
             stage = upcoming.get()
-            scales = self.scales(stage)
-            for strip, col in pieces:
-                self.multiply(terms, stage, [strip], col, first=True)
-                start, last = col // FRAGMENT.lanes_per_row, (strip, col) == pieces[-1]
-                factors = [scales(strip, row, start + column) for column, row in places]
-                if last:
+            read = self.scale_reader(stage)
+            for number, (piece, places) in enumerate(pieces.items(), 1):
+                for scale in of_the_step if len(of_the_step) <= _FEW_SCALES else scales[piece]:
+                    read(scale)
+                self.multiply(terms, stage, [piece[0]], piece[1], first=True)
+                factors = [self.factor(read, *place) for place in places]
+                if number == len(pieces):
                     # Between here and the next MMA, only the additions are not hidden.
                     with when(step + 1 < steps):
                         upcoming.set(ring.await_full(cursor))
                 warpgroup.wait_group(0)
-                if last:
+                if number == len(pieces):
                     cute.arch.sync_warp()
                     ring.release(stage)
-                for (column, row), factor in zip(places, factors, strict=True):
-                    total = self.sums[strip][_register(row, start + column)]
-                    term = Float32(terms[_register(row, column)].get())
+                for (strip, row, column), factor in zip(places, factors, strict=True):
+                    total = self.sums[strip][_register(row, column)]
+                    term = Float32(terms[_register(row, column) % len(terms)].get())
                     total.set(ops.fma(term, factor, total.get()))
