@@ -119,7 +119,9 @@ def with_equal_bits(kernel: Kernel, model: CostModel, offered: Sequence[Variant]
     return [offered[number] for number in best]
 
 
-def choose(kernel: Kernel, model: CostModel, offered: Sequence[Variant], most: int) -> list[Variant]:
+def choose(
+    kernel: Kernel, model: CostModel, offered: Sequence[Variant], most: int
+) -> list[Variant]:
     """At most so many, each with its regions. The last takes any size."""
     if len(offered) == 1:
         return list(offered)

@@ -180,7 +180,7 @@ class Warp:
             for side in self.kernel.sides:
                 start = side.scales_address + stage * side.scales_length
                 self.note("read", self.shared(start, side.scales_length))
-            return nothing
+            return lambda scale: 1
 
         def spill(exchange, *args):
             write(exchange.loader.address, exchange.stages * exchange.loader.pitch)
@@ -192,7 +192,7 @@ class Warp:
         yield block_scales.BlockScales, "load", lambda s, at, k, short: write(s.at(at), s.length)
         yield feeds.ScaleFeed, "begin_tile", nothing
         yield block_scales.BlockScales, "begin_tile", nothing
-        yield mainloop.Mainloop, "scales", scales
+        yield mainloop.Mainloop, "scale_reader", scales
         yield swapped.Exchange, "_write", spill
         yield gemm.GemmKernel, "warm_up", nothing
         yield ops, "packed", lambda *args: (0, 0)

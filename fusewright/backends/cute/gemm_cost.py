@@ -83,6 +83,10 @@ class HopperModel(GemmWork):
         k_major = packing and packing.groups[0] == self.kernel.depth
         return lines if k_major or extent * self.element % _CACHE_LINE == 0 else 2 * lines
 
+    def _straddles(self, variant: Variant, at: Extents) -> Any:
+        k_major = any(p and p.groups[0] == self.kernel.depth for p in self.packings(variant))
+        return k_major and at.k * self.element % _CACHE_LINE != 0
+
     def _mainloop(self, variant: Variant, rows: Any) -> dict[str, Any]:
         schedule = _schedule_of(variant)
         width: Any = schedule.tile[1]
@@ -140,9 +144,9 @@ class HopperModel(GemmWork):
         lines = self._lines(variant, 0, rows), self._lines(variant, 1, cols)
         l2_lines = lines[0] / ctas_n + lines[1] / ctas_m
         operands, readers = self.operand_bytes(at), (across, down)
-        # Without clusters, neighbouring SMs share B, or A if a raster group is one tile high.
+        # Neighbouring clusters share B, or A if a raster group is one tile high.
         shared = 0 if schedule.band == 1 else 1
-        pairs = schedule.cluster_size == 1 and not self.grouped
+        pairs = schedule.cluster[1 - shared] == 1 and not self.grouped
         neighbours = np.minimum(readers[shared], 2 if pairs else 1)
         clusters = schedule.clusters_in_a_wave(self.sm_count) * schedule.ctas_per_sm
         return Geometry(
@@ -157,9 +161,10 @@ class HopperModel(GemmWork):
             lines=sum(lines),
             l2_lines=l2_lines * _L2_TRAFFIC_OF_GROUPS if self.grouped else l2_lines,
             paired_lines=lines[shared] * (1 - 1 / neighbours),
+            straddles=self._straddles(variant, at),
             dram_bytes=sum(operands),
             reread_bytes=operands[0] * np.log2(across) + operands[1] * np.log2(down),
-            paired_bytes=operands[shared] * (neighbours - 1),
+            paired_bytes=operands[shared] * (neighbours - 1) if schedule.cluster_size == 1 else 0,
             **self._mainloop(variant, rows),
             **self._epilogue(schedule, rows, cols),
         )

@@ -52,7 +52,9 @@ class Geometry:
     l2_lines: Any
     """The lines that a CTA requests itself, and does not get by multicast."""
     paired_lines: Any
-    """The lines that the neighbouring SM requests too, so that one answer may serve both."""
+    """The lines that a neighbouring SM requests too, so that one answer may serve both."""
+    straddles: Any
+    """Whether the rows of an operand start inside cache lines, so that a line takes two."""
     dram_bytes: Any
     reread_bytes: Any
     """Each byte of the operands, times the logarithm of the number of clusters that read it."""
@@ -81,55 +83,66 @@ class Rates:
     docs/performance.md has the method.
     """
 
-    launch: float = 1780
-    launch_of_cluster: float = 364
-    launch_of_full_sm: float = 449
-    launch_of_crowded_sm: float = 998
-    launch_of_later_wave: float = 3620
-    beside_other_cta: float = 0.798
+    launch: float = 1670
+    launch_of_cluster: float = 299
+    launch_of_full_sm: float = 428
+    launch_of_crowded_sm: float = 950
+    launch_of_later_wave: float = 3600
+    beside_other_cta: float = 0.791
 
-    tensor: float = 1.07
-    tensor_in_pingpong: float = 1.03
-    step: float = 24.3
-    piece: float = 109
-    promoted: float = 2.86
-    column_scale: float = 2.28
-    scale: float = 0.431
-    request: float = 135
-    line: float = 0.96
-    l2_line: float = 0.0157
-    l2_line_of_split: float = 0.0185
-    paired: float = 0.61
-    latency: float = 1700
-    sharing_b: float = 5
-    sharing_b_in_pingpong: float = 23.7
+    tensor: float = 1.03
+    tensor_in_pingpong: float = 1.01
+    step: float = 6.48
+    piece: float = 150
+    promoted: float = 1.99
+    promoting_alone: float = 0.455
+    column_scale: float = 5.71
+    scale: float = 0.731
+    request: float = 139
+    line: float = 0.768
+    l2_line: float = 0.0128
+    l2_line_of_split: float = 0.0176
+    paired: float = 0.571
+    paired_across_clusters: float = 0.255
+    straddling: float = 1.85
+    drift: float = 0.172
+    steps_to_drift: float = 58.6
+    latency: float = 1610
+    sharing_b: float = 5.72
+    sharing_b_in_pingpong: float = 16.3
 
-    dram_byte: float = 0.000584
-    lines_in_flight: float = 1900
-    stored_to_dram: float = 0.609
-    tensor_beside_dram: float = 0.111
-    reread_byte: float = 0.0000851
-    paired_reread: float = 0.75
-    later_waves: float = 0.17
+    dram_byte: float = 0.00059
+    lines_in_flight: float = 1160
+    stored_to_dram: float = 0.467
+    tensor_beside_dram: float = 0.0991
+    reread_byte: float = 0.000121
+    paired_reread: float = 0.877
+    later_waves: float = 0.267
 
-    tile: float = 255
-    instruction: float = 0.8
-    wait: float = 97
-    stored_byte: float = 0.0242
-    exchange: float = 425
-    transposed: float = 0.0866
-    split_cta: float = 72.2
-    split_sum: float = 0.229
+    tile: float = 217
+    instruction: float = 0.844
+    wait: float = 99
+    stored_byte: float = 0.0257
+    exchange: float = 445
+    transposed: float = 0.0811
+    split_cta: float = 69
+    split_sum: float = 0.235
 
-    power: float = 1.01
-    power_in_pingpong: float = 0.934
-    power_in_swap: float = 1.08
-    power_of_l2_line: float = 0.298
-    onset_of_power_limit: float = 897000
+    power: float = 1.02
+    power_in_pingpong: float = 0.88
+    power_in_swap: float = 1.1
+    power_of_l2_line: float = 0.253
+    onset_of_power_limit: float = 865000
 
-    sharpness_of_step: float = 4.34
-    sharpness_of_dram: float = 5.35
-    sharpness_of_power: float = 2.4
+    sharpness_of_step: float = 3.89
+    sharpness_of_dram: float = 4.94
+    sharpness_of_power: float = 2.31
+
+
+def _drift(g: Geometry, r: Rates) -> Any:
+    """Over many long tiles the CTAs drift apart, and the L2 holds fewer of each other's lines."""
+    waves = np.ceil(g.ctas / g.wave)
+    return 1 + r.drift * np.log2(waves) * g.steps / (g.steps + r.steps_to_drift)
 
 
 def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
@@ -139,10 +152,13 @@ def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
     tensor = np.where(g.overlaps, r.tensor_in_pingpong, r.tensor) * g.tensor_cycles * crowd
     # A warpgroup that promotes multiplies a piece, waits for it and adds it, all in sequence.
     adding = g.pieces * (r.piece + r.promoted * g.promoted + r.column_scale * g.column_scales)
+    adding = np.where(g.warpgroups == 1, r.promoting_alone, 1) * adding
     one_warpgroup = g.pieces * g.piece + np.where(g.promotes, adding, r.step)
     into_sm = (r.request + r.line * g.lines) * crowd
     l2_line = np.where(g.split > 1, r.l2_line_of_split, r.l2_line)
-    out_of_l2 = l2_line * (g.l2_lines - r.paired * g.paired_lines) * ctas
+    l2_line = np.where(g.straddles, r.straddling, 1) * l2_line
+    paired = np.where(np.logical_or(g.multicast, g.split > 1), r.paired_across_clusters, r.paired)
+    out_of_l2 = l2_line * _drift(g, r) * (g.l2_lines - paired * g.paired_lines) * ctas
     limits = np.maximum(tensor, one_warpgroup), into_sm, out_of_l2, r.latency / g.stages
     sharing = np.where(g.overlaps, r.sharing_b_in_pingpong, r.sharing_b) * g.shares_b
     step = smooth_max(*limits, g.by_threads, sharpness=r.sharpness_of_step)
@@ -175,7 +191,8 @@ def _at_power_limit(g: Geometry, r: Rates, busy: Any, sm_count: int) -> Any:
     """A long launch runs at the power limit, where time follows the work done by all SMs."""
     power = np.where(g.transposed, r.power_in_swap, r.power)
     power = np.where(g.overlaps, r.power_in_pingpong, power)
-    energy = (power * g.tensor_cycles + r.power_of_l2_line * g.l2_lines) * g.steps * g.ctas
+    loading = r.power_of_l2_line * _drift(g, r) * g.l2_lines
+    energy = (power * g.tensor_cycles + loading) * g.steps * g.ctas
     share = busy / (busy + r.onset_of_power_limit)
     return smooth_max(busy, share * energy / sm_count, sharpness=r.sharpness_of_power)
 
