@@ -12,7 +12,7 @@ from benchmarks.shapes import POPULATIONS, draw
 from benchmarks.workload import Peer, Workload
 from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
-from fusewright.ir.program import Kernel
+from fusewright.ir.kernels import Kernel
 from fusewright.runtime.compiled import Compiled
 
 TRITON = "our Triton backend"
@@ -37,7 +37,7 @@ def lower_for_one_call(
     lowered = function.lower(*workload.inputs("meta"), target=target)
 
     def pruned(kernel: Kernel) -> Kernel:
-        if kernel.skeleton != "gemm":
+        if not kernel.repacks_loads:
             return kernel
         chosen = kernel.untuned(kernel.extents_at(lowered._symbols))
         return replace(kernel, variants=(chosen,))

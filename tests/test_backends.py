@@ -75,8 +75,7 @@ def test_a_checkout_has_its_backends_without_being_installed(monkeypatch):
 
 class OnlyEmits:
     name, source_suffix = "outside", ".py"
-    serves, declines = CuteBackend.serves, CuteBackend.declines
-    candidates, emit = CuteBackend.candidates, CuteBackend.emit
+    serves, templates = CuteBackend.serves, CuteBackend.templates
 
 
 class BuildsLibraries(OnlyEmits):

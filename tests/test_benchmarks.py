@@ -28,7 +28,7 @@ def test_a_row_workload_is_one_kernel_without_a_workspace(workload):
     program = workload.ours.lower(*workload.inputs("meta"))._program
     (kernel,) = program.kernels
     assert not program.temporaries
-    assert not any(p and p.copy for variant in kernel.variants for p in variant.packings)
+    assert not any(p and p.copy for variant in kernel.variants for p in variant.layouts)
 
 
 def test_a_seed_draws_the_same_cases_and_another_seed_draws_others():

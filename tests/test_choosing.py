@@ -13,7 +13,7 @@ import fusewright as fw
 from fusewright.backends.cute.gemm_schedule import Schedule, WarpGrid
 from fusewright.driver.simulated import Simulated
 from fusewright.ir.backend import Cell
-from fusewright.ir.program import Variant
+from fusewright.ir.kernels import Variant
 from fusewright.ir.regions import Extents
 from fusewright.passes.choose import choose
 

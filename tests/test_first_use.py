@@ -8,11 +8,11 @@ from emulator import Emulated, emulated
 from support import bf16, swiglu, swiglu_exactly
 
 import fusewright as fw
-from fusewright.backends.cutlass_cpp import CutlassBackend
+from fusewright.backends.cutlass_cpp.row import RowTemplate
 from fusewright.backends.reference import ReferenceKernel
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
-from fusewright.driver.probes import make_probe
+from fusewright.driver.self_tests import make_self_test
 from fusewright.runtime import first_use, self_test
 
 CPU = torch.device("cpu")
@@ -36,8 +36,8 @@ def no_verdicts(monkeypatch, tmp_path):
 
 @pytest.fixture
 def wrong_kernels(monkeypatch):
-    emit = CutlassBackend.emit
-    monkeypatch.setattr(CutlassBackend, "emit", lambda *a: emit(*a).replace("3.0f", "3.5f"))
+    emit = RowTemplate.emit
+    monkeypatch.setattr(RowTemplate, "emit", lambda *a: emit(*a).replace("3.0f", "3.5f"))
 
 
 def compiled(target="sm120"):
@@ -119,7 +119,7 @@ def test_the_inputs_of_stored_checks_do_not_change():
 def verdicts(lowered, function):
     for kernel in lowered._program.kernels:
         for variant in kernel.variants:
-            problem = make_probe(lowered._program, kernel, variant, lowered._symbols)
+            problem = make_self_test(lowered._program, kernel, variant, lowered._symbols)
             yield first_use._verdict(function(kernel, variant), problem, CPU)
 
 

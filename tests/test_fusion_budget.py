@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusewright.backends.costs import cost_models
+from fusewright.backends.released import templates_of
 from fusewright.conformance.case import Data, M
 from fusewright.conformance.cases import CASES
 from fusewright.driver.explain import _traffic
@@ -47,12 +47,12 @@ def measure(case, targets):
     symbols, measured = defaultdict(lambda: 1, known), {}
     for name in targets:
         backend = backend_for(TARGETS[name])
-        context = Context(backend, TARGETS[name], cost_models(backend))
+        context = Context(backend, TARGETS[name], templates_of(backend, TARGETS[name]))
         *_, (_, program) = run_passes(trace.graph, context, UNSCHEDULED)
         moved = sum(
             sum(_traffic(kernel, accesses, symbols).values())
             for kernel in program.kernels
-            for accesses in (kernel.find("load"), kernel.stores)
+            for accesses in (kernel.loads, kernel.stores)
         )
         measured[name] = [len(program.kernels), moved]
     return measured

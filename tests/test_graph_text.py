@@ -5,8 +5,8 @@ import torch
 from support import ROOT
 
 import fusewright as fw
-from fusewright.backends.costs import cost_models
 from fusewright.backends.reference.graph import run_graph
+from fusewright.backends.released import templates_of
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
 from fusewright.driver.registry import backend_for
@@ -78,7 +78,7 @@ def block_scaled_arguments():
 def test_block_scaled_operands_of_any_version_reach_the_mma(name, target, coded):
     graph = parse_graph((ROOT / f"tests/fixtures/{name}.txt").read_text("utf-8"))
     backend = backend_for(TARGETS[target])
-    context = Context(backend, TARGETS[target], cost_models(backend))
+    context = Context(backend, TARGETS[target], templates_of(backend, TARGETS[target]))
     *_, (_, lowered) = run_passes(graph, context, ["simplify", "scale_in_mma"])
     assert format_graph(lowered).count("= scaled(") == coded
 

@@ -17,7 +17,8 @@ from fusewright.ir.target import TARGETS
 from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
 
-CONTEXT = Context(CuteBackend(), TARGETS["sm90"], CuteBackend().cost_model, reassociate=True)
+SM90 = TARGETS["sm90"]
+CONTEXT = Context(CuteBackend(), SM90, CuteBackend().templates(SM90), reassociate=True)
 FILES = sorted(Path(__file__).with_name("passes").glob("*.txt"))
 
 
@@ -46,7 +47,7 @@ def test_gating_repacks_no_weights(name):
 
 def test_every_candidate_fits_shared_memory():
     (kernel, *_) = CASES["gated-interleaved-with-everything"].lower("sm90")._program.kernels
-    offered = CONTEXT.backend.candidates(kernel, CONTEXT.target)
+    offered = CONTEXT.template(kernel).candidates()
     assert len(offered) > 10
     assert max(Needs(kernel).shared_bytes(variant) for variant in offered) <= 227 * 1024
 

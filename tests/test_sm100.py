@@ -26,13 +26,12 @@ NAMES = [n if n in IN_CI else pytest.param(n, marks=pytest.mark.exhaustive) for 
 
 
 def expected_kind(kernel):
-    dot = kernel.find("dot")[0]
-    codes = next((x.attrs["codes"] for x in dot.operands if "codes" in x.attrs), None)
+    codes = next((scales.codes for scales in kernel.products[0].scales), None)
     if codes == ("e2m1x2", "e4m3"):
         return "mxf4nvf4.block_scale.block16"
     if codes:
         return "mxf4.block_scale.block32" if "e2m1x2" in codes else "mxf8f6f4.block_scale"
-    return {"bf16": "f16", "f16": "f16", "i8": "i8"}.get(dot.operands[0].dtype.name, "f8f6f4")
+    return {"bf16": "f16", "f16": "f16", "i8": "i8"}.get(kernel.operand_dtype.name, "f8f6f4")
 
 
 def check_instructions(kernel, schedule, ptx):
@@ -45,7 +44,7 @@ def check_instructions(kernel, schedule, ptx):
     assert ("tcgen05.cp" in ptx) == ("block_scale" in kind)
     assert ("multicast::cluster" in ptx) == (schedule.cluster[0] == 2)
     assert ("fma.rn.f32x2" in ptx) == Sm100Needs(kernel).promotes
-    assert ("cvt.rn.satfinite.e2m1x2" in ptx) == bool(kernel.find("pack_e2m1"))
+    assert ("cvt.rn.satfinite.e2m1x2" in ptx) == any(v.op == "pack_e2m1" for v in kernel.body)
     assert schedule.threaded == "ab" or "cp.async.bulk.tensor" in ptx
     assert not schedule.threaded or "cp.async.mbarrier.arrive" in ptx
     (taken,), (freed,) = (
@@ -81,7 +80,7 @@ def test_every_offered_schedule_fits(name):
     context = lowered._context
     for kernel in (k for k in lowered._program.kernels if k.skeleton == "gemm"):
         needs = Sm100Needs(kernel)
-        for variant in context.backend.candidates(kernel, context.target):
+        for variant in context.template(kernel).candidates():
             schedule = variant.schedule
             assert needs.shared_bytes(variant) <= SHARED_MEMORY and schedule.stages >= 2
             assert needs.tensor_columns(schedule) <= TENSOR_COLUMNS

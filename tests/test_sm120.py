@@ -54,9 +54,9 @@ def mmas(ptx):
 
 
 def expected_mma(kernel):
-    dot = kernel.find("dot")[0]
-    a, b = (x.dtype.name for x in dot.operands[:2])
-    if codes := [x.attrs["codes"] for x in dot.operands if "codes" in x.attrs]:
+    (product,) = kernel.products
+    a, b = product.a.load.dtype.name, product.b.load.dtype.name
+    if codes := [scales.codes for scales in product.scales if scales.codes]:
         (a, scale), (b, _) = codes
         fp4 = FP4.format(4, "ue4m3") if scale == "e4m3" else FP4.format(2, "ue8m0")
         return fp4 if a == "e2m1x2" else MXFP8.format(a, b)
@@ -120,9 +120,7 @@ def test_the_twin_has_the_same_source_and_another_instruction():
 def test_groupwise_fp8_has_both_schedules():
     x, w = fw.quantize(bf16(8, 512), fw.FP8_1x128), fw.quantize(bf16(256, 512), fw.FP8_128x128)
     lowered = fw.fuse(lambda x, w: x @ w.T).lower(x, w, target="sm120")
-    offered = lowered._context.backend.candidates(
-        *lowered._program.kernels, lowered._context.target
-    )
+    offered = lowered._context.template(*lowered._program.kernels).candidates()
     assert {variant.schedule.pingpong for variant in offered} == {False, True}
 
 
@@ -134,7 +132,7 @@ def test_every_schedule_fits_with_two_tile_inputs_and_two_outputs():
     tile = torch.ones(8, 1024)
     lowered = fw.fuse(fn).lower(bf16(8, 1024), bf16(1024, 1024), tile, tile, target="sm120")
     (kernel,) = lowered._program.kernels
-    offered = lowered._context.backend.candidates(kernel, lowered._context.target)
+    offered = lowered._context.template(kernel).candidates()
     assert len(offered) > 1
     for variant in offered:
         source = lowered._source(kernel, variant)

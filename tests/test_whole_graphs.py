@@ -12,7 +12,6 @@ from torch.nn import functional
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.driver.simulated import Simulated
-from fusewright.ir.program import access_of
 
 
 def cross_entropy(x, w, bias, target):
@@ -120,8 +119,8 @@ def test_a_result_is_read_back_where_that_is_less_than_its_inputs():
         return h, fw.rms_norm(h).to(x.dtype) @ w.T + h
 
     *_, last = fw.fuse(fn).lower(bf16(9, 64), bf16(9, 64), bf16(64, 64))._program.kernels
-    tiles = set(last.find("load")) - last.mainloop_loads
-    assert [access_of(node).buffer.name for node in tiles] == ["out.0"]
+    tiles = set(last.loads) - last.mainloop_loads
+    assert [load.buffer.name for load in tiles] == ["out.0"]
 
 
 def test_a_new_token_count_does_not_trace_gathered_positions_again():

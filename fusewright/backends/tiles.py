@@ -1,66 +1,104 @@
-"""What one tile of a GEMM can hold, where the copy engine brings its operands."""
+"""What the GEMM skeletons of all backends share: which epilogues fit a tile, layouts and scales."""
 
 from __future__ import annotations
 
+import math
+
 from fusewright.ir import sizes
-from fusewright.ir.chunks import BLOCK_SIDES
-from fusewright.ir.graph import Node
-from fusewright.ir.program import PAIR, Axes, Kernel, Packing, access_of, extent_of
+from fusewright.ir.dtypes import FP8
+from fusewright.ir.kernels import (
+    Axes,
+    BlockReduce,
+    GemmKernel,
+    Layout,
+    MemoryOp,
+    Operand,
+    Reduce,
+    Scales,
+    Unpair,
+    extent_of,
+    position,
+)
 from fusewright.ir.sizes import Size
 
+BLOCK_SIDES = (2, 4, 8, 16, 32, 64, 128)
+"""The extents along M or N of the blocks that an epilogue may work on."""
+QUAD_COLUMNS = 8
+"""The columns of an MMA fragment that four neighbouring lanes hold between them."""
 _MOST_PARTS = 4
 _WIDEST_TILE = 256
 _NARROWEST_SUBTILE = 32
-QUAD_COLUMNS = 8
-"""Four lanes hold these between them. They share a scale only if it covers all."""
 
 
-def block_shape(kernel: Kernel, node: Node) -> tuple[int, int]:
-    """The rows and columns of a `block_reduce`. A side that no tile holds is 0."""
+def block_shape(kernel: GemmKernel, node: BlockReduce) -> tuple[int, int]:
+    """M and N of a block. A side that no tile holds is 0."""
 
     def side(group: Axes) -> int:
-        folded = tuple(axis for axis in group if axis in node.attrs["over"])
-        extent, trails = extent_of(folded), group[len(group) - len(folded) :] == folded
+        reduced = tuple(axis for axis in group if axis in node.over)
+        extent, trails = extent_of(reduced), group[len(group) - len(reduced) :] == reduced
         return extent if trails and isinstance(extent, int) and extent in (1, *BLOCK_SIDES) else 0
 
-    return side(kernel.rows), side(kernel.cols)
+    return side(kernel.m), side(kernel.n)
 
 
-def _pair_widths(kernel: Kernel) -> list[Size]:
-    """For each `unpair` along the columns, those from the start of one part to the other's end."""
-    axes = {node.attrs["axis"] for node in kernel.find("unpair")} - {PAIR}
-    return [extent_of(kernel.cols[kernel.cols.index(a) :]) if a in kernel.cols else 0 for a in axes]
+def _pair_widths(kernel: GemmKernel) -> list[Size]:
+    """For each `Unpair` along N, the columns from the start of one part to the end of the other."""
+    axes = {node.axis for node in kernel.find(Unpair)} - set(kernel.pair_axes)
+    return [extent_of(kernel.n[kernel.n.index(a) :]) if a in kernel.n else 0 for a in axes]
 
 
-def largest_block(kernel: Kernel) -> tuple[int, int]:
-    shapes = [(1, 1), *(block_shape(kernel, node) for node in kernel.find("block_reduce"))]
+def largest_block(kernel: GemmKernel) -> tuple[int, int]:
+    """The least M and N of a tile that holds whole blocks and pairs."""
+    shapes = [(1, 1), *(block_shape(kernel, node) for node in kernel.find(BlockReduce))]
     shapes += [(1, sizes.estimate(width)) for width in _pair_widths(kernel)]
-    return max(rows for rows, _ in shapes), max(cols for _, cols in shapes)
+    return max(m for m, _ in shapes), max(n for _, n in shapes)
 
 
-def reduces_over_rows(kernel: Kernel) -> list[Node]:
-    return [n for n in kernel.find("reduce") if set(n.attrs["over"]) & set(kernel.rows)]
+def reductions_over_m(kernel: GemmKernel) -> list[Reduce]:
+    return [node for node in kernel.find(Reduce) if kernel.reduces_over(node)[0]]
 
 
-def declines(kernel: Kernel) -> str | None:
-    weights = [access_of(dot.operands[1]) for dot in kernel.find("dot")]
-    if len(weights) > _MOST_PARTS:
-        return f"its user combines {len(weights)} ranges of columns, and a tile holds {_MOST_PARTS}"
-    if len(weights) > 1 and any(b.stride(kernel.cols) is None for b in weights):
-        return (
-            "its user combines columns within blocks, which the loader cannot bring into one tile"
-        )
-    height, width = largest_block(kernel)
-    odd = any(0 in block_shape(kernel, node) for node in kernel.find("block_reduce"))
-    # One thread must hold both parts of a pair.
-    apart = set(_pair_widths(kernel)) - {n for n in BLOCK_SIDES if n == 2 or n > QUAD_COLUMNS}
-    if odd or apart or width * kernel.parts > _WIDEST_TILE:
+def declines_sum_of_products(kernel: GemmKernel) -> str | None:
+    if len(kernel.products) > 1 or any(dot.factor for dot in kernel.dots):
+        return "this backend's mainloop does not add several products in one set of accumulators"
+    return None
+
+
+def declines_segmented_b(kernel: GemmKernel) -> str | None:
+    if kernel.has_segmented_b:
+        return "this backend's mainloop does not switch weights between ranges of columns"
+    return None
+
+
+def declines_epilogue(kernel: GemmKernel) -> str | None:
+    """Why no tile holds what the epilogue needs at once."""
+    dots = kernel.segments[0].dots if kernel.segments else kernel.dots
+    if len(dots) > _MOST_PARTS:
+        return f"its user combines {len(dots)} ranges of columns, and a tile holds {_MOST_PARTS}"
+    weights = (product.b.load for dot in kernel.dots for product in dot.products)
+    if len(dots) > 1 and any(b.access.stride(kernel.n) is None for b in weights):
+        return "its user combines columns within blocks, which cannot be loaded into one tile"
+    m, n = largest_block(kernel)
+    odd = any(0 in block_shape(kernel, node) for node in kernel.find(BlockReduce))
+    if odd or set(_pair_widths(kernel)) - set(BLOCK_SIDES) or n * kernel.parts > _WIDEST_TILE:
         return "its user's blocks do not each lie in one tile"
-    if height > 1 and (kernel.offsets or reduces_over_rows(kernel)):
-        return "its user's blocks span rows, which this GEMM divides in another way"
-    spans = set(filter(None, map(kernel.span, kernel.stores)))
-    narrowest = max(_NARROWEST_SUBTILE, width)
-    if any(seam % narrowest or any(seam in s[1:] for s in spans) for seam in kernel.seams):
+    if m > 1 and kernel.offsets:
+        return "its user's blocks span rows, which may be of different groups"
+    return None
+
+
+def declines_fragments(kernel: GemmKernel) -> str | None:
+    """Why the epilogue cannot run on MMA fragments, one subtile at a time."""
+    if objection := declines_epilogue(kernel):
+        return objection
+    if any(2 < sizes.estimate(width) <= QUAD_COLUMNS for width in _pair_widths(kernel)):
+        return "its user pairs columns that different threads hold"
+    m, n = largest_block(kernel)
+    if m > 1 and reductions_over_m(kernel):
+        return "its user's blocks span rows, which a reduction of this GEMM divides in another way"
+    ranges = set(filter(None, (store.access.columns for store in kernel.stores)))
+    subtile = max(_NARROWEST_SUBTILE, n)
+    if any(end % subtile or any(end in each[1:] for each in ranges) for end in kernel.boundaries):
         return "its users' ranges of columns overlap, or do not start where a subtile does"
     return None
 
@@ -72,16 +110,49 @@ def has_scaled_mma(elements: tuple[str, str], scale: str, block: int) -> bool:
     return "e2m1x2" not in elements and (scale, block) == ("e8m0", 32)
 
 
-def batch_groups(kernel: Kernel, edge: Node) -> tuple[Axes, ...]:
-    return (kernel.batch,) if set(kernel.batch) & set(kernel.strided(edge)) else ()
+def has_plain_scales(kernel: GemmKernel) -> bool:
+    """Whether the GEMM has block scales of a kind that no MMA applies."""
+    return any(scales.codes is None for scales in kernel.find(Scales))
 
 
-def operand_packing(kernel: Kernel, edge: Node) -> Packing:
-    """As the copy engine needs it. Parts share one MMA, and so one major order."""
-    own, ((a,), weights) = kernel.operands[edge], kernel.sides.values()
-    across = all(access_of(x).stride(own) == 1 for x in ([a] if edge is a else weights))
+def promotes(kernel: GemmKernel) -> bool:
+    """Whether sums leave the tensor cores every stage: to be scaled, or as FP8 sums lose bits."""
+    return kernel.operand_dtype in FP8 or bool(kernel.find(Scales))
+
+
+def batch_groups(kernel: GemmKernel, op: MemoryOp) -> tuple[Axes, ...]:
+    return (kernel.batch,) if set(kernel.batch) & set(kernel.strided(op)) else ()
+
+
+def operand_layout(kernel: GemmKernel, load: MemoryOp, *, k_major: bool = False) -> Layout:
+    """The layout of A or B: K-major, unless the operand is MN-major and the MMA can take that."""
+    mn, k = kernel.operand_axes[load]
+    is_a = any(load is product.a.load for product in kernel.products)
+    # The parts of a tile share one MMA, and so one major order.
+    weights = (b.load for dot in kernel.dots for _, b, own in dot.products if own == k)
+    mn_major = all(x.access.stride(mn) == 1 for x in ([load] if is_a else weights))
     # The tensor cores transpose only 16-bit elements, and a group's rows may start unaligned.
-    across = across and edge.dtype.size == 2 and not (edge is a and kernel.offsets)
-    return Packing(
-        (*((own, kernel.depth) if across else (kernel.depth, own)), *batch_groups(kernel, edge))
-    )
+    if k_major or load.dtype.size != 2 or (is_a and kernel.offsets):
+        mn_major = False
+    return Layout((*((mn, k) if mn_major else (k, mn)), *batch_groups(kernel, load)))
+
+
+def is_k_major(kernel: GemmKernel, load: MemoryOp, layout: Layout) -> bool:
+    return layout.groups[0] == kernel.operand_axes[load][1]
+
+
+def scale_grain(kernel: GemmKernel, operand: Operand, run: int) -> int:
+    """The longest divisor of `run` such that aligned runs of that many M or N share a scale."""
+    scales, (mn, _) = operand.scales, kernel.operand_axes[operand.load]
+    assert scales is not None
+    if scales.access.among(mn):
+        return 1
+    if scales.mn is None:
+        return run
+    start = sizes.substitute(scales.mn, {axis.name: 0 for axis in mn})
+    step = sizes.coefficient(scales.mn, mn[-1].name) if mn else 1
+    if not isinstance(start, int) or not isinstance(step, int) or not step:
+        return 1
+    if scales.mn != start + step * position(mn) or scales.block[0] % step:
+        return 1
+    return math.gcd(run, scales.block[0] // step, start // step)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright import __version__
-from fusewright.backends.costs import cost_models
+from fusewright.backends.released import templates_of
 from fusewright.cli.cache import clear_cache, list_cache
 from fusewright.cli.doctor import doctor
 from fusewright.cli.sources import lower_source, read_graph, tune_source
@@ -67,7 +67,9 @@ def _opt(options: argparse.Namespace) -> int:
     graph, target = read_graph(options.file), find_target(options.target)
     names = [name.strip() for name in options.passes.split(",") if name.strip()]
     backend = backend_for(target)
-    context = Context(backend, target, cost_models(backend), reassociate=options.reassociate)
+    context = Context(
+        backend, target, templates_of(backend, target), reassociate=options.reassociate
+    )
     stages = [graph, *(ir for _, ir in run_passes(graph, context, names))]
     print(format_ir(stages[-1]), end="")
     return 0

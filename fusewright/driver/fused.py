@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusewright.backends.costs import cost_models
 from fusewright.backends.reference import run_graph
+from fusewright.backends.released import templates_of
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.registry import REFERENCE, backend_for, device_of, find_backend
 from fusewright.driver.trials import Trials
@@ -202,7 +202,7 @@ class Fused(Dispatcher):
         context = Context(
             backend,
             target,
-            cost_models(backend),
+            templates_of(backend, target),
             options.batch_invariant,
             options.pinned,
             options.reassociate,

@@ -12,14 +12,15 @@ from pathlib import Path
 from fusewright.driver import progress
 from fusewright.driver.explain import explain
 from fusewright.driver.pool.batch import build_all
-from fusewright.driver.probes import make_probe
+from fusewright.driver.self_tests import make_self_test
 from fusewright.driver.tuning import Tuner, with_records
-from fusewright.ir.backend import JitBackend, NativeBackend, TakesConstants
+from fusewright.ir.backend import JitBackend, NativeBackend
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.interface import Interface
+from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.printer import format_graph, format_ir
-from fusewright.ir.program import Kernel, Program, Variant
+from fusewright.ir.program import Program
 from fusewright.ir.regions import LARGEST
 from fusewright.ir.target import Target
 from fusewright.passes import run_passes
@@ -89,7 +90,7 @@ class Lowered:
                 dump.write(name, self._source(kernel, variant))
 
     def _source(self, kernel: Kernel, variant: Variant) -> str:
-        return self._context.backend.emit(kernel, variant, self._context.target)
+        return self._context.template(kernel).emit(variant)
 
     @functools.cached_property
     def kernels(self) -> list[EmittedKernel]:
@@ -159,19 +160,24 @@ class Lowered:
     def _plan(
         self, program: Program, name_of: Callable[[str], str]
     ) -> tuple[Plan, dict[str, Callable[[], SelfTest]]]:
-        """With a probe for each distinct source, under the name that the plan knows it by."""
-        backend, target = self._context.backend, self._context.target
+        """With a self-test for each distinct source, under the name that the plan knows it by."""
+        target = self._context.target
         self_tests: dict[str, Callable[[], SelfTest]] = {}
 
         def constants(kernel: Kernel) -> dict[str, int]:
-            return backend.constants(kernel, target) if isinstance(backend, TakesConstants) else {}
+            return self._context.template(kernel).constants()
 
         @functools.cache
         def named(kernel: Kernel, variant: Variant) -> str:
             name = name_of(self._source(kernel, variant))
             if name not in self_tests:
                 self_tests[name] = functools.partial(
-                    make_probe, program, kernel, variant, self._symbols, constants(kernel).values()
+                    make_self_test,
+                    program,
+                    kernel,
+                    variant,
+                    self._symbols,
+                    constants(kernel).values(),
                 )
             return name
 

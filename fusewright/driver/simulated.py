@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.backends.reference import ReferenceKernel
 from fusewright.driver.lowered import Lowered
 from fusewright.ir.backend import Function
-from fusewright.ir.program import Kernel, Variant
+from fusewright.ir.kernels import Kernel, Variant
 from fusewright.runtime.call import Call
 from fusewright.runtime.dispatch import Dispatcher, Runner
 from fusewright.runtime.guards import match

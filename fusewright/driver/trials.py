@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright.ir.program import ALIGNMENT
+from fusewright.ir.kernels import ALIGNMENT
 from fusewright.pytrees import leaves, map_leaves
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 

@@ -12,17 +12,19 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
+from fusewright.backends.released import OMITTED_FIELDS, form, stored_fields
 from fusewright.ir import sizes
+from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.printer import format_schedule
-from fusewright.ir.program import Kernel, Program, Variant
+from fusewright.ir.program import Program
 from fusewright.ir.regions import EVERYWHERE, Extents, Range, Region
 from fusewright.passes.context import Context
-from fusewright.passes.schedule import candidates, form, ranked
+from fusewright.passes.schedule import candidates, ranked
 from fusewright.runtime import records
 from fusewright.runtime.cache import digest
 from fusewright.runtime.records import TuningRecord
@@ -46,13 +48,14 @@ def _key(kernel: Kernel, context: Context) -> str:
 
 
 def _described(variant: Variant) -> tuple[dict[str, Any], list[bool]]:
-    return json.loads(json.dumps(asdict(variant.schedule))), list(map(bool, variant.packings))
+    return json.loads(json.dumps(stored_fields(variant.schedule))), list(map(bool, variant.layouts))
 
 
 def _distance(record: records.Record, variant: Variant) -> float:
     """The fields in which they differ, or infinity if the variant is not the one recorded."""
     schedule, packed = _described(variant)
     different = {name for name, value in record.schedule.items() if schedule.get(name) != value}
+    different -= OMITTED_FIELDS - schedule.keys()
     return len(different) if packed == record.packed and different <= {*_SIZED_TO_FIT} else math.inf
 
 

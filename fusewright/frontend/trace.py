@@ -22,7 +22,7 @@ from fusewright.ir.dtypes import F32
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.interface import Interface, Slot
-from fusewright.ir.program import argument_buffer
+from fusewright.ir.kernels import argument_buffer
 from fusewright.ir.sizes import Poly, Size
 from fusewright.ir.verify_graph import verify_graph
 from fusewright.pytrees import map_arguments, map_leaves

@@ -2,38 +2,67 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from fusewright.ir.program import Kernel, Variant
+from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.regions import Extents
 from fusewright.ir.target import Target
 
+_Kernel = TypeVar("_Kernel", bound=Kernel)
+
 Function: TypeAlias = Callable[..., object]
-"""One variant of a kernel, which is called as `Kernel` says."""
+"""One built variant of a kernel, which is called as the kernel's `Signature` says."""
+
+
+class Template(ABC, Generic[_Kernel]):
+    """One skeleton of one backend, applied to a kernel. None of it may need a compiler."""
+
+    def __init__(self, kernel: _Kernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+
+    def declines(self) -> str | None:
+        """Why the skeleton cannot run this kernel, or None if it can."""
+        return None
+
+    @abstractmethod
+    def candidates(self) -> Sequence[Variant]:
+        """The ways to run the kernel that fit the target. Their schedules are its own."""
+
+    def cost_model(self) -> CostModel:
+        """The model that chooses among the candidates. Without one, the first is taken."""
+        return _Indifferent()
+
+    @abstractmethod
+    def emit(self, variant: Variant) -> str:
+        """The source of one variant. Variants with equal sources are built once."""
+
+    def constants(self) -> dict[str, int]:
+        """Numbers that the launch passes after the symbols, so one build serves several kernels."""
+        return {}
+
+
+Templates: TypeAlias = Mapping[type[Kernel], Callable[[Any, Target], Template[Any]]]
+"""A backend's template for each kind of kernel. It is never given a kind that is missing."""
 
 
 class Backend(Protocol):
-    """All that lowering needs. None of it may need a compiler."""
-
     name: str
     source_suffix: str
 
     def serves(self, target: Target) -> bool: ...
 
-    def declines(self, kernel: Kernel) -> str | None:
-        """Why this GEMM's epilogue cannot be fused, or None if it can."""
-
-    def candidates(self, kernel: Kernel, target: Target) -> Sequence[Variant]:
-        """The ways to run `kernel` that fit the target. The cost model chooses among them."""
-
-    def emit(self, kernel: Kernel, variant: Variant, target: Target) -> str: ...
+    def templates(self, target: Target) -> Templates: ...
 
 
 @runtime_checkable
-class NativeBackend(Backend, Protocol):
+class NativeBackend(Protocol):
     """Makes shared libraries, which are cached, can be bundled, and run without a compiler."""
+
+    name: str
+    source_suffix: str
 
     def fingerprint(self, target: Target) -> str:
         """Everything besides the source that shapes a library: skeletons, flags, architecture."""
@@ -42,12 +71,14 @@ class NativeBackend(Backend, Protocol):
         """The installed compiler's version, or None if there is none."""
 
     def build(self, source: Path, library: Path, target: Target) -> None:
-        """Make a shared library whose TVM FFI function `launch` is called as `Kernel` says."""
+        """Make a shared library whose TVM FFI function `launch` is a `Function`."""
 
 
 @runtime_checkable
-class JitBackend(Backend, Protocol):
+class JitBackend(Protocol):
     """Makes functions that live in this process. Any caching on disk is its own."""
+
+    name: str
 
     def device(self) -> str:
         """Where its functions take their tensors: "cuda", or "cpu" if it interprets."""
@@ -73,22 +104,20 @@ class CostModel(Protocol):
         """For each of those `Extents`, the ranges to choose a variant for. The last is open."""
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
-        """The extents are numbers, or NumPy arrays that broadcast together."""
+        """The time at those extents, which are numbers or NumPy arrays that broadcast."""
 
     def order_of_sums(self, variant: Variant) -> Hashable:
-        """Variants that have the same give the same bits."""
+        """A key of the order of additions. Variants with equal keys give equal bits."""
 
 
-@runtime_checkable
-class HasCostModel(Protocol):
-    """A backend with schedules of its own. For others, `backends/costs` has the models."""
+class _Indifferent:
+    least_gain = 0.0, 0.0
 
-    def cost_model(self, kernel: Kernel, target: Target) -> CostModel: ...
+    def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
+        return {name: [Cell(None, 1)] for name in dynamic}
 
+    def cycles(self, variant: Variant, at: Extents) -> Any:
+        return 1.0
 
-@runtime_checkable
-class TakesConstants(Protocol):
-    """A backend that leaves some facts to the launch, so that one build serves several kernels."""
-
-    def constants(self, kernel: Kernel, target: Target) -> dict[str, int]:
-        """By name, the numbers that follow the kernel's symbols among its arguments."""
+    def order_of_sums(self, variant: Variant) -> Hashable:
+        return variant

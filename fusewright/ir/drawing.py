@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 import networkx as nx
 
-from fusewright.ir.graph import Node
-from fusewright.ir.program import Buffer, Program, access_of
+from fusewright.ir.kernels import Buffer, Const, Load, MemoryOp, Reduction, Store, Value
+from fusewright.ir.program import Program
 
-_Vertex: TypeAlias = tuple[int, Node] | tuple[str, Buffer]
+_Vertex: TypeAlias = tuple[int, Value] | tuple[str, Buffer]
 _WIDTH, _HEIGHT, _ACROSS, _DOWN, _MOST_LETTERS = 132, 24, 148, 42, 17
 
 
@@ -42,18 +42,19 @@ def _dag(program: Program) -> tuple[nx.DiGraph[_Vertex], dict[_Vertex, _Box]]:
         return vertex
 
     for number, kernel in enumerate(program.kernels):
-        vertices: dict[Node, _Vertex] = {}
+        vertices: dict[Value, _Vertex] = {}
         for node in kernel.body:
-            if node.op in ("load", "store"):
-                vertex = of_buffer(access_of(node).buffer, written=node.op == "store")
-            if node.op not in ("load", "store", "const") or (node.op == "load" and node.operands):
-                table = [vertex] if node.op == "load" else []
-                vertex, kind = (number, node), node.attrs.get("kind", "")
+            if isinstance(node, MemoryOp):
+                vertex = of_buffer(node.buffer, written=isinstance(node, Store))
+            gathers = isinstance(node, Load) and node.indirect
+            if gathers or not isinstance(node, MemoryOp | Const):
+                table = [vertex] if gathers else []
+                vertex, kind = (number, node), node.kind if isinstance(node, Reduction) else ""
                 label = f"to {node.dtype}" if node.op == "cast" else f"{node.op} {kind}".strip()
                 details = f"kernel {number}: {node}" + (f"\n{node.origin}" if node.origin else "")
                 boxes[vertex] = _Box(label, details, colour(number), rounded=True)
                 dag.add_edges_from((source, vertex) for source in table)
-            if node.op != "const":
+            if not isinstance(node, Const):
                 vertices[node] = vertex
                 dag.add_node(vertex)
                 dag.add_edges_from((vertices[x], vertex) for x in node.operands if x in vertices)

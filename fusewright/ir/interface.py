@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fusewright.ir.program import Buffer
+from fusewright.ir.kernels import Buffer
 from fusewright.ir.sizes import Size
 
 

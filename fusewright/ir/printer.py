@@ -8,7 +8,25 @@ from collections.abc import Iterator, Mapping
 
 from fusewright.ir.definitions import first_version
 from fusewright.ir.graph import Graph, Node
-from fusewright.ir.program import Kernel, Program, Schedule, Variant, access_of
+from fusewright.ir.kernels import (
+    Const,
+    Dot,
+    Fill,
+    Index,
+    Kernel,
+    Load,
+    MemoryOp,
+    Operand,
+    Pair,
+    ReducingLoad,
+    Reduction,
+    Schedule,
+    Store,
+    Unpair,
+    Value,
+    Variant,
+)
+from fusewright.ir.program import Program
 from fusewright.ir.regions import Region
 
 GRAPH_VERSION = 3
@@ -45,8 +63,7 @@ def format_schedule(schedule: Schedule) -> str:
 
 
 def format_domain(kernel: Kernel) -> str:
-    groups = {name: getattr(kernel, name) for name in ("batch", "rows", "cols", "depth", "tiles")}
-    return ", ".join(f"{name}={list(axes)}" for name, axes in groups.items() if axes)
+    return ", ".join(f"{name}={list(axes)}" for name, axes in kernel.domain.items() if axes)
 
 
 def _format_range(first: int, last: int | None) -> str:
@@ -71,30 +88,67 @@ def format_guard(variant: Variant) -> str:
     return text if variant.general else f"{text}, if aligned"
 
 
+def _format_operand(operand: Operand, names: Mapping[Value, str]) -> str:
+    if (scales := operand.scales) is None:
+        return names[operand.load]
+    fields = [names[operand.load], names[scales], f"block={scales.block}"]
+    if scales.mn is not None:
+        fields.append(f"mn={scales.mn}")
+    if scales.codes:
+        fields.append(f"codes={scales.codes}")
+    if scales.swizzled:
+        fields.append("swizzled=True")
+    return f"scaled({', '.join(fields)})"
+
+
+def _format_value(value: Value, names: Mapping[Value, str]) -> str:
+    arguments = [names[operand] for operand in value.operands]
+    match value:
+        case Index():
+            arguments.append(str(value.value))
+        case Reduction():
+            arguments += [f"kind={value.kind!r}", f"over={list(value.over)}"]
+        case Pair():
+            arguments.append(f"axis={value.axis.name}")
+        case Unpair():
+            arguments.append(f"{value.axis.name}={value.part}")
+        case Dot():
+            pairs = ([_format_operand(x, names) for x in (a, b)] for a, b, _ in value.products)
+            arguments = [" + ".join(f"{a} * {b}" for a, b in pairs)]
+            if value.factor:
+                arguments.append(f"factor={names[value.factor]}")
+            if value.offsets:
+                arguments.append(f"offsets={names[value.offsets]}")
+    return f"{value.op}({', '.join(arguments)})"
+
+
+def _format_access(op: MemoryOp, names: Mapping[Value, str]) -> str:
+    text = str(op.access)
+    if op.indirect:
+        text += f" with {op.indirect.axis.name} = {names[op.indirect.position]}"
+    return f"{op.kind}({text}, over={list(op.over)})" if isinstance(op, ReducingLoad) else text
+
+
 def _kernel_lines(kernel: Kernel) -> Iterator[str]:
-    names: dict[Node, str] = {}
+    names: dict[Value, str] = {}
     numbers = itertools.count()
-
-    def place(edge: Node, position: tuple[Node, ...]) -> str:
-        return str(access_of(edge)) + "".join(f" at {names[node]}" for node in position)
-
-    for node in kernel.body:
-        if node.op == "store":
-            over = f" over {list(node.attrs['over'])}" if "over" in node.attrs else ""
-            yield f"{place(node, node.operands[1:])} = {names[node.operands[0]]}{over}"
-        elif node.op == "load":
-            names[node] = place(node, node.operands)
-        elif node.op == "const":
-            names[node] = repr(node.attrs["value"])
+    for value in kernel.body:
+        if isinstance(value, Store):
+            over = f" over {list(value.over)}" if isinstance(value, Fill) else ""
+            yield f"{_format_access(value, names)} = {names[value.value]}{over}"
+        elif isinstance(value, Load):
+            names[value] = _format_access(value, names)
+        elif isinstance(value, Const):
+            names[value] = repr(value.value)
         else:
-            names[node] = f"v{next(numbers)}"
-            yield f"{names[node]}: {node.dtype} = {_call(node, names)}"
+            names[value] = f"v{next(numbers)}"
+            yield f"{names[value]}: {value.dtype} = {_format_value(value, names)}"
     for variant in kernel.variants:
         yield f"{format_guard(variant)}: {format_schedule(variant.schedule)}"
-        for edge, packing in zip(kernel.edges, variant.packings, strict=True):
-            if packing:
-                along = ", ".join(axis.name for axis in packing.groups[0])
-                yield f"  {access_of(edge)} packed along {along or 'nothing'}"
+        for op, layout in zip(kernel.accesses, variant.layouts, strict=True):
+            if layout:
+                along = ", ".join(axis.name for axis in layout.groups[0])
+                yield f"  {op.access} contiguous along {along or 'nothing'}"
 
 
 def format_program(program: Program) -> str:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from fusewright.ir import sizes
 from fusewright.ir.backend import Cell, CostModel
-from fusewright.ir.program import Kernel, Variant
+from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.regions import Extents, Range, Region
 
 _BUILDS, _FEWEST_VARIANTS, _MOST_VARIANTS = 24, 6, 12
@@ -111,7 +111,8 @@ def with_equal_bits(kernel: Kernel, model: CostModel, offered: Sequence[Variant]
 
     The kernel's own M and batch have no say, since another trace may have others.
     """
-    grid = _cells(kernel, model, ["m", "batch"] if kernel.batch and not kernel.offsets else ["m"])
+    batched = kernel.extents.batch != 1 and kernel.group_count == 1
+    grid = _cells(kernel, model, ["m", "batch"] if batched else ["m"])
     cycles, families = grid.price(model, offered), defaultdict[Hashable, list[int]](list)
     for number, variant in enumerate(offered):
         families[model.order_of_sums(variant)].append(number)

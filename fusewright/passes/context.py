@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from fusewright.ir.backend import Backend, CostModel
-from fusewright.ir.program import Kernel
+from fusewright.ir.backend import Backend, Template, Templates
+from fusewright.ir.kernels import Kernel
 from fusewright.ir.target import Target
 
 
@@ -14,8 +15,17 @@ from fusewright.ir.target import Target
 class Context:
     backend: Backend
     target: Target
-    cost_model: Callable[[Kernel, Target], CostModel]
+    templates: Templates
     batch_invariant: bool = False
     pinned: Mapping[str, object] = field(default_factory=dict)
     """Schedule fields to hold fixed, so that tests and benchmarks can reach every schedule."""
     reassociate: bool = False
+
+    def template(self, kernel: Kernel) -> Template[Any]:
+        return self.templates[type(kernel)](kernel, self.target)
+
+    def declines(self, kernel: Kernel) -> str | None:
+        """Why the backend cannot run `kernel` on the target, or None if it can."""
+        if type(kernel) not in self.templates:
+            return f"the {self.backend.name} backend has no {kernel.skeleton} skeleton"
+        return self.template(kernel).declines()

@@ -13,20 +13,22 @@ from dataclasses import replace
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, rebuild
-from fusewright.ir.program import (
-    Axes,
-    Buffer,
-    Kernel,
-    Program,
-    access_of,
-    buffers_of,
-    extent_of,
-    position,
-)
+from fusewright.ir.program import Program
 from fusewright.ir.sizes import Size
 from fusewright.passes.context import Context
 from fusewright.passes.partition.pieces import renamed
 from fusewright.passes.partition.ranges import Renaming, steps
+from fusewright.passes.partition.untyped import (
+    Axes,
+    Buffer,
+    Kernel,
+    access_of,
+    buffers_of,
+    extent_of,
+    position,
+    typed,
+    untyped,
+)
 
 
 def _renaming(gemm: Kernel, row: Kernel, store: Node, load: Node) -> Renaming | None:
@@ -133,11 +135,13 @@ class _Splicer:
     """Kernels keep their numbers, and one that has moved into a GEMM leaves a gap."""
 
     def __init__(self, program: Program, context: Context) -> None:
-        self.declines, self.reasons = context.backend.declines, dict(program.reasons)
+        self.declines, self.reasons = context.declines, dict(program.reasons)
         self.done: dict[int, Kernel] = {}
         self.last_write: dict[Buffer, int] = {}
         self.last_use: dict[Buffer, int] = {}
-        self.readers = Counter(b for k in program.kernels for b in buffers_of(k.find("load")))
+        self.readers = Counter(
+            b for k in program.kernels for b in buffers_of(untyped(k).find("load"))
+        )
 
     def place(self, number: int, kernel: Kernel) -> None:
         self.done[number] = kernel
@@ -166,7 +170,7 @@ class _Splicer:
         shared = buffers_of(row.find("load")) & buffers_of(gemm.stores)
         dead = {b for b in shared if b.role == "temporary" and self.readers[b] == 1}
         live = tuple(edge for edge in joined.stores if access_of(edge).buffer not in dead)
-        if objection := self.declines(joined := replace(joined, stores=live)):
+        if objection := self.declines(typed(joined := replace(joined, stores=live))):
             for name in (buffer.name for buffer in shared):
                 self.reasons[name] = f"{self.reasons[name].partition(': ')[0]}: {objection}"
             return False
@@ -177,7 +181,9 @@ class _Splicer:
 
 def fuse_blocks(program: Program, context: Context) -> Program:
     splicer = _Splicer(program, context)
-    for number, kernel in enumerate(program.kernels):
+    for number, kernel in enumerate(map(untyped, program.kernels)):
         if not splicer.absorbed(kernel):
             splicer.place(number, kernel)
-    return replace(program, kernels=tuple(splicer.done.values()), reasons=splicer.reasons)
+    return replace(
+        program, kernels=tuple(map(typed, splicer.done.values())), reasons=splicer.reasons
+    )

@@ -8,21 +8,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.graph import Node, rebuild
-from fusewright.ir.program import (
+from fusewright.ir.program import Program
+from fusewright.passes.context import Context
+from fusewright.passes.partition.untyped import (
     AT,
     PAIR,
     Access,
     Kernel,
-    Program,
     access_of,
+    chunk_sizes,
     in_role,
     load,
     store,
+    typed,
     unpair,
+    untyped,
 )
-from fusewright.passes.context import Context
 
 
 def _pairs(kernel: Kernel, edges: list[Node]) -> dict[Node, tuple[Access, int, Node]]:
@@ -83,4 +85,4 @@ def _paired(kernel: Kernel) -> Kernel:
 
 
 def pair_columns(program: Program, context: Context) -> Program:
-    return replace(program, kernels=tuple(map(_paired, program.kernels)))
+    return replace(program, kernels=tuple(typed(_paired(untyped(k))) for k in program.kernels))

@@ -5,14 +5,15 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from fusewright.ir.program import Buffer, Program, buffers_of
+from fusewright.ir.kernels import Buffer, buffers_of
+from fusewright.ir.program import Program
 from fusewright.passes.context import Context
 
 
 def plan_buffers(program: Program, context: Context) -> Program:
     lives: dict[Buffer, tuple[int, int]] = {}
     for number, kernel in enumerate(program.kernels):
-        for buffer in buffers_of(kernel.edges):
+        for buffer in buffers_of(kernel.accesses):
             if buffer.role == "temporary":
                 lives[buffer] = lives.get(buffer, (number,))[0], number
 

@@ -13,7 +13,7 @@ from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fusewright.ir.program import ALIGNMENT
+from fusewright.ir.kernels import ALIGNMENT
 from fusewright.pytrees import PytreeNode
 from fusewright.runtime import op_registry
 from fusewright.runtime.op_registry import OpMetadata

@@ -9,7 +9,7 @@ import torch
 from fusewright.ir import sizes
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Interface
-from fusewright.ir.program import Buffer
+from fusewright.ir.kernels import Buffer
 from fusewright.runtime.call import Call
 from fusewright.torch_types import TO_TORCH
 

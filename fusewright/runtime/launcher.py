@@ -11,7 +11,7 @@ import torch
 from fusewright.ir import sizes
 from fusewright.ir.backend import Function
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.program import Axis, Buffer
+from fusewright.ir.kernels import Axis, Buffer, Pointer, Signature
 from fusewright.ir.regions import Extents, evaluate_extents
 from fusewright.ir.sizes import Size
 from fusewright.runtime.call import Call
@@ -41,6 +41,7 @@ class _Address(NamedTuple):
     offset: float
 
 
+_Pointer: TypeAlias = Pointer[int | _Address]
 _Step: TypeAlias = tuple[str, list[int | _Address]]
 """A library, and its arguments up to the SM count."""
 
@@ -137,12 +138,15 @@ class _Binder:
         order = [axis for group in reversed(edge.groups) for axis in group]
         extents = [self.value(edge.copied[edge.axes.index(axis)]) for axis in order]
         if all(extents):
-            old, new = ([each[axis] for axis in order] for each in (actual, strides))
-            self.steps.append((edge.copy, [source, *old, copy, *new, *extents]))
+            # A copy kernel has one load, one store, and a symbol for the extent of each axis.
+            symbols = {axis.name: extent for axis, extent in zip(order, extents, strict=True)}
+            signature = Signature((tuple(order), tuple(order)), tuple(symbols))
+            pointers: list[_Pointer] = [Pointer(source, actual), Pointer(copy, strides)]
+            self.steps.append((edge.copy, signature.pack(pointers, symbols)))
         return copy
 
     def add(self, launch: Launch, choice: Choice) -> None:
-        arguments: list[int | _Address] = []
+        pointers: list[_Pointer] = []
         for edge in choice.edges:
             start, strides = self.locate(edge)
             base, offset = self.addresses[edge.access.buffer.name]
@@ -156,10 +160,8 @@ class _Binder:
                 address, strides = self.repack(edge, address, strides), self.packed(edge, None)[0]
             elif edge.groups:
                 strides = self.packed(edge, strides)[0]
-            arguments += [address, *(strides[axis] for axis in edge.axes)]
-        self.steps.append(
-            (choice.library, [*arguments, *(self.symbols[s] for s in launch.symbols)])
-        )
+            pointers.append(Pointer(address, strides))
+        self.steps.append((choice.library, launch.signature(choice).pack(pointers, self.symbols)))
 
 
 def bind(

@@ -10,7 +10,7 @@ import msgspec
 
 from fusewright.ir.dtypes import DTYPES
 from fusewright.ir.interface import Interface
-from fusewright.ir.program import Access, Axes, Axis, Buffer
+from fusewright.ir.kernels import Access, Axes, Axis, Buffer
 from fusewright.ir.regions import Extents, Region
 from fusewright.ir.sizes import Shape, Size
 from fusewright.runtime import manifest_schema as schema

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from fusewright.ir.interface import Interface
-from fusewright.ir.program import Buffer
+from fusewright.ir.kernels import Buffer
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from fusewright.ir.interface import Interface
-from fusewright.ir.program import (
-    ALIGNMENT,
-    Access,
-    Axes,
-    Buffer,
-    Kernel,
-    Program,
-    Variant,
-    access_of,
-    extent_of,
-)
+from fusewright.ir.kernels import ALIGNMENT, Access, Axes, Buffer, Count, Kernel, Signature, Variant
+from fusewright.ir.program import Program
 from fusewright.ir.regions import Extents, Region
 from fusewright.ir.sizes import Shape, Size
 
@@ -26,7 +17,7 @@ class Edge:
     access: Access
     axes: Axes
     groups: tuple[Axes, ...] = ()
-    """Those of its `Packing`, if it has one."""
+    """Those of its `Layout`, if it has one."""
     copy: str | None = None
     """The library that repacks a load. Without one, strides that do not fit rule the choice out."""
     alignment: int = ALIGNMENT
@@ -59,6 +50,9 @@ class Launch:
     symbols: tuple[str, ...]
     choices: tuple[Choice, ...]
 
+    def signature(self, choice: Choice) -> Signature:
+        return Signature(tuple(edge.axes for edge in choice.edges), self.symbols)
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -80,40 +74,29 @@ def make_plan(
 
     def choice(kernel: Kernel, variant: Variant) -> Choice:
         edges = []
-        for node, packing in zip(kernel.edges, variant.packings, strict=True):
-            edge = Edge(access_of(node), kernel.strided(node))
-            if packing:
-                edge = replace(edge, groups=packing.groups, alignment=packing.alignment)
-            if packing and packing.copy:
-                copy = build(packing.copy, packing.copy.variants[0])
-                edge = replace(edge, copy=copy, copied=kernel.copied_extents(node))
+        for op, layout in zip(kernel.accesses, variant.layouts, strict=True):
+            edge = Edge(op.access, kernel.strided(op))
+            if layout:
+                edge = replace(edge, groups=layout.groups, alignment=layout.alignment)
+            if layout and layout.copy:
+                copy = build(layout.copy, layout.copy.variants[0])
+                edge = replace(edge, copy=copy, copied=kernel.copied_extents(op))
             edges.append(edge)
-        counts = tuple(
-            (str(a.extent), n, grain) for a, n, grain in kernel.tile_counts(variant.schedule)
-        )
+        fixed = (Count(name, value, 1) for name, value in constants(kernel).items())
+        counts = (*kernel.counts(variant.schedule), *fixed)
+        library = build(kernel, variant)
         return Choice(
-            build(kernel, variant),
-            tuple(edges),
-            variant.regions,
-            variant.cols_multiple,
-            (*counts, *((name, value, 1) for name, value in constants(kernel).items())),
-            variant.gpu,
+            library, tuple(edges), variant.regions, variant.n_multiple, counts, variant.gpu
         )
 
     def launch(kernel: Kernel) -> Launch:
-        rows, gemm = kernel.height, kernel.skeleton == "gemm"
-        groups = (kernel.batch, kernel.rows, kernel.cols, kernel.depth) if gemm else ()
-        work = extent_of((*kernel.batch, *kernel.rows, *kernel.cols)) if gemm else rows
-        if any(map(kernel.for_whole_launch, kernel.stores)):
-            work = 1
-        choices = tuple(choice(kernel, variant) for variant in kernel.variants)
         return Launch(
             kernel.extents,
             kernel.group_count,
-            work,
-            tuple(map(extent_of, groups)),
-            (*kernel.symbols, *constants(kernel)),
-            choices,
+            1 if any(map(kernel.once_per_launch, kernel.stores)) else kernel.points,
+            kernel.indexed_in_32_bits,
+            (*kernel.signature.symbols, *constants(kernel)),
+            tuple(choice(kernel, variant) for variant in kernel.variants),
         )
 
     slots = {buffer: program.slots[buffer.name] for buffer in program.temporaries}

@@ -9,7 +9,7 @@ from sm100_build import Built, Keeping
 
 from fusewright.backends.cute.device import gemm, sm100
 from fusewright.backends.cute.device.control import ptx
-from fusewright.driver.probes import _symbols, make_probe
+from fusewright.driver.self_tests import _symbols, make_self_test
 
 
 class Checked:
@@ -47,7 +47,7 @@ class Checked:
         lowered, skeleton = self.lowered, self.skeleton
         constants = lowered._context.backend.constants(self.kernel, lowered._context.target)
         problem = lowered._program, self.kernel, self.variant, lowered._symbols, constants.values()
-        arguments = list(enumerate(make_probe(*problem).arguments))
+        arguments = list(enumerate(make_self_test(*problem).arguments))
         maps = [
             {
                 "parameter": len(arguments) + number,

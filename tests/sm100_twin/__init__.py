@@ -17,8 +17,9 @@ class Twin(CuteBackend):
 
     builds_in_pool = True
 
-    def emit(self, kernel, variant, target):
-        return super().emit(kernel, variant, SM100)
+    def templates(self, target):
+        made = super().templates(SM100).items()
+        return {kind: lambda kernel, _, make=make: make(kernel, SM100) for kind, make in made}
 
     def fingerprint(self, target):
         cores = Path(__file__).with_name("cores.py").read_bytes()
@@ -43,7 +44,7 @@ class Twin(CuteBackend):
 
 def on_hopper(lowered):
     """Compile what was lowered for sm100 into a function that takes tensors on an H100."""
-    lowered._context = replace(lowered._context, backend=Twin())
+    lowered._context = replace(lowered._context, backend=Twin(), templates=Twin().templates(SM100))
     compiled = lowered.compile()
     compiled._plan = replace(compiled._plan, target="sm90")
     return compiled

@@ -8,25 +8,32 @@ from typing import Any
 import numpy as np
 
 from fusewright.backends.costs.rows import DRAM_BYTES_PER_CYCLE
+from fusewright.backends.hardware import STAGE_K_BYTES
+from fusewright.backends.tiles import promotes
 from fusewright.ir.backend import Cell
-from fusewright.ir.graph import Node
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    GemmKernel,
+    Layout,
+    MemoryOp,
+    Variant,
+)
 from fusewright.ir.ops import POINTWISE
-from fusewright.ir.program import ALIGNMENT, GemmSchedule, Kernel, Packing, Variant, access_of
 from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import ceil_div, estimate, symbols
 from fusewright.ir.target import Target
 
-STEP_BYTES = 128
-"""The K that one step of a mainloop is priced for."""
 BYTE_MACS_PER_CYCLE = 4096
-"""Of one SM's tensor cores, on 8-bit operands. On 16-bit ones it is half."""
+"""The rate of one SM's tensor cores on 8-bit operands. On 16-bit ones it is half."""
 LAUNCH = 3000
 
 _THREAD_ACCESSES_PER_CYCLE = {1: 3, 2: 3, 4: 3.5, 8: 3.5}
-"""Of a loader's threads, by the bytes in an access."""
+"""The rate of a producer's threads, by the bytes in an access."""
 _INTAKE_BYTES_PER_CYCLE = 58
 _CYCLES_PER_L2_BYTE = 0.001
 """A large GEMM runs at the power limit, where every byte moved lowers the clock."""
+_UNSTAGED = 20
+"""Instructions for an element that a thread moves itself."""
 _TILE_OVERHEAD = 1500
 """Cycles to drain the MMAs and start the next tile."""
 
@@ -39,43 +46,41 @@ def smooth_max(*terms: Any, sharpness: float = 4) -> Any:
 class GemmWork:
     """What a GEMM must move and compute under any schedule."""
 
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: GemmKernel, target: Target) -> None:
         self.kernel, self.sm_count = kernel, target.sm_count
         self.bandwidth: float = DRAM_BYTES_PER_CYCLE * target.sm_count
         self.parts, self.grouped = kernel.parts, bool(kernel.offsets)
-        self.operands = [edges[0] for edges in kernel.sides.values()]
+        self.operands = [kernel.products[0].a.load, kernel.products[0].b.load]
         self.element = self.operands[0].dtype.size
-        self.batched = [
-            self.grouped or bool(access_of(edge).among(kernel.batch)) for edge in self.operands
-        ]
-        self.instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.edges)
-        self._copies: dict[tuple[Node, int], bool] = {}
+        self.batched = [self.grouped or bool(op.access.among(kernel.batch)) for op in self.operands]
+        self.instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.accesses)
+        self._copies: dict[tuple[MemoryOp, int], bool] = {}
 
-    def packings(self, variant: Variant) -> list[Packing | None]:
-        return [variant.packings[self.kernel.edges.index(edge)] for edge in self.operands]
+    def layouts(self, variant: Variant) -> list[Layout | None]:
+        return [variant.layouts[self.kernel.accesses.index(op)] for op in self.operands]
 
-    def _is_copied(self, edge: Node, packing: Packing) -> bool:
-        if (key := (edge, packing.alignment)) not in self._copies:
-            hoped = symbols(access_of(edge).stride(packing.groups[1]) or 0)
-            self._copies[key] = not (hoped or packing.expected(access_of(edge)))
+    def _is_copied(self, op: MemoryOp, layout: Layout) -> bool:
+        if (key := (op, layout.alignment)) not in self._copies:
+            hoped = symbols(op.access.stride(layout.groups[1]) or 0)
+            self._copies[key] = not (hoped or layout.expected(op.access))
         return self._copies[key]
 
     def operand_bytes(self, at: Extents) -> list[Any]:
-        """Of A and of B."""
+        """The bytes of A and of B."""
         lines = zip((at.m, at.n * self.parts), self.batched, strict=True)
         return [float(self.element) * at.k * n * (at.batch if own else 1) for n, own in lines]
 
     def padding(self, variant: Variant, at: Extents) -> Any:
-        """Cycles to copy the operands that are not expected to fit their packings."""
-        sides = zip(self.operands, self.packings(variant), self.operand_bytes(at), strict=True)
-        copied = [n for edge, packing, n in sides if packing and self._is_copied(edge, packing)]
+        """Cycles to copy the operands that are not expected to fit their layouts."""
+        sides = zip(self.operands, self.layouts(variant), self.operand_bytes(at), strict=True)
+        copied = [n for op, layout, n in sides if layout and self._is_copied(op, layout)]
         return LAUNCH + 2.2 * sum(copied) / self.bandwidth if copied else 0
 
     def by_threads(self, variant: Variant, tile: tuple[int, int]) -> float:
         """Cycles in each step for the operands that threads load."""
-        units = (p.alignment if p else self.element for p in self.packings(variant))
+        units = (p.alignment if p else self.element for p in self.layouts(variant))
         return sum(
-            STEP_BYTES * lines / (unit * _THREAD_ACCESSES_PER_CYCLE[unit])
+            STAGE_K_BYTES * lines / (unit * _THREAD_ACCESSES_PER_CYCLE[unit])
             for lines, unit in zip(tile, units, strict=True)
             if unit < ALIGNMENT
         )
@@ -86,6 +91,8 @@ class GemmWork:
 
 
 class GemmModel(GemmWork):
+    """For a schedule that has `tile`, `stages`, `pingpong` and `buffers`, as attributes."""
+
     least_gain = 0.02, 700.0
 
     def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
@@ -99,27 +106,27 @@ class GemmModel(GemmWork):
         return variant
 
     def _multiplying(self, tile_m: int, tile_n: int) -> float:
-        """For one step. Below 64 columns an MMA waits for its rows to come from shared memory."""
-        cycles = tile_m * max(tile_n, 32 + tile_n / 2) * STEP_BYTES / BYTE_MACS_PER_CYCLE
+        """The cycles of one stage. Below 64 columns an MMA waits for A from shared memory."""
+        cycles = tile_m * max(tile_n, 32 + tile_n / 2) * STAGE_K_BYTES / BYTE_MACS_PER_CYCLE
         return (
             max(cycles + 200, (210 + 3.2 * tile_n) * tile_m / 128)
-            if self.kernel.promotes
+            if promotes(self.kernel)
             else cycles
         )
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
-        schedule = variant.schedule
-        assert isinstance(schedule, GemmSchedule)
+        schedule: Any = variant.schedule
         tile_m, tile_n = schedule.tile
-        loaded = STEP_BYTES * (tile_m + tile_n)
+        loaded = STAGE_K_BYTES * (tile_m + tile_n)
         step = max(
             self._multiplying(tile_m, tile_n),
             self.by_threads(variant, schedule.tile),
             loaded / _INTAKE_BYTES_PER_CYCLE,
         )
-        steps = at.k * self.element / STEP_BYTES * (1 + 0.05 * max(0, 4 - schedule.stages))
+        steps = at.k * self.element / STAGE_K_BYTES * (1 + 0.05 * max(0, 4 - schedule.stages))
         mainloop = steps * (step + loaded * _CYCLES_PER_L2_BYTE)
-        work = (self.instructions + 20 * (not schedule.buffers)) * tile_n / self.parts
+        instructions = self.instructions + (0 if schedule.buffers else _UNSTAGED)
+        work = instructions * tile_n / self.parts
         epilogue = _TILE_OVERHEAD + tile_m * work / 96
 
         across = at.batch * ceil_div(at.n * self.parts, tile_n)

@@ -7,7 +7,7 @@ from typing import Self
 
 from fusewright.backends import body
 from fusewright.ir.dtypes import BF16, BOOL, E4M3, F16, F32, I32, I64
-from fusewright.ir.graph import Node
+from fusewright.ir.kernels import Const, Pointwise, Unpair, Value
 from fusewright.ir.target import Target
 
 _REGISTERS = {BOOL: "Boolean", I32: "Int32", I64: "Int64", F32: "Float32"}
@@ -16,7 +16,7 @@ _ROUNDED_BY_STORES = (BF16, F16, E4M3)
 """One instruction rounds and packs two of these, so a cast that is only stored costs nothing."""
 
 
-def type_name(node: Node) -> str:
+def type_name(node: Value) -> str:
     return f"dtypes.{node.dtype.name.upper()}"
 
 
@@ -25,31 +25,32 @@ class Scope(body.Scope):
 
     def __init__(
         self,
-        leaf: Callable[[Node, Self], str | None],
+        leaf: Callable[[Value, Self], str | None],
         target: Target,
         numbers: Iterator[int] | None = None,
     ) -> None:
         super().__init__(leaf, numbers)
         self.target = target
 
-    def constant(self, node: Node) -> str:
-        return f"{_REGISTERS[node.dtype]}({body.python_literal(node.attrs['value'])})"
+    def constant(self, node: Const) -> str:
+        return f"{_REGISTERS[node.dtype]}({body.python_literal(node.value)})"
 
-    def cast(self, node: Node, operand: str) -> str:
+    def cast(self, node: Pointwise, operand: str) -> str:
         return f"ops.cast({operand}, {type_name(node)})"
 
-    def bitcast(self, node: Node, operand: str) -> str:
+    def bitcast(self, node: Pointwise, operand: str) -> str:
         return f"ops.bitcast({operand}, {type_name(node.operand)}, {type_name(node)})"
 
-    def expression(self, node: Node, operands: list[str]) -> str:
+    def expression(self, node: Value, operands: list[str]) -> str:
         if node.op == "pack_e2m1" and self.target.converts_fp4:
             return f"ops.pack_e2m1_in_hardware({', '.join(operands)})"
-        if node.op == "unpair":
-            return f"{operands[0]}[{node.attrs['part']}]"
+        if isinstance(node, Unpair):
+            return f"{operands[0]}[{node.part}]"
         return super().expression(node, operands)
 
 
-def before_store(node: Node) -> Node:
+def before_store(node: Value) -> Value:
     """What a store of `node` needs: not a rounding that it does itself."""
-    rounds = node.op == "cast" and node.dtype in _ROUNDED_BY_STORES and node.operand.dtype == F32
-    return node.operand if rounds else node
+    if node.op == "cast" and node.dtype in _ROUNDED_BY_STORES and node.operands[0].dtype == F32:
+        return node.operands[0]
+    return node

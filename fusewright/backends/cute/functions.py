@@ -9,38 +9,49 @@ from collections.abc import Callable, Container, Iterable
 
 from fusewright.backends.body import indent
 from fusewright.backends.cute.body import Scope, before_store
-from fusewright.ir.graph import Node, reachable
-from fusewright.ir.program import PAIR, Kernel
+from fusewright.ir.kernels import (
+    Dot,
+    Kernel,
+    Pair,
+    Reduce,
+    Store,
+    Value,
+    reachable,
+)
 
 
-def is_free(node: Node) -> bool:
+def is_free(node: Value) -> bool:
     """Whether to spell `node` again wherever it is used. The skeleton loads each element once."""
-    widens = node.op == "cast" and node.dtype == node.operand.dtype.wide and is_free(node.operand)
-    return widens or node.op == "dot" or not node.operands
+    if node.op == "cast" and node.dtype == node.operands[0].dtype.wide:
+        return is_free(node.operands[0])
+    return isinstance(node, Dot) or not node.operands
 
 
-def store_inputs(kernel: Kernel, store: Node) -> list[Node]:
-    """A value that is rounded anyway is stored so, which frees the unrounded one early."""
-    value, *position = store.operands
-    if kernel.skeleton == "gemm" and value.op == "reduce":
-        return [value.operand]
-    used = {x for node in kernel.body if node.op not in ("store", "pair") for x in node.operands}
-    parts = value.operands if value.op == "pair" else [value]
-    return [*(x if x in used else before_store(x) for x in parts), *position]
+def store_inputs(kernel: Kernel, store: Store) -> list[Value]:
+    """The values that the skeleton asks for: the value or its parts, then any position.
+
+    A value that is rounded anyway is stored so, which frees the unrounded one early.
+    """
+    value = store.value
+    if isinstance(value, Reduce) and kernel.partials_of(value):
+        return [value.term]
+    users = (node for node in kernel.body if not isinstance(node, Store | Pair))
+    used = {operand for node in users for operand in node.operands}
+    parts = value.operands if isinstance(value, Pair) else [value]
+    return [*(x if x in used else before_store(x) for x in parts), *store.positions]
 
 
 def find_functions(
-    kernel: Kernel, among: Container[Node], level: Callable[[Node], int], also: Iterable[Node] = ()
-) -> set[Node]:
+    kernel: Kernel,
+    among: Container[Value],
+    level: Callable[[Value], int],
+    callees: Callable[[Value], Iterable[Value]],
+) -> set[Value]:
+    """`callees` gives those operands of a value that the skeleton calls as functions."""
     stored = [node for store in kernel.stores for node in store_inputs(kernel, store)]
-    live, called = reachable(stored), {*stored, *also}
-    for node in live:
-        whole = kernel.skeleton == "gemm" and node.attrs.get("axis") == PAIR
-        if node.op in ("reduce", "block_reduce", "unpair") and not whole:
-            called.add(node.operand)
-        if kernel.skeleton == "gemm" and node.op == "load" and node not in kernel.mainloop_loads:
-            called.update(node.operands)
-    callers: dict[Node, set[Node]] = {}
+    live = reachable(stored)
+    called = {*stored, *(callee for node in live for callee in callees(node))}
+    callers: dict[Value, set[Value]] = {}
     functions = set()
     for node in reversed(live):
         owners = callers.get(node, set())
@@ -53,7 +64,7 @@ def find_functions(
     return functions
 
 
-def definition(node: Node, scope: Scope, every: int) -> tuple[str, list[str]]:
+def definition(node: Value, scope: Scope, every: int) -> tuple[str, list[str]]:
     """The name and the lines of the function for `node`, whose value spans `every` columns."""
     result, name = scope.value(node), scope.fresh("f")
     lines = [*scope.lines, f"return {result}"]

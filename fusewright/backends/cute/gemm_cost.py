@@ -12,8 +12,11 @@ from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.backends.cute.gemm_schedule import STAGE_ROW_BYTES, STRIP_ROWS, WGMMA_M, Schedule
 from fusewright.backends.cute.gemm_timing import Geometry, Rates, cycles
 from fusewright.ir.backend import Cell
-from fusewright.ir.chunks import level
-from fusewright.ir.program import Variant
+from fusewright.ir.kernels import (
+    Reduce,
+    Variant,
+    columns_sharing,
+)
 from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import ceil_div
 from fusewright.ir.target import Target
@@ -57,9 +60,12 @@ class HopperModel(GemmWork):
         tiles = (
             store
             for store in kernel.stores
-            if store.operands[0].op != "reduce" and not kernel.for_whole_launch(store)
+            if not isinstance(store.value, Reduce) and not kernel.once_per_launch(store)
         )
-        self.stored = sum(store.dtype.size / level(kernel, store) for store in tiles) / self.parts
+        self.stored = (
+            sum(s.dtype.size / columns_sharing(kernel.n, kernel.varies[s]) for s in tiles)
+            / self.parts
+        )
         """Bytes for each accumulator."""
 
     def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
@@ -73,18 +79,18 @@ class HopperModel(GemmWork):
     def order_of_sums(self, variant: Variant) -> Hashable:
         """The tensor cores add along K alike for any tile, but reductions follow the tile."""
         schedule = _schedule_of(variant)
-        partials = (schedule.tile[1], schedule.subtile) if self.kernel.find("reduce") else None
+        partials = (schedule.tile[1], schedule.subtile) if self.kernel.find(Reduce) else None
         return schedule.split, bool(schedule.threaded), partials
 
     def _lines(self, variant: Variant, side: int, lines: Any) -> Any:
         """Where M or N is the dense axis, a tile that splits cache lines loads half as fast."""
-        packing, weights = self.packings(variant)[side], len(self.kernel.find("dot"))
+        layout, weights = self.layouts(variant)[side], len(self.kernel.dots)
         extent = _schedule_of(variant).tile[side] // (weights if side else 1)
-        k_major = packing and packing.groups[0] == self.kernel.depth
+        k_major = layout and layout.groups[0] == self.kernel.k
         return lines if k_major or extent * self.element % _CACHE_LINE == 0 else 2 * lines
 
     def _straddles(self, variant: Variant, at: Extents) -> Any:
-        k_major = any(p and p.groups[0] == self.kernel.depth for p in self.packings(variant))
+        k_major = any(p and p.groups[0] == self.kernel.k for p in self.layouts(variant))
         return k_major and at.k * self.element % _CACHE_LINE != 0
 
     def _mainloop(self, variant: Variant, rows: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from fusewright.backends.cute.gemm_edges import (
     scale_grain,
     tile_columns,
-    tile_packing,
+    tile_layout,
 )
 from fusewright.backends.cute.gemm_schedule import (
     STAGE_ROW_BYTES,
@@ -19,15 +19,16 @@ from fusewright.backends.cute.gemm_schedule import (
     WarpGrid,
 )
 from fusewright.backends.cute.gemm_shapes import hopper_shapes
-from fusewright.backends.tiles import reduces_over_rows
-from fusewright.ir.program import (
+from fusewright.backends.tiles import promotes, reductions_over_m
+from fusewright.ir.kernels import (
     ALIGNMENT,
-    PAIR,
-    Kernel,
-    Packing,
+    SIDES,
+    GemmKernel,
+    Layout,
+    Reduce,
+    ReducingLoad,
+    Store,
     Variant,
-    access_of,
-    in_role,
 )
 from fusewright.ir.sizes import ceil_div, round_up
 from fusewright.ir.target import Target
@@ -48,45 +49,45 @@ _THREADED_REGISTERS = 40
 
 
 class Needs:
-    """What a kernel's edges take of a block's shared memory and registers, on Hopper."""
+    """What a kernel's accesses take of a block's shared memory and registers, on Hopper."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.parts, self.promotes = kernel, kernel.parts, kernel.promotes
-        self.column_partials = len(reduces_over_rows(kernel))
+    def __init__(self, kernel: GemmKernel) -> None:
+        self.kernel, self.parts, self.promotes = kernel, kernel.parts, promotes(kernel)
+        self.column_partials = len(reductions_over_m(kernel))
         self.tiles: dict[int, float] = {}
-        """For the number of each edge that is a tile, its bytes for each column."""
-        for number, edge in enumerate(kernel.edges):
-            if cols := tile_columns(kernel, edge):
-                each = 2 if PAIR in cols[0] else 1 if cols[0] == kernel.cols else 0.5
-                self.tiles[number] = each * edge.dtype.size
+        """For the number of each access that is a tile, its bytes for each column."""
+        for number, op in enumerate(kernel.accesses):
+            if cols := tile_columns(kernel, op):
+                each = 2 if kernel.pair in cols[0] else 1 if cols[0] == kernel.n else 0.5
+                self.tiles[number] = each * op.dtype.size
         self.staged = self._with_own_buffers()
-        loads = [access_of(n) for n in kernel.find("load") if n not in kernel.mainloop_loads]
-        self.by_col = sum(bool(a.among(kernel.cols)) and not a.among(kernel.rows) for a in loads)
-        self.by_row = sum(not a.among(kernel.cols) for a in loads)
+        loads = [n.access for n in kernel.loads if n not in kernel.mainloop_loads]
+        self.by_col = sum(bool(a.among(kernel.n)) and not a.among(kernel.m) for a in loads)
+        self.by_row = sum(not a.among(kernel.n) for a in loads)
         self.full = len(loads) - self.by_col - self.by_row + len(kernel.stores)
-        self.folds = sum("over" in node.attrs for node in kernel.find("load"))
+        self.folds = len(kernel.find(ReducingLoad))
         self._scales: dict[tuple[int, ...], list[int]] = {}
 
     def _with_own_buffers(self) -> dict[int, float]:
         """Of `tiles`. Stores of different ranges of columns never run together, and so share."""
         kernel, taken, owners = self.kernel, Counter[object](), dict[object, int]()
         for number, each in self.tiles.items():
-            edge = kernel.edges[number]
-            span = kernel.span(edge) if edge.op == "store" else None
-            kind = (each, bool(tile_packing(kernel, edge))) if span else number
-            taken[kind, span] += 1
-            owners.setdefault((kind, taken[kind, span]), number)
+            op = kernel.accesses[number]
+            columns = op.access.columns if isinstance(op, Store) else None
+            kind = (each, bool(tile_layout(kernel, op))) if columns else number
+            taken[kind, columns] += 1
+            owners.setdefault((kind, taken[kind, columns]), number)
         return {number: self.tiles[number] for number in owners.values()}
 
     def scales(self, schedule: Schedule) -> list[int]:
         """In a stage, for A and for B."""
         if (key := (*schedule.tile, schedule.row_grain)) not in self._scales:
-            dot = self.kernel.find("dot")[0]
+            product = self.kernel.products[0]
             self._scales[key] = [
-                extent // scale_grain(self.kernel, role, schedule)
-                if self.promotes and in_role(dot, role)
+                extent // scale_grain(self.kernel, side, schedule)
+                if self.promotes and product.operand(side).scales
                 else 0
-                for role, extent in zip("ab", schedule.tile, strict=True)
+                for side, extent in zip(SIDES, schedule.tile, strict=True)
             ]
         return self._scales[key]
 
@@ -101,7 +102,7 @@ class Needs:
     def grid(self, schedule: Schedule) -> WarpGrid:
         """For swap-AB."""
         team = _WARPS_IN_A_GROUP if self.column_partials else 1
-        reduces = bool(self.kernel.find("reduce"))
+        reduces = bool(self.kernel.find(Reduce))
         return WarpGrid.of(schedule, self.warps(schedule), self.parts, team, reduces=reduces)
 
     def share_of_a_warp(self, schedule: Schedule) -> tuple[int, int]:
@@ -124,15 +125,13 @@ class Needs:
             round_up(stages * n, ALIGNMENT) for n in small
         )
 
-    def epilogue_bytes(self, schedule: Schedule, packings: Sequence[Packing | None]) -> int:
+    def epilogue_bytes(self, schedule: Schedule, layouts: Sequence[Layout | None]) -> int:
         warps, subtile, buffers = self.warps(schedule), schedule.subtile, schedule.buffers
         used = warps * (_SCRATCH_FOR_A_WARP + self.column_partials * subtile * 8)
         rows = STRIP_ROWS * (self.grid(schedule).busy_warps if schedule.swapped else warps)
         for number, each in self.staged.items() if buffers else ():
-            used += round_up(
-                int(rows * subtile * each) * (buffers if packings[number] else 1), 1024
-            )
-            used += 8 * warps * buffers * (self.kernel.edges[number].op == "load")
+            used += round_up(int(rows * subtile * each) * (buffers if layouts[number] else 1), 1024)
+            used += 8 * warps * buffers * (self.kernel.accesses[number].op == "load")
         return used
 
     def beside_sums(self, schedule: Schedule) -> int:
@@ -179,11 +178,11 @@ class Needs:
     def shared_bytes(self, variant: Variant) -> int:
         schedule = variant.schedule
         assert isinstance(schedule, Schedule)
-        epilogue = self.epilogue_bytes(schedule, variant.packings)
+        epilogue = self.epilogue_bytes(schedule, variant.layouts)
         return self.stage_bytes(schedule, schedule.stages) + epilogue
 
     def deepest(
-        self, shape: Schedule, packings: Sequence[Packing | None], target: Target
+        self, shape: Schedule, layouts: Sequence[Layout | None], target: Target
     ) -> Schedule | None:
         """With its stages, which come first, and the epilogue's buffers, which get what is left."""
         of_the_sm = target.shared_memory + _RESERVED_FOR_A_CTA
@@ -200,7 +199,7 @@ class Needs:
         # Without buffers a swapped tile takes three times as long to build, and others can serve.
         for choices in [counts] if shape.swapped else [counts, [0]]:
             options = [replace(shape, buffers=buffers) for buffers in choices]
-            needed = [self.epilogue_bytes(option, packings) for option in options]
+            needed = [self.epilogue_bytes(option, layouts) for option in options]
             for stages in range(min(self.most_stages(shape), room // each), fewest - 1, -1):
                 left = room - self.stage_bytes(shape, stages)
                 for option, length in zip(options, needed, strict=True):

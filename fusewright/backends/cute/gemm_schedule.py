@@ -10,11 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fusewright.ir.program import Tiling
+from fusewright.backends.hardware import STAGE_K_BYTES
 from fusewright.ir.sizes import ceil_div
 
-STAGE_ROW_BYTES = 128
-"""Bytes of K in a pipeline stage."""
+STAGE_ROW_BYTES = STAGE_K_BYTES
 WGMMA_M = 64
 STRIP_ROWS = 16
 """Rows that one warp of the epilogue takes at a time."""
@@ -25,7 +24,7 @@ _UNUSED_SMS = {3: 15, 4: 12, 5: 22, 6: 30, 8: 12}
 
 
 @dataclass(frozen=True)
-class Schedule(Tiling):
+class Schedule:
     tile: tuple[int, int]
     """M and N of the accumulators. The parts of a gated GEMM share N."""
     cluster: tuple[int, int]

@@ -11,10 +11,10 @@ from fusewright.backends.cute.gemm_schedule import (
     WGMMA_M,
     Schedule,
 )
-from fusewright.backends.tiles import largest_block, operand_packing, reduces_over_rows
+from fusewright.backends.tiles import largest_block, operand_layout, promotes, reductions_over_m
 from fusewright.ir.dtypes import I8
-from fusewright.ir.program import (
-    Kernel,
+from fusewright.ir.kernels import (
+    GemmKernel,
     extent_of,
 )
 from fusewright.ir.sizes import ceil_div
@@ -56,20 +56,20 @@ def open_schedule(
     return _with_cluster(Schedule(tile, cluster, pingpong, 0, 0, 0, 0), cluster)
 
 
-def _row_step(kernel: Kernel, most_rows: int) -> int:
+def _row_step(kernel: GemmKernel, most_rows: int) -> int:
     """Each step is a copy of the mainloop, so those that are long or many take coarser ones."""
     # Where M is the dense axis, a tile that starts within a cache line loads at half the speed.
-    m_major = operand_packing(kernel, kernel.sides["a"][0]).groups[0] != kernel.depth
-    if m_major or reduces_over_rows(kernel):
+    m_major = operand_layout(kernel, kernel.products[0].a.load).groups[0] != kernel.k
+    if m_major or reductions_over_m(kernel):
         return 64
     if kernel.offsets and most_rows > 128:
         return 32
-    coarse = most_rows > (32 if kernel.promotes else 64 if kernel.offsets else 192)
+    coarse = most_rows > (32 if promotes(kernel) else 64 if kernel.offsets else 192)
     # An int8 MMA's N is a multiple of 16.
-    return 16 if coarse or kernel.sides["a"][0].dtype == I8 else 8
+    return 16 if coarse or kernel.operand_dtype == I8 else 8
 
 
-def _fewest_rows(kernel: Kernel, tile: tuple[int, int], step: int) -> int:
+def _fewest_rows(kernel: GemmKernel, tile: tuple[int, int], step: int) -> int:
     """A group may have any number of rows. Otherwise a smaller tile serves below half of this."""
     if kernel.offsets or tile[0] <= 64:
         return step
@@ -78,10 +78,10 @@ def _fewest_rows(kernel: Kernel, tile: tuple[int, int], step: int) -> int:
     return min(width for width, cost in zip(widths, costs, strict=True) if cost <= _WIDTH_BUDGET)
 
 
-def swapped_shapes(kernel: Kernel, tiles: Sequence[tuple[int, int]]) -> Iterator[Schedule]:
+def swapped_shapes(kernel: GemmKernel, tiles: Sequence[tuple[int, int]]) -> Iterator[Schedule]:
     if largest_block(kernel)[0] > 1:
         return
-    depth = extent_of(kernel.depth) * kernel.sides["a"][0].dtype.size
+    depth = extent_of(kernel.k) * kernel.operand_dtype.size
     for tile, split in itertools.product(tiles, _SPLITS):
         step = _row_step(kernel, tile[0])
         too_short = isinstance(depth, int) and split > ceil_div(depth, STAGE_ROW_BYTES)
@@ -90,7 +90,7 @@ def swapped_shapes(kernel: Kernel, tiles: Sequence[tuple[int, int]]) -> Iterator
             yield replace(shape, row_step=step, fewest_rows=_fewest_rows(kernel, tile, step))
 
 
-def hopper_shapes(kernel: Kernel) -> Iterator[Schedule]:
+def hopper_shapes(kernel: GemmKernel) -> Iterator[Schedule]:
     tall = largest_block(kernel)[0] > 1
     for tile, cluster in itertools.product(_COOPERATIVE_TILES, _CLUSTERS):
         if tile[0] == 128 or not tall:
@@ -98,12 +98,12 @@ def hopper_shapes(kernel: Kernel) -> Iterator[Schedule]:
     for n, cluster in itertools.product((64, 96, 128), _WIDE_CLUSTERS):
         yield open_schedule((128, n), cluster)
     if not tall:
-        tiles = _PROMOTING_PINGPONG_TILES if kernel.promotes else _PINGPONG_TILES
+        tiles = _PROMOTING_PINGPONG_TILES if promotes(kernel) else _PINGPONG_TILES
         for tile, cluster in itertools.product(tiles, _CLUSTERS):
             yield open_schedule(tile, cluster, pingpong=True)
     for shape in swapped_shapes(kernel, _SWAPPED_TILES):
         m, n = shape.tile
-        if kernel.promotes and n < WGMMA_M:
+        if promotes(kernel) and n < WGMMA_M:
             continue  # The MMA's idle rows would read scales that do not exist.
         yield shape
         if m <= 64 and n <= 128:

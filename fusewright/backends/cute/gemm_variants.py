@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusewright.backends.cute.gemm_edges import (
-    expected_alignment,
-    tile_packing,
+    tile_layout,
 )
 from fusewright.backends.cute.gemm_needs import Needs
-from fusewright.backends.tiles import largest_block, operand_packing
-from fusewright.ir.program import (
+from fusewright.backends.tiles import largest_block, operand_layout
+from fusewright.backends.vectors import widest_alignment
+from fusewright.ir.kernels import (
     ALIGNMENT,
-    Kernel,
-    Packing,
+    SIDES,
+    GemmKernel,
+    Layout,
     Variant,
-    access_of,
 )
 from fusewright.ir.sizes import estimate
 from fusewright.ir.target import Target
@@ -29,32 +29,29 @@ _NARROW = 640
 _NARROWEST_SWIZZLE = 32
 
 
-def _loaders(kernel: Kernel) -> dict[str, tuple[Packing | None, ...]]:
-    """The edges' packings, for each choice of the operands that threads load."""
+def _loaders(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
+    """The layout of each access, for each choice of the operands that threads load."""
     usual = {
-        edge: operand_packing(kernel, edge)
-        if edge in kernel.operands
-        else tile_packing(kernel, edge)
-        for edge in kernel.edges
+        op: operand_layout(kernel, op) if op in kernel.operand_axes else tile_layout(kernel, op)
+        for op in kernel.accesses
     }
-    loose: dict[str, dict[object, Packing]] = {}
-    for role, edges in kernel.sides.items():
-        packings = [operand_packing(kernel, edge) for edge in edges]
-        least = min(expected_alignment(*pair) or 0 for pair in zip(packings, edges, strict=True))
+    loose: dict[str, dict[object, Layout]] = {}
+    for side in SIDES:
+        ops = [operand.load for operand in kernel.operands(side)]
+        layouts = [operand_layout(kernel, op) for op in ops]
+        least = min(map(widest_alignment, ops, layouts))
         # Where a pitch is only known at launch, it is hoped to be aligned.
-        known = all(isinstance(access_of(edges[0]).stride(g), int) for g in packings[0].groups[:2])
+        known = all(isinstance(ops[0].access.stride(g), int) for g in layouts[0].groups[:2])
         if 0 < least < ALIGNMENT and known:
-            unit = least if least >= 4 else edges[0].dtype.size
-            loose[role] = {
-                e: replace(p, alignment=unit) for e, p in zip(edges, packings, strict=True)
-            }
-    choices = (roles for count in range(3) for roles in itertools.combinations(loose, count))
+            unit = least if least >= 4 else ops[0].dtype.size
+            loose[side] = {e: replace(p, alignment=unit) for e, p in zip(ops, layouts, strict=True)}
+    choices = (sides for count in range(3) for sides in itertools.combinations(loose, count))
     return {
-        "".join(roles): tuple(
-            next((loose[role][edge] for role in roles if edge in loose[role]), usual[edge])
-            for edge in kernel.edges
+        "".join(sides): tuple(
+            next((loose[side][op] for side in sides if op in loose[side]), usual[op])
+            for op in kernel.accesses
         )
-        for roles in choices
+        for sides in choices
     }
 
 
@@ -62,9 +59,9 @@ def _variants(needs: Needs, target: Target, *, may_spill: bool) -> Iterator[Vari
     kernel, widest = needs.kernel, largest_block(needs.kernel)[1]
     narrowest = _NARROWEST_SWIZZLE / min(needs.tiles.values(), default=1)
     subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
-    subtiles = [n for n in subtiles if not any(seam % n for seam in kernel.seams)]
-    for tiled, (threaded, packings) in itertools.product(needs.shapes(), _loaders(kernel).items()):
-        if estimate(kernel.width) * needs.parts <= _NARROW:
+    subtiles = [n for n in subtiles if not any(boundary % n for boundary in kernel.boundaries)]
+    for tiled, (threaded, layouts) in itertools.product(needs.shapes(), _loaders(kernel).items()):
+        if estimate(kernel.n_extent) * needs.parts <= _NARROW:
             tiled = replace(tiled, band=1)
         if threaded and (tiled.cluster != (1, 1) or tiled.ctas_per_sm > 1 or tiled.warpgroups > 2):
             continue
@@ -74,7 +71,7 @@ def _variants(needs: Needs, target: Target, *, may_spill: bool) -> Iterator[Vari
             if tiled.tile[1] % (needs.parts * subtile) == 0
         )
         in_registers = (needs.in_registers(shape, may_spill=may_spill) for shape in shapes)
-        fitting = (needs.deepest(shape, packings, target) for shape in filter(None, in_registers))
+        fitting = (needs.deepest(shape, layouts, target) for shape in filter(None, in_registers))
         # The widest subtile, unless a narrower one leaves more stages or fewer warps idle.
         deepest = max(
             filter(None, fitting),
@@ -84,7 +81,7 @@ def _variants(needs: Needs, target: Target, *, may_spill: bool) -> Iterator[Vari
         if deepest is None:
             continue
         stages, subtile, buffers = deepest.stages, deepest.subtile, deepest.buffers
-        kept = tuple(p if buffers or n not in needs.tiles else None for n, p in enumerate(packings))
+        kept = tuple(p if buffers or n not in needs.tiles else None for n, p in enumerate(layouts))
         yield Variant(deepest, kept)
         if deepest.pingpong and (subtile, buffers) == (32, 1) and stages > _ENOUGH_STAGES:
             doubled = Variant(replace(deepest, stages=stages - 1, buffers=2), kept)

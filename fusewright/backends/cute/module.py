@@ -4,66 +4,77 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
 
-from fusewright.backends.body import edge_names, indent, items, size_text
+from fusewright.backends.body import access_names, indent, items, parameters, size_text
 from fusewright.backends.cute.body import type_name
+from fusewright.backends.cute.conventions import AT
 from fusewright.ir import sizes
-from fusewright.ir.graph import Node
+from fusewright.ir.kernels import (
+    Axes,
+    Axis,
+    Kernel,
+    MemoryOp,
+    Variant,
+)
 from fusewright.ir.printer import format_schedule
-from fusewright.ir.program import Axes, Axis, Kernel, Variant, access_of
 from fusewright.ir.sizes import Size
 from fusewright.ir.target import Target
 
 DEVICE = "fusewright.backends.cute.device"
+
+_Kernel = TypeVar("_Kernel", bound=Kernel)
 
 
 def group(axes: Axes) -> str:
     return f"Group({', '.join(f'{axis.name}={size_text(axis.extent)}' for axis in axes)})"
 
 
-class Module:
-    """What both skeletons share: the parameters, in the order that `Kernel` lays down."""
+class Module(Generic[_Kernel]):
+    """What the modules of all skeletons share: their parameters, and the frame of their text."""
 
     skeleton: str
     imports: Sequence[str]
 
-    def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
+    def __init__(self, kernel: _Kernel, variant: Variant, target: Target) -> None:
         self.kernel, self.variant, self.target = kernel, variant, target
-        self.packings = dict(zip(kernel.edges, variant.packings, strict=True))
+        self.layouts = dict(zip(kernel.accesses, variant.layouts, strict=True))
         self.numbers = itertools.count()
-        self.names = edge_names(kernel)
-
-    def by_value(self, edge: Node) -> bool:
-        return access_of(edge).buffer.role == "scalar"
+        self.names = access_names(kernel)
+        self.roles = {op.indirect.axis: AT for op in kernel.accesses if op.indirect}
+        """The axes that device code knows by a fixed name."""
 
     def parameters(self) -> Iterator[list[tuple[str, str]]]:
-        for edge, name in self.names.items():
-            strides = [(f"{name}_{axis.name}", "Int64") for axis in self.kernel.strided(edge)]
-            yield [(name, "Float32" if self.by_value(edge) else "Int64"), *strides]
-        if self.kernel.symbols:
-            yield [(name, "Int64") for name in self.kernel.symbols]
+        def address_type(op: MemoryOp) -> str:
+            return "Float32" if op.buffer.role == "scalar" else "Int64"
 
-    def memory(self, edge: Node, known: Mapping[Axis, int] | None = None) -> str:
-        name = self.names[edge]
+        yield from parameters(self.kernel, address_type, "Int64")
+
+    def spelled(self, axis: Axis) -> str:
+        return self.roles.get(axis, axis.name)
+
+    def memory(self, op: MemoryOp, known: Mapping[Axis, int] | None = None) -> str:
+        """`known` has the strides that are compiled in."""
+        name = self.names[op]
         strides = ", ".join(
-            f'"{axis.name}": {(known or {}).get(axis, f"{name}_{axis.name}")}'
-            for axis in self.kernel.strided(edge)
+            f'"{self.spelled(axis)}": {(known or {}).get(axis, f"{name}_{axis.name}")}'
+            for axis in self.kernel.strided(op)
         )
-        span = self.kernel.skeleton == "gemm" and self.kernel.span(edge)
-        return f"Memory({name}, {type_name(edge)}, {{{strides}}}{f', {span}' if span else ''})"
+        columns = f", {op.access.columns}" if op.access.columns else ""
+        return f"Memory({name}, {type_name(op)}, {{{strides}}}{columns})"
 
     def size(self, size: Size) -> str:
-        """With the axes' coordinates taken from `at`."""
-        axes = sizes.symbols(size) & {axis.name for axis in self.kernel.axes}
-        return size_text(size, {name: f'at["{name}"]' for name in axes})
+        """`size`, with the coordinates of axes taken from `at`."""
+        axes = (axis for axis in self.kernel.axes if axis.name in sizes.symbols(size))
+        return size_text(size, {axis.name: f'at["{self.spelled(axis)}"]' for axis in axes})
 
     def description(self) -> list[str]:
         raise NotImplementedError
 
     def text(self) -> str:
-        parameters, schedule = list(self.parameters()), self.variant.schedule
-        names = [", ".join(name for name, _ in line) for line in parameters]
-        typed = [", ".join(f"{name}: {kind}" for name, kind in line) for line in parameters]
+        grouped, schedule = list(self.parameters()), self.variant.schedule
+        names = [", ".join(name for name, _ in line) for line in grouped]
+        typed = [", ".join(f"{name}: {kind}" for name, kind in line) for line in grouped]
         lines = [
             f'"""A {self.kernel.skeleton} kernel, emitted by Fusewright."""',
             "",

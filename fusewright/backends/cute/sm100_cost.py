@@ -9,7 +9,9 @@ from fusewright.backends.cute.gemm_cost import OCTAVES, HopperModel
 from fusewright.backends.cute.gemm_schedule import Schedule
 from fusewright.backends.cute.gemm_timing import Geometry, Rates
 from fusewright.ir.backend import Cell
-from fusewright.ir.program import Variant
+from fusewright.ir.kernels import (
+    Variant,
+)
 from fusewright.ir.regions import Extents
 
 _CYCLES_PER_COLUMN = 2
@@ -40,12 +42,11 @@ class Sm100Model(HopperModel):
             "b": self.parts > 1 and schedule.cluster[0] > 1,
         }
         words = 0
-        for scale in (x.attrs for x in self.kernel.find("dot")[0].operands if "codes" in x.attrs):
-            role = scale["role"]
-            lines = schedule.tile[role == "b"]
-            each = lines // self.parts if role == "b" else lines
-            if apart[role] or each % _LANES or "swizzled" not in scale:
-                words += lines * 32 // scale["block"][1]
+        for scales in (scales for scales in self.kernel.products[0].scales if scales.codes):
+            lines = schedule.tile[0 if scales.side == "a" else 1]
+            each = lines if scales.side == "a" else lines // self.parts
+            if apart[scales.side] or each % _LANES or not scales.swizzled:
+                words += lines * 32 // scales.block[1]
         return words
 
     def geometry(self, variant: Variant, at: Extents) -> Geometry:

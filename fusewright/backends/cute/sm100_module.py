@@ -6,11 +6,17 @@ from collections.abc import Iterator, Mapping
 
 from fusewright.backends.cute.body import type_name
 from fusewright.backends.cute.gemm_module import GemmModule
-from fusewright.backends.cute.sm100_cost import Sm100Model
 from fusewright.backends.cute.sm100_variants import Sm100Needs
 from fusewright.ir.dtypes import E5M2, F32, FP8
-from fusewright.ir.graph import Node
-from fusewright.ir.program import PAIR, Axis, Kernel, Variant
+from fusewright.ir.kernels import (
+    Axis,
+    GemmKernel,
+    MemoryOp,
+    Scales,
+    Unpair,
+    Value,
+    Variant,
+)
 from fusewright.ir.target import Target
 
 _FORMATS = "fp8_formats"
@@ -20,41 +26,39 @@ _MOST_PACKED = 64
 """Each is a function that calls its operands', and Python's stack is only so deep."""
 
 
-def fp8_formats(kernel: Kernel) -> dict[str, int]:
+def fp8_formats(kernel: GemmKernel) -> dict[str, int]:
     """The launch says which FP8 each operand is, so one build serves all four pairs."""
-    if kernel.skeleton != "gemm":
+    a, b, _ = kernel.products[0]
+    if a.load.dtype not in FP8 or any(scales.codes for scales in kernel.find(Scales)):
         return {}
-    a, b, *rest = kernel.find("dot")[0].operands
-    if a.dtype not in FP8 or any("codes" in scale.attrs for scale in rest):
-        return {}
-    return {_FORMATS: (a.dtype == E5M2) | (b.dtype == E5M2) << 1}
+    return {_FORMATS: int(a.load.dtype == E5M2) | int(b.load.dtype == E5M2) << 1}
 
 
 class Sm100Module(GemmModule):
     skeleton = "sm100"
-    needs_of, cost_model = Sm100Needs, Sm100Model
+    needs_of = Sm100Needs
     needs: Sm100Needs
 
-    def __init__(self, kernel: Kernel, variant: Variant, target: Target) -> None:
+    def __init__(self, kernel: GemmKernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
         self.formats = fp8_formats(kernel)
         # Arithmetic on these is repeated for each part of a pair, and only scalars are shared.
-        parted = {node.operand for node in kernel.find("unpair")}
+        parted = {node.value for node in kernel.find(Unpair)}
         packed = [n for n in kernel.body if self._packs(n) and parted.isdisjoint(n.operands)]
         self.packed = set(packed[:_MOST_PACKED])
 
-    def _packs(self, node: Node) -> bool:
-        plain = node.op in ("add", "sub", "mul") and PAIR.name not in self.kernel.varies[node]
+    def _packs(self, node: Value) -> bool:
+        plain = node.op in ("add", "sub", "mul") and not self.kernel.is_paired(node)
         return plain and node.dtype == F32 and self.level(node) == 1
 
     def parameters(self) -> Iterator[list[tuple[str, str]]]:
         yield from super().parameters()
         yield from ([(name, "Int64")] for name in self.formats)
 
-    def memory(self, edge: Node, known: Mapping[Axis, int] | None = None) -> str:
-        text = super().memory(edge, known)
-        either = self.formats and edge in self.kernel.operands
-        return text.replace(type_name(edge), "dtypes.E4M3") if either else text
+    def memory(self, op: MemoryOp, known: Mapping[Axis, int] | None = None) -> str:
+        text = super().memory(op, known)
+        either = self.formats and op in self.kernel.operand_axes
+        return text.replace(type_name(op), "dtypes.E4M3") if either else text
 
     def mainloop(self) -> list[str]:
         return [

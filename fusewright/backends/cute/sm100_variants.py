@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.backends.cute.gemm_schedule import STAGE_ROW_BYTES, Schedule
 from fusewright.backends.cute.gemm_shapes import open_schedule, swapped_shapes
-from fusewright.ir.program import ALIGNMENT, Kernel, in_role
+from fusewright.backends.tiles import has_plain_scales
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    GemmKernel,
+)
 from fusewright.ir.sizes import ceil_div, round_up
 
 TENSOR_COLUMNS = 512
@@ -26,14 +30,13 @@ _RESERVED_REGISTERS = 32
 
 
 class Sm100Needs(Needs):
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: GemmKernel) -> None:
         super().__init__(kernel)
-        scales = [x for role in "ab" if (x := in_role(kernel.find("dot")[0], role))]
-        coded = [scale.attrs["block"][1] for scale in scales if "codes" in scale.attrs]
+        coded = [scales.block[1] for scales in kernel.products[0].scales if scales.codes]
         self.words = STAGE_ROW_BYTES // (4 * coded[0]) if coded else 0
         """Of four block scales, for each line of a stage."""
         # Tensor memory holds full fp32 sums, so FP8 alone is no reason.
-        self.promotes = kernel.has_plain_scales
+        self.promotes = has_plain_scales(kernel)
 
     def shapes(self) -> Iterator[Schedule]:
         for width, cluster in itertools.product(_WIDTHS, _CLUSTERS):

@@ -44,8 +44,10 @@ def _options(target: Target) -> str:
 @functools.cache
 def _skeletons() -> str:
     """A hash of everything that an emitted module imports from us."""
-    shared = [_PACKAGE / "ir" / f"{name}.py" for name in ("dtypes", "ops", "program", "sizes")]
-    files = [*sorted(_DEVICE.rglob("*.py")), _DEVICE.with_name("gemm_schedule.py"), *shared]
+    shared = [_PACKAGE / "ir" / f"{name}.py" for name in ("dtypes", "ops", "sizes")]
+    shared += [_PACKAGE / "backends" / f"{name}.py" for name in ("hardware", "row_schedule")]
+    shared += [_DEVICE.with_name(f"{name}.py") for name in ("conventions", "gemm_schedule")]
+    files = [*sorted(_DEVICE.rglob("*.py")), *shared]
     return hashlib.sha256("\0".join(file.read_text("utf-8") for file in files).encode()).hexdigest()
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.backends.cutlass_cpp import toolchain
-from fusewright.backends.cutlass_cpp.gemm_source import gemm_source
-from fusewright.backends.cutlass_cpp.gemm_variants import declines, gemm_variants
-from fusewright.backends.cutlass_cpp.row_source import row_source
-from fusewright.backends.cutlass_cpp.row_variants import row_variant
+from fusewright.backends.cutlass_cpp.gemm import GemmTemplate
+from fusewright.backends.cutlass_cpp.row import RowTemplate
 from fusewright.backends.tiles import has_scaled_mma
-from fusewright.ir.program import GemmSchedule, Kernel, RowSchedule, Variant
+from fusewright.ir.backend import Templates
+from fusewright.ir.kernels import GemmKernel, RowKernel
 from fusewright.ir.target import Target
 
 
@@ -28,18 +26,9 @@ class CutlassBackend:
     ) -> bool:
         return has_scaled_mma(elements, scale, block)
 
-    def declines(self, kernel: Kernel) -> str | None:
-        return declines(kernel)
-
-    def candidates(self, kernel: Kernel, target: Target) -> Sequence[Variant]:
-        return gemm_variants(kernel) if kernel.skeleton == "gemm" else [row_variant(kernel)]
-
-    def emit(self, kernel: Kernel, variant: Variant, target: Target) -> str:
-        """The same text for every target: the headers choose the instructions."""
-        if isinstance(variant.schedule, GemmSchedule):
-            return gemm_source(kernel, variant.schedule)
-        assert isinstance(variant.schedule, RowSchedule)
-        return row_source(kernel, variant.schedule)
+    def templates(self, target: Target) -> Templates:
+        """They emit the same text for every target: the headers choose the instructions."""
+        return {RowKernel: RowTemplate, GemmKernel: GemmTemplate}
 
     def fingerprint(self, target: Target) -> str:
         return toolchain.fingerprint(target)

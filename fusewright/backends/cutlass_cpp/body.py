@@ -5,15 +5,32 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from fusewright.backends.body import Scope, edge_names, indent, op_table, size_text
+from fusewright.backends.body import Scope, access_names, indent, op_table, parameters, size_text
 from fusewright.backends.cutlass_cpp.columns import Columns, Run, access_bytes
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, F32, I32
-from fusewright.ir.graph import Node
-from fusewright.ir.program import AT, Axes, Axis, Kernel, access_of, extent_of
+from fusewright.ir.kernels import (
+    Axes,
+    Axis,
+    Const,
+    Fill,
+    Index,
+    Kernel,
+    Load,
+    MemoryOp,
+    Pair,
+    ReducingLoad,
+    Reduction,
+    Store,
+    Unpair,
+    Value,
+    extent_of,
+    names_of,
+)
 from fusewright.ir.sizes import Size
 
 _BY_KIND = {
@@ -26,23 +43,20 @@ _BY_KIND = {
 }
 """Where C++'s operator would mean something else."""
 
+_Kernel = TypeVar("_Kernel", bound=Kernel)
 _NO_COLUMNS = Columns((), 1)
 
 
-def kind_of(reduction: Node) -> str:
-    return str(reduction.attrs["kind"]).capitalize()
+def kind_of(reduction: Reduction | ReducingLoad) -> str:
+    return reduction.kind.capitalize()
 
 
-def _by_value(edge: Node) -> bool:
-    return access_of(edge).buffer.role == "scalar"
-
-
-def _call(function: str, parameters: Sequence[object], *arguments: str) -> str:
-    listed = f"<{', '.join(map(str, parameters))}>" if parameters else ""
+def _call(function: str, template: Sequence[object], *arguments: str) -> str:
+    listed = f"<{', '.join(map(str, template))}>" if template else ""
     return f"{function}{listed}({', '.join(arguments)})"
 
 
-class Block(Scope):
+class Block(Scope, Generic[_Kernel]):
     """A function or a lambda, in which some groups of axes have a position.
 
     `flats` spells that for each group. `columns` are those of the patch called `at`. What varies
@@ -53,20 +67,20 @@ class Block(Scope):
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: _Kernel,
         flats: Mapping[Axes, str],
         columns: Columns = _NO_COLUMNS,
-        outer: Block | None = None,
+        outer: Block[_Kernel] | None = None,
     ) -> None:
         super().__init__(lambda node, _: self._leaf(node), outer.numbers if outer else None)
         self.kernel, self.flats, self.columns, self.outer = kernel, flats, columns, outer
-        self.edges: dict[Node, str] = outer.edges if outer else edge_names(kernel)
+        self.accesses: dict[MemoryOp, str] = outer.accesses if outer else access_names(kernel)
         self.own = {axis.name for group in (*flats, columns.axes) for axis in group}
         self.declared: set[str] = set()
         self.masks: dict[str, str] = {}
 
-    def constant(self, node: Node) -> str:
-        value = node.attrs["value"]
+    def constant(self, node: Const) -> str:
+        value = node.value
         if node.dtype == BOOL:
             return str(value).lower()
         if node.dtype != F32:
@@ -79,10 +93,10 @@ class Block(Scope):
         size = "infinity()" if math.isinf(value) else f"{np.float32(abs(value))!s}f"
         return f"(-{size})" if math.copysign(1, value) < 0 else size
 
-    def assignment(self, name: str, node: Node, text: str) -> str:
+    def assignment(self, name: str, node: Value, text: str) -> str:
         return f"auto {name} = {text};"
 
-    def expression(self, node: Node, operands: list[str]) -> str:
+    def expression(self, node: Value, operands: list[str]) -> str:
         if node.op in ("cast", "bitcast"):
             return f"ops::{node.op}<{node.dtype}>({operands[0]})"
         special = _BY_KIND.get(node.dtype.kind, {})
@@ -92,7 +106,7 @@ class Block(Scope):
         lines = "\n".join([*self.lines, *([f"return {result};"] if result else [])]).splitlines()
         return "\n".join([f"[&]({parameter}) {{", *indent(lines), "}"])
 
-    def _declare(self, name: str, text: str) -> str:
+    def declare(self, name: str, text: str) -> str:
         if name not in self.declared:
             self.declared.add(name)
             self.lines.append(f"auto {name} = {text};")
@@ -103,7 +117,7 @@ class Block(Scope):
             return "".join(conditions) or "true"
         text = _call("all_of", (), *conditions)
         if text not in self.masks:
-            self.masks[text] = self._declare(self.fresh("mask"), text)
+            self.masks[text] = self.declare(self.fresh("mask"), text)
         return self.masks[text]
 
     def coordinate(self, axis: Axis, span: int = 1) -> str:
@@ -115,97 +129,98 @@ class Block(Scope):
         if axis in self.columns.axes:
             natural = self.columns.grain(self.columns.after(axis))
             group, flat = self.columns.axes, f"at.cols<{max(natural, span)}>()"
-            name += f"_by{span}" * (span > natural)
+            if span > natural:
+                name += f"_by{span}"
         else:
             group, flat = next(item for item in self.flats.items() if axis in item[0])
         after = extent_of(group[group.index(axis) + 1 :])
         divisors = (after,) if axis == group[0] else (after, axis.extent)
-        return self._declare(name, _call("digit", (), flat, *map(size_text, divisors)))
+        return self.declare(name, _call("digit", (), flat, *map(size_text, divisors)))
 
     def size(self, size: Size) -> str:
         used = sizes.symbols(size)
         axes = (axis for axis in self.kernel.axes if axis.name in used)
         return size_text(size, {axis.name: self.coordinate(axis) for axis in axes})
 
-    def in_columns(self, node: Node) -> bool:
+    def in_columns(self, node: Value) -> bool:
         return any(axis.name in self.kernel.varies[node] for axis in self.columns.axes)
 
-    def offset(self, edge: Node, given: Mapping[Axis, str], run: Run | None = None) -> str:
-        """Of the start of each run, in elements. `given` has the coordinates that are computed."""
-        axes, span = self.kernel.strided(edge), run.span if run else 1
+    def offset(self, op: MemoryOp, given: Mapping[Axis, str], run: Run | None = None) -> str:
+        """The offset of each run in elements. `given` has the coordinates that are computed."""
+        axes, span = self.kernel.strided(op), run.span if run else 1
         if run and run.axes[1:] and run.axes[0] == self.columns.axes[0]:
             axes = tuple(axis for axis in axes if axis not in run.axes[:-1])
             given = {**given, run.axes[-1]: f"digit(at.cols<{span}>(), {run.every})"}
         terms = (
-            f"{given.get(axis) or self.coordinate(axis, span)} * {self.edges[edge]}_{axis.name}"
+            f"{given.get(axis) or self.coordinate(axis, span)} * {self.accesses[op]}_{axis.name}"
             for axis in axes
         )
         return " + ".join(terms) or "0"
 
-    def _access(self, edge: Node, run: Run | None, masks: Sequence[str], *value: str) -> str:
+    def _access(self, op: MemoryOp, run: Run | None, masks: Sequence[str], *value: str) -> str:
         """The first of `masks` has a value for each element."""
-        name, position = self.edges[edge], list(map(self.value, edge.operands[len(value) :]))
-        # A limit along the columns cannot put an address out of bounds unless they move it.
-        aside = set() if run else {axis.name for axis in self.kernel.cols}
-        limits = (limit for limit in access_of(edge).limits if not sizes.symbols(limit) & aside)
+        name, position = self.accesses[op], list(map(self.value, op.positions))
+        # A bound along the columns cannot put an address out of bounds unless they move it.
+        aside = names_of(() if run else self.kernel.columns)
+        limits = (limit for limit in self.kernel.mask(op) if not sizes.symbols(limit) & aside)
         conditions = [*masks, *(f"0 <= {self.size(limit)}" for limit in limits)]
         conditions += [f"0 <= {at}" for at in position if value]
-        offsets = self.offset(edge, dict(zip([AT], position, strict=False)), run)
+        offsets = self.offset(op, dict(zip(op.computed_axes, position, strict=False)), run)
         arguments = [name, offsets, *value, self._mask(conditions)]
         if not run or run.count == 1:
-            return _call(edge.op, (), *arguments)
-        parameters = run.count, access_bytes(self.kernel, edge, run)
-        return _call(edge.op, parameters, *arguments, f"{name}_{run.axes[-1].name}")
+            return _call(op.op, (), *arguments)
+        vector = run.count, access_bytes(self.kernel, op, run)
+        return _call(op.op, vector, *arguments, f"{name}_{run.axes[-1].name}")
 
-    def load(self, edge: Node, masks: Sequence[str] = ()) -> str:
-        """`masks` are for one that is the same in all columns."""
-        if _by_value(edge):
-            return f"f32({self.edges[edge]})"
-        if not self.in_columns(edge):
-            return self._access(edge, None, masks)
-        run = self.columns.run(self.kernel, edge)
-        return self._access(edge, run, [f"at.inside<{run.every}>()"])
+    def load(self, op: Load, masks: Sequence[str] = ()) -> str:
+        """`masks` apply to a load that is the same in all columns."""
+        if op.by_value:
+            return f"f32({self.accesses[op]})"
+        if not self.in_columns(op):
+            return self._access(op, None, masks)
+        run = self.columns.run(self.kernel, op)
+        return self._access(op, run, [f"at.inside<{run.every}>()"])
 
-    def store(self, edge: Node, run: Run | None, masks: Sequence[str], once: Axes = ()) -> None:
+    def store(self, op: Store, run: Run | None, masks: Sequence[str], once: Axes = ()) -> None:
         """Along those of `once` that do not move it, only the first element stores."""
         every = run.every if run else 1
         masks = [f"at.inside<{every}>()", *masks] if run else list(masks)
         for axis in once:
-            if axis.name not in self.kernel.varies[edge] and not self.columns.spans(axis, every):
+            if axis.name not in self.kernel.varies[op] and not self.columns.spans(axis, every):
                 masks.append(f"{self.coordinate(axis, every)} == 0")
-        self.lines.append(f"{self._access(edge, run, masks, self.value(edge.operands[0]))};")
+        self.lines.append(f"{self._access(op, run, masks, self.value(op.value))};")
 
-    def fill(self, edge: Node, spread: str) -> None:
+    def fill(self, op: Fill, spread: str) -> None:
         """A store over axes of its own."""
-        over = edge.attrs["over"]
+        over = op.over
         job = Block(self.kernel, {over: "flat"}, outer=self)
-        job.store(edge, None, ())
+        job.store(op, None, ())
         self.lines.append(f"{spread}({size_text(extent_of(over))}, {job.as_lambda('u64 flat')});")
 
-    def skeleton_value(self, node: Node) -> str | None:
-        """What only one skeleton has."""
+    def skeleton_value(self, node: Value) -> str | None:
+        """The text of a value that only one skeleton has."""
         return None
 
-    def _leaf(self, node: Node) -> str | None:
-        if node.op == "const":
+    def _leaf(self, node: Value) -> str | None:
+        if isinstance(node, Const):
             return None
         if self.outer and not self.kernel.varies[node] & self.own:
             return self.outer.value(node)
         if text := self.skeleton_value(node):
             return text
-        match node.op:
-            case "load":
+        match node:
+            case Load():
                 return self.load(node)
-            case "index":
-                value = node.attrs["value"]
+            case Index():
+                value = node.value
                 return f"i64({value})" if isinstance(value, int) else self.size(value)
-            case "pair":
+            case Pair():
                 return _call("at.pair", (), *map(self.value, node.operands))
-            case "unpair" if node.attrs["axis"].name not in self.kernel.varies[node.operand]:
-                return self.value(node.operand)
-            case "unpair":
-                parameters = node.attrs["part"], self.columns.after(node.attrs["axis"])
-                return _call("at.unpair", parameters, self.value(node.operand))
+            case Unpair() if node.axis.name not in self.kernel.varies[node.value]:
+                return self.value(node.value)
+            case Unpair():
+                part = node.part, self.columns.after(node.axis)
+                return _call("at.unpair", part, self.value(node.value))
         return None
 
 
@@ -222,15 +237,17 @@ def constants(kind: str, **values: object) -> str:
     return f"static constexpr {kind} {', '.join(listed)};"
 
 
+def _address_type(op: MemoryOp) -> str:
+    if isinstance(op, Load):
+        return "double" if op.by_value else f"const {op.dtype}*"
+    return f"{op.dtype}*"
+
+
 def _fields(kernel: Kernel) -> Iterable[str]:
-    """In the order of a launch's arguments."""
-    for edge, name in edge_names(kernel).items():
-        kind = f"{'const ' * (edge.op == 'load')}{edge.dtype}*"
-        strides = ", ".join(f"{name}_{axis.name}" for axis in kernel.strided(edge))
-        address = f"{'double' if _by_value(edge) else kind} {name};"
-        yield f"{address} i64 {strides};" if strides else address
-    if kernel.symbols:
-        yield f"i64 {', '.join(kernel.symbols)};"
+    """The launch arguments, which the host copies into the struct as they come."""
+    for group in parameters(kernel, _address_type, "i64"):
+        runs = itertools.groupby(group, key=lambda parameter: parameter[1])
+        yield " ".join(f"{kind} {', '.join(name for name, _ in run)};" for kind, run in runs)
 
 
 def source(kernel: Kernel, skeleton: str, schedule: Iterable[str], functions: Iterable[str]) -> str:

@@ -6,8 +6,15 @@ import math
 from dataclasses import dataclass
 
 from fusewright.ir import sizes
-from fusewright.ir.graph import Node
-from fusewright.ir.program import ALIGNMENT, Access, Axes, Axis, Kernel, access_of, extent_of
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    Access,
+    Axes,
+    Axis,
+    Kernel,
+    MemoryOp,
+    extent_of,
+)
 from fusewright.ir.sizes import Size
 
 _WORD = 4
@@ -15,7 +22,7 @@ _WORD = 4
 
 @dataclass(frozen=True)
 class Run:
-    """Neighbouring elements of an edge that are evenly spaced, whatever its buffer's strides."""
+    """Neighbouring elements of an access that are evenly spaced, whatever its buffer's strides."""
 
     axes: Axes
     count: int
@@ -41,13 +48,13 @@ def _continues(access: Access, outer: Axis, inner: Axis) -> bool:
     )
 
 
-def access_bytes(kernel: Kernel, edge: Node, run: Run) -> int:
-    """To try at a time, or 0 if the expected strides leave nothing to gain."""
-    access, size = access_of(edge), edge.dtype.size
+def access_bytes(kernel: Kernel, op: MemoryOp, run: Run) -> int:
+    """The bytes to try in each access, or 0 if the expected strides leave nothing to gain."""
+    access, size = op.access, op.dtype.size
     if run.count == 1 or size > _WORD or access.stride(run.axes) != 1:
         return 0
-    start = sizes.substitute(access.offset, {axis.name: 0 for axis in kernel.axes})
-    pitches = (access.stride((axis,)) for axis in kernel.strided(edge) if axis not in run.axes)
+    start = sizes.substitute(access.offset, {axis.name: 0 for axis in kernel.strided(op)})
+    pitches = (access.stride((axis,)) for axis in kernel.strided(op) if axis not in run.axes)
     # What is only known at launch is hoped to be aligned.
     known = (n * size for n in (run.count, start, *pitches) if isinstance(n, int))
     most = math.gcd(ALIGNMENT, *known)
@@ -60,7 +67,7 @@ class Columns:
     chunk: int
 
     def after(self, axis: Axis) -> Size:
-        """Columns for each step along `axis`."""
+        """The columns in one step along `axis`."""
         return extent_of(self.axes[self.axes.index(axis) + 1 :])
 
     def spans(self, axis: Axis, columns: int) -> bool:
@@ -71,14 +78,14 @@ class Columns:
         """The longest share of a chunk that lies within each run of so many `columns`."""
         return math.gcd(_factor(columns), self.chunk)
 
-    def run(self, kernel: Kernel, edge: Node) -> Run:
-        varies, access = kernel.varies[edge], access_of(edge)
+    def run(self, kernel: Kernel, op: MemoryOp) -> Run:
+        varies, access = kernel.varies[op], op.access
         moving = list(self.axes)
         while moving and moving[-1].name not in varies:
             moving.pop()
         shared = extent_of(self.axes[len(moving) :])
         every = self.grain(shared)
-        scattered = {name for x in edge.operands[edge.op == "store" :] for name in kernel.varies[x]}
+        scattered = {name for x in op.positions for name in kernel.varies[x]}
         axes: Axes = ()
         while moving and shared == every:
             axis = moving[-1]

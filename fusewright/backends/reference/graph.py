@@ -86,7 +86,9 @@ def _evaluate(
         case "size":
             return torch.tensor(sizes.evaluate(node.attrs["value"], symbols), device="cpu")
         case "reduce":
-            return fold(node, operands[0], node.attrs["axes"]).reshape(shape)
+            return fold(node.attrs["kind"], node.dtype, operands[0], node.attrs["axes"]).reshape(
+                shape
+            )
         case "reshape":
             return operands[0].reshape(shape)
         case "permute":

@@ -8,6 +8,7 @@ import torch
 
 from fusewright.ir.dtypes import DTYPES, RAW, DType
 from fusewright.ir.graph import Node
+from fusewright.ir.kernels import Pointwise
 from fusewright.ir.ops import identity
 from fusewright.torch_types import TO_TORCH
 
@@ -94,8 +95,8 @@ def _cast(x: torch.Tensor, source: DType, target: DType) -> torch.Tensor:
     return x.to(TO_TORCH[target])
 
 
-def pointwise(node: Node, operands: Sequence[torch.Tensor]) -> torch.Tensor:
-    if node.op == "const":
+def pointwise(node: Node | Pointwise, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    if isinstance(node, Node) and node.op == "const":
         return torch.tensor(node.attrs["value"], dtype=TO_TORCH[node.dtype], device="cpu")
     if node.op == "cast":
         return _cast(operands[0], node.operand.dtype, node.dtype)
@@ -104,12 +105,12 @@ def pointwise(node: Node, operands: Sequence[torch.Tensor]) -> torch.Tensor:
     return _OPS[node.op](*operands)
 
 
-def fold(node: Node, x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+def fold(kind: str, dtype: DType, x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     """Reduce `axes` of `x`, and keep them with size 1."""
     if any(x.shape[axis] == 0 for axis in axes):
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return x.new_full(shape, identity(node.attrs["kind"], node.dtype))
-    return _FOLDS[node.attrs["kind"]](x, tuple(axes), keepdim=True).to(x.dtype) if axes else x
+        return x.new_full(shape, identity(kind, dtype))
+    return _FOLDS[kind](x, tuple(axes), keepdim=True).to(x.dtype) if axes else x
 
 
 def summable(x: torch.Tensor, dtype: DType) -> torch.Tensor:

@@ -13,12 +13,30 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright.backends import body
-from fusewright.backends.triton.variants import end_limits, limits_of, moving, padded
+from fusewright.backends.triton.lanes import Lanes, moving, padded
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, DType
-from fusewright.ir.graph import Node, postorder
+from fusewright.ir.graph import postorder
+from fusewright.ir.kernels import (
+    Axes,
+    Axis,
+    Const,
+    Fill,
+    Index,
+    Load,
+    MemoryOp,
+    Pair,
+    Reduce,
+    ReducingLoad,
+    Reduction,
+    Store,
+    Unpair,
+    Value,
+    Variant,
+    buffers_of,
+    extent_of,
+)
 from fusewright.ir.ops import identity
-from fusewright.ir.program import AT, Axes, Axis, Kernel, Variant, access_of, buffers_of, extent_of
 from fusewright.ir.sizes import Size
 
 _INFIX = ("add", "sub", "mul", "bitand", "bitor", "lt", "le")
@@ -65,27 +83,29 @@ class Tile(body.Scope):
         "invert": "~{}",
         "ne": "{} != {}",
         "select": "tl.where({}, {}, {})",
-        "pair": "tl.where(p == 0, {}, {})",
     }
 
-    def __init__(self, kernel: Kernel, variant: Variant, rank: int) -> None:
+    def __init__(self, plan: Lanes, variant: Variant, rank: int) -> None:
         super().__init__(lambda node, tile: tile.from_skeleton(node))
-        self.kernel, self.rank, self.edges = kernel, rank, body.edge_names(kernel)
-        self.packings = dict(zip(kernel.edges, variant.packings, strict=True))
+        self.plan, self.kernel, kernel = plan, plan.kernel, plan.kernel
+        self.rank, self.accesses = rank, body.access_names(kernel)
+        self.layouts = dict(zip(kernel.accesses, variant.layouts, strict=True))
         self.dims: dict[str | Axis, Dim] = {}
         """Flat ranges under a word for their role, and each axis of a block under itself."""
 
-    def constant(self, node: Node) -> str:
-        return filled((), node.attrs["value"], node.dtype)
+    def constant(self, node: Const) -> str:
+        return filled((), node.value, node.dtype)
 
-    def expression(self, node: Node, operands: list[str]) -> str:
+    def expression(self, node: Value, operands: list[str]) -> str:
         """Narrow values keep their own types here."""
-        if node.op == "unpair":
-            axis, part = node.attrs["axis"], node.attrs["part"]
+        if isinstance(node, Pair):
+            return f"tl.where({node.axis.name} == 0, {operands[0]}, {operands[1]})"
+        if isinstance(node, Unpair):
+            axis, part = node.axis, node.part
             return f"ops.pick({operands[0]}, {axis.name} == {part}, {self.dims[axis].place})"
         last = node.operands[-1]
-        if node.op in _INFIX and last.op == "const" and last.attrs["value"] not in (0, True):
-            operands[-1] = body.python_literal(last.attrs["value"])
+        if node.op in _INFIX and isinstance(last, Const) and last.value not in (0, True):
+            operands[-1] = body.python_literal(last.value)
         if node.op in ("cast", "bitcast"):
             spelled = f"ops.{node.op}({operands[0]}, {type_name(node.dtype)})"
         else:
@@ -94,20 +114,20 @@ class Tile(body.Scope):
         scalar = node.dtype == BOOL and not self._along(self.kernel.varies[node])
         return f"tl.where({spelled}, True, False)" if scalar else spelled
 
-    def from_skeleton(self, node: Node) -> str | None:
-        if node.op == "index":
-            return f"tl.cast({body.size_text(node.attrs['value'])}, tl.int64)"
-        if node.op != "load":
-            return self.fold(node) if node.op in ("reduce", "block_reduce") else None
-        if access_of(node).buffer.role == "scalar":
-            return f"tl.full([], {self.edges[node]}, tl.float32)"
-        at = self._at(map(self.value, node.operands))
+    def from_skeleton(self, node: Value) -> str | None:
+        if isinstance(node, Index):
+            return f"tl.cast({body.size_text(node.value)}, tl.int64)"
+        if not isinstance(node, Load):
+            return self.reduce(node) if isinstance(node, Reduction) else None
+        if node.by_value:
+            return f"tl.full([], {self.accesses[node]}, tl.float32)"
+        at = self._indirect(node)
         loaded = self.load(node, self._along(self.kernel.varies[node]), at)
-        if "over" not in node.attrs:
+        if not isinstance(node, ReducingLoad):
             return loaded
-        total, (axis,), kind = self.total(node), node.attrs["over"], node.attrs["kind"]
+        total, (axis,) = self.total(node), node.over
         with self.block(f"for {axis.name} in range({body.size_text(axis.extent)})") as step:
-            step.lines.append(f'{total} = ops.combine("{kind}", {total}, {loaded})')
+            step.lines.append(f'{total} = ops.combine("{node.kind}", {total}, {loaded})')
         return total
 
     def unravel(self, axes: Axes, flat: str) -> None:
@@ -115,7 +135,8 @@ class Tile(body.Scope):
             after = extent_of(axes[number + 1 :]) or 1
             whole = flat if after == 1 else f"{flat} // {text(after)}"
             wrapped = f"{whole} % {text(axis.extent or 1)}" if number else whole
-            self.lines += [f"{axis.name} = {wrapped}"] * (wrapped != axis.name)
+            if wrapped != axis.name:
+                self.lines.append(f"{axis.name} = {wrapped}")
 
     def bind(
         self, role: str | Axis, axes: Axes, place: int, lanes: int, start: str, end: Size | str
@@ -145,7 +166,7 @@ class Tile(body.Scope):
 
     @contextlib.contextmanager
     def walk(
-        self, axes: Axes, lanes: int, needs: Iterable[Node], shared: bool = False
+        self, axes: Axes, lanes: int, needs: Iterable[Value], shared: bool = False
     ) -> Iterator[Tile]:
         """A loop, after all that `needs` does not get from it. Programs may share its steps."""
         names, varies = {axis.name for axis in axes}, self.kernel.varies
@@ -163,8 +184,8 @@ class Tile(body.Scope):
         return [dim for dim in self.dims.values() if any(a.name in names for a in dim.axes)]
 
     @staticmethod
-    def _mask(dims: Iterable[Dim], limits: Iterable[Size], tests: Iterable[str] = ()) -> str:
-        tests = [*(f"{body.size_text(limit)} >= 0" for limit in limits), *tests]
+    def _mask(dims: Iterable[Dim], bounds: Iterable[Size], tests: Iterable[str] = ()) -> str:
+        tests = [*(f"{body.size_text(bound)} >= 0" for bound in bounds), *tests]
         parts = [*(dim.inside for dim in dims if dim.inside), *map(text, tests)]
         return " & ".join(dict.fromkeys(parts)) or "True"
 
@@ -172,63 +193,66 @@ class Tile(body.Scope):
         lanes = {dim.place: dim.lanes for dim in dims}
         return tuple(lanes.get(place, 1) for place in range(self.rank))
 
-    def total(self, node: Node) -> str:
+    def total(self, node: Reduction | ReducingLoad) -> str:
         """A variable in which a loop gathers a reduction."""
         name, shape = self.fresh("total"), self._shape(self._along(self.kernel.varies[node]))
-        nothing = identity(node.attrs["kind"], node.dtype)
+        nothing = identity(node.kind, node.dtype)
         self.lines.append(f"{name} = {filled(shape, nothing, node.dtype)}")
         return name
 
-    def fold(self, node: Node) -> str:
-        """Over the lanes of this tile. A flat range may hold more axes than are folded."""
-        kind, over, term = node.attrs["kind"], node.attrs["over"], self.value(node.operand)
+    def reduce(self, node: Reduction) -> str:
+        """Reduce over the lanes of this tile. A flat range may hold more axes than are reduced."""
+        kind, over, term = node.kind, node.over, self.value(node.term)
         dims = self._along(names := {axis.name for axis in over})
         once = [f"{axis.name} == 0" for dim in dims for axis in dim.axes if axis not in over]
-        ends = end_limits(self.kernel, names) if node.op == "reduce" else []
+        ends = self.plan.end_bounds(names) if isinstance(node, Reduce) else []
         if (mask := self._mask(dims, ends, once)) != "True":
             term = f"tl.where({mask}, {term}, {filled((), identity(kind, node.dtype), node.dtype)})"
         return f'ops.fold("{kind}", {term}, {self._shape(dims)})'
 
-    def _access(self, edge: Node, mask: str, at: Mapping[Axis, str], vectors: bool = True) -> str:
+    def _access(self, op: MemoryOp, mask: str, at: Mapping[Axis, str], vectors: bool = True) -> str:
         """The arguments that `ops.load` and `ops.store` share."""
-        name, packing = self.edges[edge], self.packings[edge]
-        dense = packing.groups[0] if packing else ()
-        strides = {axis: f"{name}_{axis.name}" for axis in self.kernel.strided(edge)}
+        name, layout = self.accesses[op], self.layouts[op]
+        dense = layout.groups[0] if layout else ()
+        strides = {axis: f"{name}_{axis.name}" for axis in self.kernel.strided(op)}
         strides |= {axis: text(extent_of(dense[i + 1 :])) for i, axis in enumerate(dense)}
         steps = [f"{at.get(a, a.name)} * {n}".removesuffix(" * 1") for a, n in strides.items()]
         given = f"{name}, {' + '.join(steps) or 0}, {mask}"
-        if not (packing and dense):
+        if not (layout and dense):
             return given
         dims = self._along({axis.name for axis in dense})
         lanes = math.prod(dim.lanes for dim in dims) if vectors else 1
-        count = min(packing.alignment // edge.dtype.size, lanes)
+        count = min(layout.alignment // op.dtype.size, lanes)
         return f"{given}, vector={(1, count) if dims[0].place else (count, 1)}"
 
     def load(
-        self, edge: Node, dims: Iterable[Dim], at: Mapping[Axis, str], vectors: bool = True
+        self, op: MemoryOp, dims: Iterable[Dim], at: Mapping[Axis, str], vectors: bool = True
     ) -> str:
         """`at` spells the coordinates that are no variables."""
-        mask = self._mask(dims, limits_of(self.kernel, edge))
-        return f"ops.load({self._access(edge, mask, at, vectors)})"
+        mask = self._mask(dims, self.plan.bounds(op))
+        return f"ops.load({self._access(op, mask, at, vectors)})"
 
-    def store(self, edges: Sequence[Node], without: Axes = (), tests: Sequence[str] = ()) -> None:
+    def store(self, stores: Sequence[Store], without: Axes = (), tests: Sequence[str] = ()) -> None:
         """Of the points that share an element, the first writes it. All reads come before."""
         kernel = self.kernel
-        values = [[self.value(node) for node in edge.operands] for edge in edges]
-        read = buffers_of(kernel.find("load"))
-        self.lines += ["tl.debug_barrier()"] * bool(read & buffers_of(edges))
-        for edge, (value, *position) in zip(edges, values, strict=True):
-            names = moving(kernel, edge)
-            gone = {*without, *edge.operands[0].attrs.get("over", ())}
+        values = [[self.value(node) for node in store.operands] for store in stores]
+        if buffers_of(kernel.loads) & buffers_of(stores):
+            self.lines.append("tl.debug_barrier()")
+        for store, (value, *position) in zip(stores, values, strict=True):
+            names = moving(kernel, store)
+            reduces = isinstance(store.value, Reduction | ReducingLoad)
+            gone = {*without, *(store.value.binds if reduces else ())}
             flat = [dim for role, dim in self.dims.items() if isinstance(role, str)]
             flat = [dim for dim in flat if not (dim.axes and gone.issuperset(dim.axes))]
-            batch = () if kernel.offsets or "over" in edge.attrs else kernel.batch
-            axes = (*batch, *(axis for dim in flat for axis in dim.axes))
+            outer = () if isinstance(store, Fill) else self.plan.program_axes
+            axes = (*outer, *(axis for dim in flat for axis in dim.axes))
             once = [f"{axis.name} == 0" for axis in axes if axis.name not in names]
             more = [*once, *tests, *(f"{at} >= 0" for at in position)]
-            mask = self._mask([*flat, *self._along(names)], limits_of(kernel, edge), more)
-            self.lines.append(f"ops.store({value}, {self._access(edge, mask, self._at(position))})")
+            mask = self._mask([*flat, *self._along(names)], self.plan.bounds(store), more)
+            access = self._access(store, mask, self._indirect(store))
+            self.lines.append(f"ops.store({value}, {access})")
 
-    @staticmethod
-    def _at(position: Iterable[str]) -> dict[Axis, str]:
-        return dict(zip([AT], (f"{value}.to(tl.int64)" for value in position), strict=False))
+    def _indirect(self, op: MemoryOp) -> dict[Axis, str]:
+        if op.indirect is None:
+            return {}
+        return {op.indirect.axis: f"{self.value(op.indirect.position)}.to(tl.int64)"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
+import os
 import threading
 from types import ModuleType
 from typing import Any
@@ -42,6 +43,11 @@ def interprets() -> bool:
     return wanted
 
 
+def wants_large_tiles() -> bool:
+    """True under the interpreter, whose time goes by the operation and hardly by the element."""
+    return "TRITON_INTERPRET" in os.environ and interprets()
+
+
 def _module(source: str) -> Any:
     """Triton reads a kernel's text back, which it finds in `linecache`."""
     name = f"<fusewright {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
@@ -73,7 +79,7 @@ def load(source: str, target: Target) -> Function:
     interpreted, module = interprets(), _module(source)
 
     def interpret(*arguments: Any) -> None:
-        # Lanes past an edge compute junk, which NumPy would warn of.
+        # Lanes past an end compute junk, which NumPy would warn of.
         with _INTERPRETER_LOCK, np.errstate(all="ignore"):
             module.fused[(module.programs(*arguments[:-1]),)](*arguments[:-2])
 

@@ -31,9 +31,6 @@ def check_node(node: Node) -> None:
         raise InvalidIR("has the wrong operands or attributes", node) from None
 
 
-check_pointwise = check_node
-
-
 def first_version(node: Node) -> int:
     """The oldest version of the Graph text that can hold the node."""
     return DEFINITIONS[node.op].first_version(node) if node.op in DEFINITIONS else 1

@@ -13,6 +13,7 @@ from fusewright.ir.kernels.access import (
     position,
 )
 from fusewright.ir.kernels.gemm import (
+    SIDES,
     Dot,
     GemmKernel,
     Offsets,
@@ -52,6 +53,7 @@ from fusewright.ir.kernels.values import (
 
 __all__ = [
     "ALIGNMENT",
+    "SIDES",
     "UNBOUNDED",
     "Access",
     "Axes",

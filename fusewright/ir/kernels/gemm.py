@@ -8,21 +8,24 @@ perhaps its own B. Every access of a segment names its `columns`, and is indexed
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias, cast
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import DType
-from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of
-from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, count_of
+from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of, position
+from fusewright.ir.kernels.kernel import Count, Kernel, Schedule
 from fusewright.ir.kernels.values import (
     BlockReduce,
     Load,
     MemoryOp,
+    Pair,
     Reduce,
+    ReducingLoad,
     Store,
+    Unpair,
     Value,
     reachable,
     rebuild,
@@ -31,6 +34,7 @@ from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import Shape, Size
 
 Side: TypeAlias = Literal["a", "b"]
+SIDES: tuple[Side, Side] = "a", "b"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,10 +101,16 @@ class Dot(Value):
     dtype: DType = field()
     offsets: Offsets | None = None
     """With offsets, rows that belong to no group are zero."""
+    factor: Value | None = None
+    """A constant or a scalar argument that scales the first product, before others are added."""
     op: ClassVar[str] = "dot"
 
     @property
-    def operands(self) -> tuple[Load, ...]:
+    def operands(self) -> tuple[Value, ...]:
+        return (*self.loads, self.factor) if self.factor else self.loads
+
+    @property
+    def loads(self) -> tuple[Load, ...]:
         loads = [x for each in self.products for x in (each.a.load, each.b.load, *each.scales)]
         return (*loads, self.offsets) if self.offsets else tuple(loads)
 
@@ -112,7 +122,8 @@ class Dot(Value):
 
         products = tuple(Product(moved(a), moved(b), k) for a, b, k in self.products)
         offsets = self.offsets and cast(Offsets, new[self.offsets])
-        return replace(self, products=products, offsets=offsets)
+        factor = self.factor and new[self.factor]
+        return replace(self, products=products, offsets=offsets, factor=factor)
 
     @property
     def binds(self) -> Axes:
@@ -164,6 +175,7 @@ class GemmKernel(Kernel):
     tiles: TileAxes | None = None
     """Set once each `Reduce` only covers a tile, and is stored as a partial."""
     skeleton: ClassVar[str] = "gemm"
+    repacks_loads: ClassVar[bool] = True
 
     @property
     def dots(self) -> list[Dot]:
@@ -173,6 +185,16 @@ class GemmKernel(Kernel):
     def products(self) -> tuple[Product, ...]:
         """The first dot's products. All dots agree on each product's A and K, and differ in B."""
         return self.dots[0].products
+
+    def operands(self, side: Side) -> list[Operand]:
+        """The first product's A, or its B in each dot."""
+        dots = self.dots[:1] if side == "a" else self.dots
+        return [dot.products[0].operand(side) for dot in dots]
+
+    @property
+    def operand_dtype(self) -> DType:
+        """The type of A as stored. B's elements have the same size."""
+        return self.products[0].a.load.dtype
 
     @property
     def k(self) -> Axes:
@@ -200,6 +222,10 @@ class GemmKernel(Kernel):
         groups = {"batch": self.batch, "m": self.m, "n": self.n, "k": self.k}
         return {**groups, "tiles": self.partial_axes}
 
+    @property
+    def problem(self) -> tuple[Hashable, ...]:
+        return self.batch, self.m, self.n, self.pair, self.unpadded
+
     @cached_property
     def axes(self) -> Axes:
         return (*super().axes, *self.pair_axes)
@@ -210,6 +236,10 @@ class GemmKernel(Kernel):
 
     def is_paired(self, value: Value) -> bool:
         return self.varies_along(value, self.pair_axes)
+
+    @property
+    def columns(self) -> Axes:
+        return self.n
 
     @property
     def extents(self) -> Extents:
@@ -244,7 +274,7 @@ class GemmKernel(Kernel):
     @cached_property
     def mainloop_loads(self) -> set[Load]:
         """The operands, their scales and the offsets of groups."""
-        return {load for dot in self.dots for load in dot.operands}
+        return {load for dot in self.dots for load in dot.loads}
 
     @cached_property
     def boundaries(self) -> list[int]:
@@ -272,9 +302,46 @@ class GemmKernel(Kernel):
 
     @cached_property
     def parts(self) -> int:
-        """The accumulators for each column: two if the epilogue is gated."""
         dots = self.segments[0].dots if self.segments else self.dots
         return sum(2 if self.is_paired(dot) else 1 for dot in dots)
+
+    def mask(self, op: MemoryOp) -> tuple[Size, ...]:
+        """With a segment's columns as two bounds, for a skeleton that masks and does not branch."""
+        if (columns := op.access.columns) is None:
+            return op.access.mask
+        outer = self._axes_counting(columns)
+        each = sizes.estimate(extent_of(self.n[len(outer) :]))
+        first, last = columns.start // each, columns.stop // each - 1
+        return position(outer) - first, last - position(outer), *op.access.mask
+
+    def _axes_counting(self, columns: range) -> Axes:
+        """The leading axes of N that count a segment's units: its heads, or else its columns."""
+        store = next((s for s in self.stores if s.access.columns == columns), self.stores[0])
+        inner = {
+            a for v in reachable([store]) if isinstance(v, BlockReduce | Unpair) for a in v.binds
+        }
+        leading = next((i for i in store.access.index if self.n[0].name in sizes.symbols(i)), 0)
+        for count, axis in enumerate(self.n[1:], start=1):
+            each = sizes.estimate(extent_of(self.n[count:]))
+            unit = axis in inner or axis.name not in sizes.symbols(leading)
+            if unit and columns.start % each == columns.stop % each == 0:
+                return self.n[:count]
+        return self.n
+
+    @property
+    def flops(self) -> Size:
+        matrices = 1 if self.offsets else extent_of(self.batch)
+        packed = any("e2m1x2" in (scales.codes or ()) for scales in self.find(Scales))
+        k = 2 * self.k_extent if packed else self.k_extent
+        return 2 * matrices * self.m_extent * self.n_extent * self.parts * k
+
+    def elements_touched(self, op: MemoryOp) -> Size:
+        if isinstance(op, Scales | Offsets):
+            return sizes.product(op.buffer.shape)
+        count = super().elements_touched(op)
+        if op.access.columns and self.varies_along(op, self.n[:1]):
+            return sizes.divide(count * len(op.access.columns), self.n_extent) or count
+        return count
 
     def strided(self, op: MemoryOp) -> Axes:
         """An operand has a stride for every axis of each of its groups, as a tensor map does."""
@@ -307,9 +374,34 @@ class GemmKernel(Kernel):
             return []
         tiling = cast(Tiling, schedule)
         return [
-            count_of(self.tiles.m, self.m_extent, tiling.reduced_rows),
-            count_of(self.tiles.n, self.n_extent, tiling.tile[1] // self.parts),
+            Count(str(self.tiles.m.extent), self.m_extent, tiling.reduced_rows),
+            Count(str(self.tiles.n.extent), self.n_extent, tiling.tile[1] // self.parts),
         ]
+
+    def with_partial_axes(self, tag: str) -> Self:
+        if not self.find(Reduce):
+            return self
+        m, n = (Axis(name, sizes.symbol(f"{name}_count{tag}")) for name in ("tm", "tn"))
+        return replace(self, tiles=TileAxes(m, n))
+
+    def reduces_over(self, reduction: Reduce) -> tuple[bool, bool]:
+        """Whether `reduction` is over M, and whether it is over N."""
+        over = set(reduction.over)
+        return not over.isdisjoint(self.m), not over.isdisjoint(self.n)
+
+    def partials_of(self, reduction: Reduce) -> Axes:
+        tiles = itertools.compress(self.partial_axes, self.reduces_over(reduction))
+        return *(axis for axis in self.batch if axis in reduction.over), *tiles
+
+    def with_totals(self, totals: Mapping[Load, Reduce], *, few: bool) -> Self | None:
+        """Every tile reduces its rows' partials again, which is cheaper than a launch."""
+        loads: dict[Value, Value] = {}
+        for load, total in totals.items():
+            by_row = load.access.among(self.m) and not load.access.among(self.n)
+            if not by_row or load.indirect or load in self.mainloop_loads or not few:
+                return None
+            loads[load] = ReducingLoad(cast(Load, total.term).access, total.kind, total.over)
+        return replace(self, stores=rebuild(self.stores, lambda value: loads.get(value, value)))
 
     def violations(self) -> Iterator[str]:
         shared = {(*((a, k) for a, _, k in dot.products), dot.offsets) for dot in self.dots}
@@ -323,8 +415,12 @@ class GemmKernel(Kernel):
                 yield "A must not vary along N, nor B along M"
             if a.load.indirect or b.load.indirect:
                 yield "an operand cannot be gathered"
+        if any(dot.factor and self.varies[dot.factor] for dot in self.dots):
+            yield "the factor of a product must be the same everywhere"
         if any(self.varies_along(store, self.k) for store in self.stores):
             yield "only a dot may use values that vary along K"
+        if any(self.is_paired(s) and not isinstance(s.value, Pair) for s in self.stores):
+            yield "a store of neighbouring columns needs a pair of values"
         users = (v for v in self.body if any(isinstance(x, Reduce) for x in v.operands))
         if not all(isinstance(user, Store) for user in users):
             yield "a GEMM cannot use its own reduction"
@@ -362,7 +458,7 @@ def in_segment(
     The dots' B and its scales get them too if `own_b`, and otherwise still cover all of N.
     """
     dots = [value for value in reachable(stores) if isinstance(value, Dot)]
-    mainloop = {load for dot in dots for load in dot.operands}
+    mainloop = {load for dot in dots for load in dot.loads}
     weights = {load for dot in dots for product in dot.products for load in product.b}
 
     def rule(value: Value) -> Value:

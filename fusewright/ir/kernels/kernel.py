@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import Field, dataclass, field
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import Field, dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from fusewright.ir import sizes
-from fusewright.ir.kernels.access import ALIGNMENT, Access, Axes, Axis, names_of
+from fusewright.ir.kernels.access import ALIGNMENT, Access, Axes, Buffer, extent_of, names_of
 from fusewright.ir.kernels.signature import Signature
 from fusewright.ir.kernels.values import (
     Fill,
+    Index,
     Load,
     MemoryOp,
+    Reduce,
     ReducingLoad,
     Reduction,
     Store,
@@ -86,6 +88,9 @@ class Count(NamedTuple):
     extent: Size
     grain: int
 
+    def at(self, symbols: Mapping[str, int]) -> int:
+        return sizes.ceil_div(sizes.evaluate(self.extent, symbols), self.grain)
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel(ABC):
@@ -94,6 +99,8 @@ class Kernel(ABC):
     stores: tuple[Store, ...]
     variants: tuple[Variant, ...] = field(default=(), kw_only=True)
     skeleton: ClassVar[str]
+    repacks_loads: ClassVar[bool] = False
+    """True if a load that misses its layout is copied, so that no general variant is built."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stores", tuple(dict.fromkeys(self.stores)))
@@ -102,6 +109,11 @@ class Kernel(ABC):
     @abstractmethod
     def domain(self) -> dict[str, Axes]:
         """The skeleton's groups of axes, by name and outermost first."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> Axes:
+        """The innermost group of axes, along which threads take vectors."""
 
     @property
     @abstractmethod
@@ -196,6 +208,26 @@ class Kernel(ABC):
         return 1
 
     @property
+    def flops(self) -> Size:
+        """The work of the tensor cores."""
+        return 0
+
+    @property
+    def parts(self) -> int:
+        """The accumulators for each column: two if a GEMM's epilogue is gated."""
+        return 1
+
+    def elements_touched(self, op: MemoryOp) -> Size:
+        """How many elements `op` moves. A gather or a scatter moves one for each position."""
+        if op.indirect:
+            return extent_of(axis for axis in self.axes if axis.name in self.varies[op])
+        return extent_of(op.access.among(self.axes))
+
+    def mask(self, op: MemoryOp) -> tuple[Size, ...]:
+        """Sizes of which one is negative wherever `op` must not happen."""
+        return op.access.mask
+
+    @property
     def indexed_in_32_bits(self) -> tuple[Size, ...]:
         """The extents that the skeleton may count in 32 bits, which the launcher checks."""
         return ()
@@ -209,6 +241,18 @@ class Kernel(ABC):
         """The extent of each of `partial_axes` under `schedule`."""
         return []
 
+    def with_partial_axes(self, tag: str) -> Self:
+        """This kernel with the `partial_axes` that it needs. `tag` keeps their symbols apart."""
+        return self
+
+    def partials_of(self, reduction: Reduce) -> Axes:
+        """The axes that number the CTAs which share `reduction`. Empty if one CTA has it all."""
+        return ()
+
+    def with_totals(self, totals: Mapping[Load, Reduce], *, few: bool) -> Self | None:
+        """This kernel reducing partials in place of those loads, if it would seldom repeat that."""
+        return None
+
     def extents_at(self, symbols: Mapping[str, int]) -> Extents:
         return evaluate_extents(self.extents, self.group_count, symbols)
 
@@ -217,6 +261,32 @@ class Kernel(ABC):
         meant = (v for v in self.variants if any(region.holds(extents) for region in v.regions))
         return next(variant for variant in meant if not variant.gpu)
 
+    def structure(self) -> Hashable:
+        """A key that is equal for kernels that differ only in their buffers, as layers do."""
+        stand_ins: dict[Value, Value] = {}
+        keys = []
+        for number, value in enumerate(self.body):
+            stand_ins[value] = _stand_in(number)
+            plain = value.with_operands([stand_ins[operand] for operand in value.operands])
+            if isinstance(plain, MemoryOp):
+                plain = replace(plain, access=_anonymous(plain.access))
+            keys.append(plain.key())
+        return self.skeleton, *self.problem, *keys
 
-def count_of(axis: Axis, extent: Size, grain: int) -> Count:
-    return Count(str(axis.extent), extent, grain)
+    @property
+    def problem(self) -> tuple[Hashable, ...]:
+        """All that `structure` holds besides the body."""
+        return tuple(self.domain.values())
+
+
+@cache
+def _stand_in(number: int) -> Value:
+    return Index(number)
+
+
+def _anonymous(access: Access) -> Access:
+    """Without the buffer's name and length, and with a start that only tells its alignment."""
+    buffer, start = access.buffer, sizes.constant_term(access.offset) % ALIGNMENT
+    moves = (index - sizes.constant_term(index) for index in access.index)
+    plain = Buffer("", buffer.dtype, buffer.shape[-1:], buffer.role, pitches=buffer.strides)
+    return replace(access, buffer=plain, index=(*moves, start))

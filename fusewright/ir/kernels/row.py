@@ -7,13 +7,22 @@ a pair is therefore a trailing run of them, which a reduction may remove.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of
 from fusewright.ir.kernels.kernel import Kernel
-from fusewright.ir.kernels.values import BlockReduce, Pair, Reduce, Store, Unpair, Value
+from fusewright.ir.kernels.values import (
+    BlockReduce,
+    Load,
+    Pair,
+    Reduce,
+    Store,
+    Unpair,
+    Value,
+    rebuild,
+)
 from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import Size
 
@@ -44,6 +53,10 @@ class RowKernel(Kernel):
     @property
     def domain(self) -> dict[str, Axes]:
         return {"rows": self.rows, "cols": self.cols}
+
+    @property
+    def columns(self) -> Axes:
+        return self.cols
 
     @property
     def extents(self) -> Extents:
@@ -102,6 +115,19 @@ class RowKernel(Kernel):
         paired = [node.axis for node in self.body if isinstance(node, Pair | Unpair)]
         least = max((2 * columns_after(self.cols, axis) for axis in paired), default=1)
         return [chunk for chunk in range(least, most + 1) if self.chunk_shape(chunk) is not None]
+
+    def with_totals(self, totals: Mapping[Load, Reduce], *, few: bool) -> Self | None:
+        """A row may reduce partials once. In elementwise work, each element becomes a row."""
+        kernel, every = self, (*self.rows, *self.cols)
+        whole = all(self.strided(op) == every for op in (*totals, *self.stores))
+        if whole and not self.find(Reduce):
+            kernel = replace(self, rows=every, cols=())
+        if any(kernel.strided(load) != kernel.rows or load.access.mask for load in totals):
+            return None
+        if not kernel.rows and len(kernel.cols) > 1:
+            return None
+        new: dict[Value, Value] = dict(totals.items())
+        return replace(kernel, stores=rebuild(kernel.stores, lambda value: new.get(value, value)))
 
     def violations(self) -> Iterator[str]:
         if self.find(BlockReduce):

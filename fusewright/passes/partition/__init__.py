@@ -14,7 +14,7 @@ import networkx as nx
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Graph, Node, merges_axes
-from fusewright.ir.program import Buffer, Kernel, Program, access_of, argument_buffer
+from fusewright.ir.program import Program
 from fusewright.passes.context import Context
 from fusewright.passes.partition.gemm import gemm_kernels
 from fusewright.passes.partition.homes import Cut, Homes, Readers, find_homes
@@ -22,6 +22,13 @@ from fusewright.passes.partition.order import Clobbered, dependencies, in_order
 from fusewright.passes.partition.pieces import Piece, Root, pieces_of
 from fusewright.passes.partition.rows import is_fill, row_kernels
 from fusewright.passes.partition.traffic import pass_on_least
+from fusewright.passes.partition.untyped import (
+    Buffer,
+    Kernel,
+    access_of,
+    argument_buffer,
+    typed,
+)
 
 _Item = TypeVar("_Item")
 _Made = TypeVar("_Made")
@@ -109,7 +116,10 @@ class _Partitioner:
         for piece in pieces:
             if piece.products:
                 epilogues.setdefault(piece.root.gemm, []).append(piece)
-        declines = self.context.backend.declines
+
+        def declines(kernel: Kernel) -> str | None:
+            return self.context.declines(typed(kernel))
+
         gemms = _each(lambda group: gemm_kernels(group, declines), epilogues.values())
 
         late = [
@@ -141,7 +151,12 @@ class _Partitioner:
         }
         arguments, results = tuple(self.arguments.values()), tuple(self.results)
         return Program(
-            self.graph.name, arguments, results, tuple(kernels), self.graph.guards, reasons
+            self.graph.name,
+            arguments,
+            results,
+            tuple(map(typed, kernels)),
+            self.graph.guards,
+            reasons,
         )
 
     def defer_writes(self, buffer: Buffer) -> None:

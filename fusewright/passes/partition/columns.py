@@ -6,13 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.ir import sizes
-from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.graph import Node, rebuild
 from fusewright.ir.ops import identity
-from fusewright.ir.program import AT, Axes, Axis, Kernel, access_of, extent_of, reindex, unpair
 from fusewright.ir.sizes import Size
 from fusewright.passes.partition.pieces import Element, Piece, renamed, within
 from fusewright.passes.partition.ranges import bounds, unify, unify_spans
+from fusewright.passes.partition.untyped import (
+    AT,
+    Axes,
+    Axis,
+    Kernel,
+    access_of,
+    chunk_sizes,
+    extent_of,
+    reindex,
+    unpair,
+)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,14 @@ import networkx as nx
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, rebuild
 from fusewright.ir.ops import REDUCTIONS
-from fusewright.ir.program import (
+from fusewright.ir.sizes import Size
+from fusewright.passes.partition.heads import in_heads
+from fusewright.passes.partition.homes import Cut
+from fusewright.passes.partition.pieces import Piece, renamed
+from fusewright.passes.partition.placed import Placed, place, unfused
+from fusewright.passes.partition.ranges import bounds, disjoint, unify
+from fusewright.passes.partition.spans import side_by_side
+from fusewright.passes.partition.untyped import (
     GROUP,
     Axes,
     Axis,
@@ -31,13 +38,6 @@ from fusewright.ir.program import (
     reindex,
     store,
 )
-from fusewright.ir.sizes import Size
-from fusewright.passes.partition.heads import in_heads
-from fusewright.passes.partition.homes import Cut
-from fusewright.passes.partition.pieces import Piece, renamed
-from fusewright.passes.partition.placed import Placed, place, unfused
-from fusewright.passes.partition.ranges import bounds, disjoint, unify
-from fusewright.passes.partition.spans import side_by_side
 
 Declines: TypeAlias = Callable[[Kernel], str | None]
 

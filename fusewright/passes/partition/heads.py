@@ -13,7 +13,10 @@ from dataclasses import replace
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, I64
 from fusewright.ir.graph import Node, reachable, rebuild
-from fusewright.ir.program import (
+from fusewright.ir.sizes import Size
+from fusewright.passes.partition.placed import Placed
+from fusewright.passes.partition.ranges import steps
+from fusewright.passes.partition.untyped import (
     Axis,
     access_of,
     extent_of,
@@ -23,9 +26,6 @@ from fusewright.ir.program import (
     store,
     unpair,
 )
-from fusewright.ir.sizes import Size
-from fusewright.passes.partition.placed import Placed
-from fusewright.passes.partition.ranges import steps
 
 HALF = Axis("half", 2)
 

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from fusewright.ir.chunks import BLOCK_SIDES
 from fusewright.ir.graph import SCALE_DEPTH, Node, elements_of, reachable
 from fusewright.ir.ops import POINTWISE, VIEWS
+from fusewright.passes.partition.untyped import BLOCK_SIDES
 
 _ROW_WORK = frozenset({"pad", "gather", "scatter"})
 """Ops that an epilogue's values go to a row kernel for, as do most blocks. See `fuse_blocks`."""

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from fusewright.ir.dtypes import BOOL, I64
 from fusewright.ir.graph import Node, elements_of
-from fusewright.ir.program import AT, access_of
 from fusewright.ir.sizes import Shape
+from fusewright.passes.partition.untyped import AT, access_of
 
 
 def dot(matmul: Node, index: Shape, loads: Sequence[Node]) -> Node:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import networkx as nx
 
 from fusewright.ir.graph import Node, reachable
-from fusewright.ir.program import Buffer, Kernel, access_of, buffers_of, extent_of
 from fusewright.passes.partition.ranges import disjoint
+from fusewright.passes.partition.untyped import Buffer, Kernel, access_of, buffers_of, extent_of
 
 
 class Clobbered(Exception):

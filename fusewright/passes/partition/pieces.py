@@ -15,7 +15,11 @@ from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, F32, I64
 from fusewright.ir.graph import Node, elements_of, merges_axes, postorder, rebuild, reshape_groups
 from fusewright.ir.ops import POINTWISE, identity
-from fusewright.ir.program import (
+from fusewright.ir.sizes import Shape, Size
+from fusewright.passes.partition import matmuls
+from fusewright.passes.partition.homes import Cut
+from fusewright.passes.partition.ranges import Renaming, bounds, steps
+from fusewright.passes.partition.untyped import (
     AT,
     DEPTH_AT,
     GROUP,
@@ -32,10 +36,6 @@ from fusewright.ir.program import (
     reindex,
     store,
 )
-from fusewright.ir.sizes import Shape, Size
-from fusewright.passes.partition import matmuls
-from fusewright.passes.partition.homes import Cut
-from fusewright.passes.partition.ranges import Renaming, bounds, steps
 
 Element: TypeAlias = tuple[Node, Shape]
 """A value of the graph at an index."""

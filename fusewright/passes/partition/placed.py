@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node
-from fusewright.ir.program import Axes
 from fusewright.ir.sizes import Size
 from fusewright.passes.partition.homes import Cut
 from fusewright.passes.partition.pieces import Element, Piece
 from fusewright.passes.partition.ranges import steps
+from fusewright.passes.partition.untyped import Axes
 
 
 @dataclass(frozen=True, eq=False)

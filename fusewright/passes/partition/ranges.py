@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from fusewright.ir import sizes
-from fusewright.ir.program import Axes, Axis, extent_of
 from fusewright.ir.sizes import Shape, Size
+from fusewright.passes.partition.untyped import Axes, Axis, extent_of
 
 Renaming: TypeAlias = Mapping[str, Axes]
 """For each old axis, the new axes that count it out."""

@@ -8,12 +8,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusewright.ir import sizes
-from fusewright.ir.chunks import chunk_sizes
 from fusewright.ir.graph import Node, reachable
-from fusewright.ir.program import Axes, Axis, Buffer, Kernel, access_of, buffers_of, extent_of
 from fusewright.passes.partition.columns import Member, row_kernel
 from fusewright.passes.partition.homes import Cut
 from fusewright.passes.partition.pieces import Element, Piece, renamed
+from fusewright.passes.partition.untyped import (
+    Axes,
+    Axis,
+    Buffer,
+    Kernel,
+    access_of,
+    buffers_of,
+    chunk_sizes,
+    extent_of,
+)
 
 _LONGEST_BLOCK = 512
 _LONGEST_LONE_ROW = 1 << 16

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, reachable, rebuild
-from fusewright.ir.program import Axis, access_of, extent_of, position, reindex
 from fusewright.ir.sizes import Size
 from fusewright.passes.partition.heads import HALF
 from fusewright.passes.partition.placed import Placed
+from fusewright.passes.partition.untyped import Axis, access_of, extent_of, position, reindex
 
 
 def _span(placed: Placed) -> range:

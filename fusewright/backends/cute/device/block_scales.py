@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from cutlass import Int32
 
+from fusewright.backends.cute.conventions import ALIGNMENT, AT, DEPTH_AT
 from fusewright.backends.cute.device.control import (
     WARP,
     Value,
@@ -33,7 +34,6 @@ from fusewright.backends.cute.device.memory import (
 from fusewright.backends.cute.device.problem import Scales
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
 from fusewright.ir.dtypes import I32, U8
-from fusewright.ir.program import ALIGNMENT, AT, DEPTH_AT
 
 if TYPE_CHECKING:
     from fusewright.backends.cute.device.loader import Side
@@ -100,13 +100,13 @@ class BlockScales:
         own = least(self.first + line, self.group.size - 1)
         point = {**self.gemm.batch.point(self.batch), **self.group.point(own)}
         position = scales.position(point)
-        return scales.memory.at({**point, AT.name: split(position, scales.block[0])[0]}), position
+        return scales.memory.at({**point, AT: split(position, scales.block[0])[0]}), position
 
     def _line(self, part: int, line: Value) -> _Run:
         scales, place = self.parts[part], self.side.place(part * self.side.each + line)
         memory, position = self._locate(scales, line)
         if scales.swizzled:
-            memory = memory.at({DEPTH_AT.name: _in_chunk(position)})
+            memory = memory.at({DEPTH_AT: _in_chunk(position)})
         wanted = self.side.each % self.threads == 0 or line < self.side.each
         return _Run(memory.address, (place >> 7) * CHUNK_BYTES + _in_chunk(place), wanted)
 
@@ -118,7 +118,7 @@ class BlockScales:
         return _Run(source + lane * ALIGNMENT, target + lane * ALIGNMENT, warp < self.words)
 
     def _dense(self, scales: Scales, runs: list[_Run], unit: int) -> Value:
-        fits = scales.memory.strides.get(DEPTH_AT.name, 1) == 1
+        fits = scales.memory.strides.get(DEPTH_AT, 1) == 1
         for run in runs:
             fits = ((run.source & (unit - 1)) == 0) & fits
         return fits
@@ -151,7 +151,7 @@ class BlockScales:
         left = ceil_div(self.gemm.depth.size, self.block) - word * PER_WORD
         present = least(greatest(left, 0), PER_WORD)
         start = select(left > 0, word, 0) * (CHUNK_BYTES if scales.swizzled else PER_WORD)
-        stride = scales.memory.strides.get(DEPTH_AT.name, 1)
+        stride = scales.memory.strides.get(DEPTH_AT, 1)
         for run in self.lines[part]:
             with when(run.wanted):
                 target, source = address + run.target, run.source + start * stride

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 from cutlass import Int64
 
+from fusewright.backends.cute.conventions import AT
 from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.bits import decode, per_word
 from fusewright.backends.cute.device.control import Value, both, select, split
 from fusewright.backends.cute.device.memory import Memory, Point, copy_async, load_words, store_run
 from fusewright.ir.dtypes import DType
-from fusewright.ir.program import AT
 
 Function: TypeAlias = Callable[["Column"], Value]
 
@@ -111,8 +111,8 @@ class Stream:
         return math.prod(moved) // self.per_access
 
     def _address(self, at: Column, position: Value) -> Value:
-        point = {axis: at[axis] for axis in self.memory.strides if axis != AT.name}
-        return self.memory.at({**point, AT.name: position}).address
+        point = {axis: at[axis] for axis in self.memory.strides if axis != AT}
+        return self.memory.at({**point, AT: position}).address
 
     def _source(self, at: Column, position: Value = None) -> Value:
         """Past its limits a load reads the first elements, which saves it a predicate."""

@@ -9,6 +9,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Int64
 
+from fusewright.backends.cute.conventions import AT, PAIR
 from fusewright.backends.cute.device.bits import decode
 from fusewright.backends.cute.device.control import WARP, Value, both, greatest, least, loop
 from fusewright.backends.cute.device.epilogue import (
@@ -20,7 +21,6 @@ from fusewright.backends.cute.device.epilogue import (
     Values,
 )
 from fusewright.backends.cute.device.memory import Group, Memory, Point
-from fusewright.ir.program import AT, PAIR
 
 
 class Scalar(Input):
@@ -97,8 +97,8 @@ class TileLoad(Input):
 
     def gather(self, subtile: Subtile, positions: Values) -> Values:
         def load(element: Memory) -> Value:
-            if PAIR.name in element.strides:
-                return tuple(element.at({PAIR.name: part}).load() for part in range(2))
+            if PAIR in element.strides:
+                return tuple(element.at({PAIR: part}).load() for part in range(2))
             return element.load()
 
         warp, values = self.warp, []
@@ -109,7 +109,7 @@ class TileLoad(Input):
             keys = list(zip(firsts, map(id, along), strict=True))
             for key, point, position in zip(keys, points, along, strict=True):
                 if key not in loaded:
-                    loaded[key] = load(line.at({**point, AT.name: position}))
+                    loaded[key] = load(line.at({**point, AT: position}))
             values.append([loaded[key] for key in keys])
         return values
 
@@ -145,9 +145,9 @@ class TileStore(Output):
                 for axis in self.once:
                     inside = inside & (at[axis] == 0)
                 if position is not None:
-                    element, inside = element.at({AT.name: position}), inside & (position >= 0)
+                    element, inside = element.at({AT: position}), inside & (position >= 0)
                 for part, item in enumerate(value if isinstance(value, tuple) else [value]):
-                    element.at({PAIR.name: part}).store(item, only_if=inside)
+                    element.at({PAIR: part}).store(item, only_if=inside)
 
 
 class _Spot:
@@ -180,5 +180,5 @@ class Fill:
         for flat in loop(first, Int64(self.over.size), Int64(threads) * cute.arch.grid_dim()[0]):
             at = _Spot(self.over.point(flat))
             position = self.position(at)
-            place = self.memory.at({**at.point, AT.name: position})
+            place = self.memory.at({**at.point, AT: position})
             place.store(self.value(at), only_if=position >= 0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from cutlass import Int64
 
+from fusewright.backends.cute.conventions import AT, DEPTH_AT
 from fusewright.backends.cute.device.control import (
     WARPGROUP,
     Value,
@@ -22,7 +23,6 @@ from fusewright.backends.cute.device.memory import Group, copy_async, load_or_ze
 from fusewright.backends.cute.device.problem import Gemm, Operand
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, swizzled
 from fusewright.ir.dtypes import F32
-from fusewright.ir.program import AT, DEPTH_AT
 
 _SMALLEST_ASYNC_COPY = 4
 
@@ -112,12 +112,12 @@ class ScaleFeed(Feed):
             own = least(lines.first + (thread + skip) * scales.grain, self.group.size - 1)
             point = {**self.gemm.batch.point(lines.batch), **self.group.point(own)}
             block = split(scales.position(point), scales.block[0])[0]
-            self.sources.append(scales.memory.at({**point, AT.name: block}))
+            self.sources.append(scales.memory.at({**point, AT: block}))
 
     def load(self, address: Value, k: Value) -> None:
         """Past the depth the scales are zeros, since NaN times a sum of nothing is still NaN."""
         present = select(k < self.gemm.depth.size, F32.size, 0)
-        block = {DEPTH_AT.name: split(k, self.scales.block[1])[0]}
+        block = {DEPTH_AT: split(k, self.scales.block[1])[0]}
         for skip, source in zip(range(0, self.count, self.threads), self.sources, strict=True):
             with when(skip + self.threads <= self.count or self.thread < self.count - skip):
                 target = address + (self.thread + skip) * F32.size

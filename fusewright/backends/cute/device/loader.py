@@ -8,6 +8,7 @@ from dataclasses import replace
 import cutlass.cute as cute
 from cutlass import Boolean
 
+from fusewright.backends.cute.conventions import ALIGNMENT
 from fusewright.backends.cute.device.barriers import Cursor, Ring
 from fusewright.backends.cute.device.block_scales import BlockScales
 from fusewright.backends.cute.device.control import (
@@ -29,7 +30,6 @@ from fusewright.backends.cute.device.scheduler import Scheduler, Tile
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
 from fusewright.backends.cute.device.tma_feeds import KMajorFeed, MnMajorFeed, TmaFeed
 from fusewright.ir.dtypes import F32
-from fusewright.ir.program import ALIGNMENT
 
 _FEW_ROWS = 32
 """Up to these, a GEMM only streams its weights, and gains from a deeper prefetch."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import cutlass.cute as cute
 
+from fusewright.backends.cute.conventions import COL_TILE, ROW_TILE
 from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.control import (
     GROUP_BARRIER,
@@ -21,7 +22,6 @@ from fusewright.backends.cute.device.control import (
 )
 from fusewright.backends.cute.device.epilogue import Function, Input, Output, Subtile, Values
 from fusewright.backends.cute.device.memory import Group, Memory, SharedMemory, load_run, store_run
-from fusewright.ir.program import COL_TILE, ROW_TILE
 
 _WARPS = WARPGROUP // WARP
 _IN_FLIGHT = 4

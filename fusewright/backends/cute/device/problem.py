@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from fusewright.backends.cute.conventions import ALIGNMENT, PAIR
 from fusewright.backends.cute.device.control import Value
 from fusewright.backends.cute.device.memory import Group, Memory, Point
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
 from fusewright.backends.cute.gemm_schedule import Schedule
-from fusewright.ir.program import ALIGNMENT, PAIR
 
 if TYPE_CHECKING:
     from fusewright.backends.cute.device.direct import Fill
@@ -71,7 +71,7 @@ class Gemm:
     def __post_init__(self) -> None:
         groups = self.batch, self.rows, self.cols, self.depth
         self.batch, self.rows, self.cols, self.depth = (group.narrowed() for group in groups)
-        self.paired = PAIR.name in self.b[0].memory.strides
+        self.paired = PAIR in self.b[0].memory.strides
         self.block_scaled = bool(self.a.scales and self.a.scales.codes)
         self.parts = 2 if self.paired else len(self.b)
         self.tile_cols = self.schedule.tile[1] // self.parts
@@ -87,8 +87,8 @@ class Gemm:
     def cols_of(self, memory: Memory) -> Group:
         """The columns as `memory` has them: twice as many in pairs, half as many if packed."""
         extents, size = dict(self.cols.extents), self.cols.size
-        if PAIR.name in memory.strides:
-            return Group(**extents, **{PAIR.name: PAIR.extent}).ending_at(2 * size)
+        if PAIR in memory.strides:
+            return Group(**extents, **{PAIR: 2}).ending_at(2 * size)
         if extents and extents.popitem()[0] not in memory.strides:
             return Group(**extents).ending_at(size // 2)
         return self.cols

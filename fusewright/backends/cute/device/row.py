@@ -32,8 +32,8 @@ from fusewright.backends.cute.device.control import (
 )
 from fusewright.backends.cute.device.memory import Group, Point, SharedMemory
 from fusewright.backends.cute.device.team import Team
+from fusewright.backends.row_schedule import RowSchedule
 from fusewright.ir.dtypes import DType
-from fusewright.ir.program import RowSchedule
 
 _OWN_LOOP_UNROLL = 4
 _PERSISTENT_THREADS_PER_SM = 1024

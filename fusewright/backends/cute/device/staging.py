@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from cutlass import Int32
 
+from fusewright.backends.cute.conventions import PAIR
 from fusewright.backends.cute.device.bits import encode
 from fusewright.backends.cute.device.control import Value, ptx, split
 from fusewright.backends.cute.device.epilogue import Edge, Epilogue, Fragment, Subtile, Values
 from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_run, store_run, unpack
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE, swizzled
-from fusewright.ir.program import PAIR
 
 _MATRIX_FRAGMENT = Fragment(lanes_per_row=4, rows_per_thread=2, run=2)
 """The layout in which `ldmatrix` and `stmatrix` move 16-bit elements."""
@@ -23,7 +23,7 @@ class Staging:
 
     def __init__(self, warp: Epilogue, memory: Memory, buffers: int) -> None:
         self.warp, self.dtype, self.buffers = warp, memory.dtype, buffers
-        self.cols, self.paired = warp.gemm.cols_of(memory), PAIR.name in memory.strides
+        self.cols, self.paired = warp.gemm.cols_of(memory), PAIR in memory.strides
         self.step = 2 if len(self.cols.extents) < len(warp.gemm.cols.extents) else 1
         """Columns that share an element."""
         self.row_bytes = self.elements(warp.width) * self.dtype.size

@@ -10,8 +10,8 @@ from fusewright.backends.cute.device.barriers import Barriers
 from fusewright.backends.cute.device.bits import encode
 from fusewright.backends.cute.device.control import WARP, Value, least, ptx, select, split, when
 from fusewright.backends.cute.device.memory import SharedMemory, in_block, load_run, store_run
+from fusewright.backends.row_schedule import RowSchedule
 from fusewright.ir.dtypes import DType
-from fusewright.ir.program import RowSchedule
 
 _READ_BY_ALL = 8
 """Up to this many partials, each thread reads them all. Beyond it a warp shares the work."""

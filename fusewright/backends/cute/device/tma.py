@@ -11,9 +11,9 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.experimental.cuda import tensor_map
 
+from fusewright.backends.cute.conventions import ALIGNMENT
 from fusewright.backends.cute.device.control import Value, at_least_one, greatest, ptx, when
 from fusewright.backends.cute.device.memory import Group, Memory
-from fusewright.ir.program import ALIGNMENT
 
 WIDEST_SWIZZLE = 128
 """Bytes."""

@@ -1,0 +1,208 @@
+"""The source of a GEMM kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusewright.backends import tiles
+from fusewright.backends.body import access_names, indent, size_text
+from fusewright.backends.cutlass_cpp.body import (
+    Block,
+    constants,
+    function,
+    getter,
+    kind_of,
+    source,
+)
+from fusewright.backends.cutlass_cpp.columns import Columns, Run
+from fusewright.backends.cutlass_cpp.gemm.schedule import (
+    Schedule,
+    is_k_major,
+    is_paired,
+    shared_bytes,
+    staged_scales,
+)
+from fusewright.ir.dtypes import E2M1X2
+from fusewright.ir.kernels import (
+    BlockReduce,
+    Dot,
+    Fill,
+    GemmKernel,
+    Load,
+    Operand,
+    Reduce,
+    ReducingLoad,
+    Store,
+    Value,
+    extent_of,
+)
+
+_CHUNK = 8
+"""The neighbouring accumulators that a thread has."""
+_ROWS_APART = 8
+"""A block that is any taller has several rows in one thread."""
+
+
+def _pair_size(kernel: GemmKernel) -> int:
+    """Where anything is paired, the body counts two columns for each of the GEMM's."""
+    return 2 if kernel.pair else 1
+
+
+def _stretch(kernel: GemmKernel) -> int:
+    return 1 if is_paired(kernel) else _pair_size(kernel)
+
+
+class _Epilogue(Block[GemmKernel]):
+    def __init__(self, kernel: GemmKernel) -> None:
+        self.pair_size = _pair_size(kernel)
+        flats = {kernel.batch: "at.batch", kernel.m: "at.rows()"}
+        if kernel.tiles:
+            flats |= {(kernel.tiles.m,): "at.row_tile", (kernel.tiles.n,): "at.col_tile"}
+        columns = Columns((*kernel.n, *kernel.pair_axes), _CHUNK * _stretch(kernel))
+        super().__init__(kernel, flats, columns)
+
+    def skeleton_value(self, node: Value) -> str | None:
+        kernel = self.kernel
+        match node:
+            case Dot():
+                return f"at.sums[{kernel.dots.index(node)}]"
+            case ReducingLoad():
+                loop = Block(kernel, {node.over: "flat"}, outer=self)
+                term = loop.as_lambda("u64 flat", loop.load(node, ["at.rows_inside()"]))
+                return f"fold<{kind_of(node)}>({size_text(extent_of(node.over))}, {term})"
+            case Load() if kernel.varies_along(node, kernel.m):
+                return self.load(node, ["at.rows_inside()"])
+            case BlockReduce():
+                m, n = tiles.block_shape(kernel, node)
+                shape = f"{m}, {n * self.pair_size}, {self.pair_size}"
+                return f"at.reduce_block<{kind_of(node)}, {shape}>({self.value(node.term)})"
+            case Reduce():
+                over = ", ".join(map(str, kernel.reduces_over(node))).lower()
+                shape = f"{over}, {self.pair_size}"
+                return f"at.partial<{kind_of(node)}, {shape}>({self.value(node.term)})"
+        return None
+
+    def write(self, stores: list[Store]) -> None:
+        """Everything is read before anything is written, so a store may replace what was loaded."""
+        kernel = self.kernel
+        for operand in (operand for store in stores for operand in store.operands):
+            self.value(operand)
+        for store in stores:
+            run, masks, value = self.columns.run(kernel, store), [], store.value
+            over_m, over_n = kernel.reduces_over(value) if isinstance(value, Reduce) else (0, 0)
+            once = () if kernel.offsets else kernel.batch
+            if over_m:
+                masks.append("at.leads_rows()")
+            else:
+                once += kernel.m
+            if over_n:
+                run, masks = Run((), 1, self.columns.chunk), [*masks, "at.leads_cols()"]
+            else:
+                once += kernel.n
+            self.store(store, run, masks, once)
+
+
+def _matrix(kernel: GemmKernel, load: Load) -> str:
+    name, (_, outer, *batch) = access_names(kernel)[load], tiles.operand_layout(kernel, load).groups
+    pitches = (f"{name}_{g[-1].name}" if g else "0" for g in (outer, *(batch or [()])))
+    return f"{{{name}, {', '.join(pitches)}}}"
+
+
+def _scale_word(kernel: GemmKernel, operand: Operand) -> list[str]:
+    """Lines that return the scales of one row or column from `depth` on, as a word."""
+    scales, (own, _) = operand.scales, kernel.operand_axes[operand.load]
+    assert scales is not None
+    block = Block(kernel, {kernel.batch: "batch", own: "line"})
+    name, (across, along) = block.accesses[scales], scales.block
+    mn = ""
+    if scales.mn is not None:
+        mn = f"i64({scales.mn})" if isinstance(scales.mn, int) else block.size(scales.mn)
+        mn = mn if mn.isidentifier() else block.declare(block.fresh(), mn)
+    index = f"depth / {along}"
+    along_k = f"swizzled({mn}, {index})" if scales.swizzled else f"({index})"
+    offset = block.offset(scales, {scales.mn_block: f"({mn} / {across})", scales.k_block: along_k})
+    if not scales.codes:
+        return [*block.lines, f"return to_bits(load({name}, {offset}, true));"]
+    stride, left = f"{name}_{scales.k_block.name}", f"ceil_div(this->depth(), {along}) - {index}"
+    return [*block.lines, f"return scale_bytes({name} + {offset}, {stride}, {left});"]
+
+
+def _operands(kernel: GemmKernel) -> Iterator[str]:
+    (a,), weights = kernel.operands("a"), kernel.operands("b")
+    yield f"Matrix a() const {{ return {_matrix(kernel, a.load)}; }}"
+    matrices = ", ".join(_matrix(kernel, b.load) for b in weights)
+    yield f"Values<Matrix, {len(weights)}> b() const {{ return {{{{{matrices}}}}}; }}"
+    if offsets := kernel.offsets:
+        block = Block(kernel, {})
+        offset = block.offset(offsets, {kernel.batch[0]: "group"})
+        load = f"return load({block.accesses[offsets]}, {offset}, true);"
+        yield from function("FW_DEVICE int offset(int group)", [load])
+    where = "u32 batch, u32 line, u32 depth"
+    if a.scales:
+        yield from function(f"FW_DEVICE u32 scale_a({where})", _scale_word(kernel, a))
+    if weights[0].scales:
+        lines = []
+        for part, b in enumerate(weights[:-1]):
+            lines += [f"if (part == {part}) {{", *indent(_scale_word(kernel, b)), "}"]
+        lines += _scale_word(kernel, weights[-1])
+        yield from function(f"FW_DEVICE u32 scale_b(int part, {where})", lines)
+
+
+def _schedule(kernel: GemmKernel, schedule: Schedule) -> Iterator[str]:
+    product, staged = kernel.products[0], staged_scales(kernel, schedule)
+    a, b = product.a.load, product.b.load
+    codes = [scales.codes for scales in product.scales if scales.codes]
+    types = [elements for elements, _ in codes] or [a.dtype.name, b.dtype.name]
+    yield f"using ElementA = {types[0]}; using ElementB = {types[1]};"
+    yield f"using Accumulator = {kernel.dots[0].dtype};"
+    if codes:
+        block = product.scales[0].block[1] * (2 if types[0] == E2M1X2.name else 1)
+        yield f"using Scale = {codes[0][1]}; {constants('int', ScaleBlock=block)}"
+    yield constants(
+        "int",
+        TileRows=schedule.tile[0],
+        TileCols=schedule.tile[1],
+        Parts=len(kernel.dots),
+        WarpCols=schedule.warp_n,
+        Stretch=_stretch(kernel),
+    )
+    yield constants(
+        "int",
+        Stages=schedule.stages,
+        SharedBytes=shared_bytes(kernel, schedule),
+        Band=schedule.raster_group,
+    )
+    yield constants("int", ScaleGrainB=staged.grain_of_b, ScaleWords=staged.words)
+    promotes = tiles.promotes(kernel) and not codes
+    yield constants("bool", ScalesA=staged.of_a, ScalesInMma=bool(codes), Promotes=promotes)
+    yield constants(
+        "bool",
+        PingPong=schedule.pingpong,
+        KMajorA=is_k_major(kernel, a),
+        KMajorB=is_k_major(kernel, b),
+    )
+    tall = bool(tiles.reductions_over_m(kernel)) or tiles.largest_block(kernel)[0] > _ROWS_APART
+    fills = bool(kernel.find(Fill))
+    yield constants("bool", Grouped=bool(kernel.offsets), AllRows=tall, Fills=fills)
+
+
+def gemm_source(kernel: GemmKernel, schedule: Schedule) -> str:
+    fills = kernel.find(Fill)
+    epilogue = _Epilogue(kernel)
+    epilogue.write([store for store in kernel.stores if store not in fills])
+    functions = [
+        getter("batches", extent_of(kernel.batch)),
+        getter("rows", kernel.m_extent),
+        getter("cols", kernel.n_extent * (2 if is_paired(kernel) else 1)),
+        getter("depth", kernel.k_extent),
+        *_operands(kernel),
+        *function("FW_DEVICE void epilogue(const TilePatch<Schedule>& at)", epilogue.lines),
+    ]
+    if fills:
+        launch = Block(kernel, {})
+        for fill in fills:
+            launch.fill(fill, "spread")
+        functions += function(
+            "FW_DEVICE void fill(Spread<kMultiplyingThreads> spread)", launch.lines
+        )
+    return source(kernel, "gemm", _schedule(kernel, schedule), functions)

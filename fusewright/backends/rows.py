@@ -1,0 +1,32 @@
+"""What the row skeletons of all backends share."""
+
+from __future__ import annotations
+
+from fusewright.backends.costs.rows import RowModel
+from fusewright.backends.hardware import WARP
+from fusewright.ir.backend import CostModel, Template
+from fusewright.ir.kernels import Reduce, RowKernel
+
+_LONGEST_CHUNK = 32
+
+
+def chunk_sizes(kernel: RowKernel) -> list[int]:
+    """The chunks that keep each pair in one thread, and each block in a power of two of lanes."""
+    lengths = [length for node in kernel.find(Reduce) for length in kernel.block_of(node) or ()]
+    return [
+        chunk
+        for chunk in kernel.even_chunks(_LONGEST_CHUNK)
+        if all(length <= chunk or WARP % (length // chunk) == 0 for length in lengths)
+    ]
+
+
+class RowTemplate(Template[RowKernel]):
+    """The legality and the cost of a row kernel with a `RowSchedule`."""
+
+    def declines(self) -> str | None:
+        if not chunk_sizes(self.kernel):
+            return "its blocks do not line up with the lanes of a warp"
+        return None
+
+    def cost_model(self) -> CostModel:
+        return RowModel(self.kernel, self.target)

@@ -1,0 +1,125 @@
+"""The source of a GEMM kernel. Each part has its own accumulator, and a pair shares one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from fusewright.backends import tiles
+from fusewright.backends.body import size_text
+from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
+from fusewright.backends.triton.gemm.schedule import GemmLanes, Schedule
+from fusewright.backends.triton.module import module, store_once
+from fusewright.backends.triton.tile import Dim, Tile, filled, text
+from fusewright.ir import sizes
+from fusewright.ir.kernels import Dot, GemmKernel, Operand, Variant, extent_of
+from fusewright.ir.sizes import Size
+
+
+def _scale(kernel: GemmKernel, step: Tile, operand: Operand, side: Dim) -> str:
+    """The scales of one stage. A scale that all the columns share is loaded as a single value."""
+    scales, dims = operand.scales, [side]
+    assert scales is not None
+    at = {scales.k_block: f"start // {scales.block[1]}"}
+    if (mn := scales.mn) is not None:
+        if scales.side == "b" and tiles.scale_grain(kernel, operand, side.lanes) == side.lanes:
+            first: dict[str, Size] = {axis.name: 0 for axis in side.axes}
+            first |= {axis.name: sizes.symbol("tn") * side.lanes for axis in side.axes[-1:]}
+            mn, dims = sizes.substitute(mn, first), []
+        at[scales.mn_block] = f"{text(mn)} // {scales.block[0]}".removesuffix(" // 1")
+    return step.load(scales, dims, at)
+
+
+def _multiply(
+    kernel: GemmKernel, tile: Tile, sums: Mapping[Dot, str], number: int, k_end: str
+) -> None:
+    """The mainloop of one product. A last stage that ends inside a vector is a loop of its own."""
+    (a, _, k), rows, cols = kernel.products[number], *tile.dims.values()
+    lanes, length = STAGE_K_BYTES // a.load.dtype.size, extent_of(k)
+    loops = [(f"0, {k_end}", length, True)]
+    if sizes.divide(length * a.load.dtype.size, VECTOR_BYTES) is None:
+        whole = f"{text(k_end)} // {lanes} * {lanes}"
+        loops = [(f"0, {whole}", lanes, True), (f"{whole}, {k_end}", length, False)]
+    for bounds, end, vectors in loops:
+        with tile.block(f"for start in range({bounds}, {lanes})") as step:
+            dims = rows, step.bind("depth", k, 1, lanes, "start", end)
+            step.lines.append(f"left = {step.load(a.load, dims, {}, vectors)}")
+            dims = cols, step.bind("depth", k, 0, lanes, "start", end)
+            for dot, name in sums.items():
+                b = dot.products[number].b
+                step.lines.append(f"right = {step.load(b.load, dims, {}, vectors)}")
+                sides = ((x, side) for x, side in ((a, rows), (b, cols)) if x.scales)
+                if scale := " * ".join(_scale(kernel, step, x, side) for x, side in sides):
+                    step.lines.append(f"scale = {scale}")
+                given = f"left, right, {name}, {lanes}, {'scale' if scale else None}"
+                step.lines.append(f"{name} = ops.accumulate({given})")
+
+
+def _split_blocks(plan: GemmLanes, tile: Tile, first: str, end: Size | str, n: int) -> list[int]:
+    """Give each axis of a block or a pair a dimension of its own, and return the tile's shape."""
+    kernel = plan.kernel
+    (rows, down), (cols, across) = plan.split(kernel.m), plan.split(kernel.n)
+    across += kernel.pair_axes
+    tall = tile.dims["rows"].lanes // plan.block_lanes(kernel.m)
+    wide = n // plan.block_lanes(kernel.n)
+    if down or across:
+        tile.rank = 2 + len(down + across)
+        tile.bind(
+            "rows", rows, 0, tall, *(f"tm * {tall}", extent_of(rows)) if down else (first, end)
+        )
+        tile.bind_blocks(down, 1)
+        tile.bind("cols", cols, 1 + len(down), wide, f"tn * {wide}", extent_of(cols))
+        tile.bind_blocks(across, 2 + len(down))
+    return [dim.lanes for dim in sorted(tile.dims.values(), key=lambda dim: dim.place)]
+
+
+def gemm_source(kernel: GemmKernel, variant: Variant) -> str:
+    schedule, plan = variant.schedule, GemmLanes(kernel)
+    assert isinstance(schedule, Schedule)
+    m, n = schedule.tile[0], schedule.tile[1] // kernel.parts
+    tile = Tile(plan, variant, 2)
+    stores = store_once(tile)
+
+    down, across = sizes.blocks(kernel.m_extent, m), sizes.blocks(kernel.n_extent, n)
+    batch, k_ends = extent_of(kernel.batch), [size_text(extent_of(p.k)) for p in kernel.products]
+    if kernel.offsets:
+        # Each group, and the rows before and after all of them, may add a tile.
+        down, batch = down + batch + 2, 1
+    programs = size_text(batch * down * across)
+    tile.lines += [f"if program >= {programs}:", "    return"]
+    grid = f"{size_text(down)}, {size_text(across)}, {schedule.raster_group}"
+    tile.lines.append(f"matrix, tm, tn = ops.place(program, {grid})")
+    for axis, name in zip(kernel.partial_axes, ("tm", "tn"), strict=False):
+        tile.unravel((axis,), name)
+    rows: tuple[str, Size | str] = f"tm * {m}", kernel.m_extent
+    if kernel.offsets:
+        name, group = tile.accesses[kernel.offsets], kernel.batch[0].name
+        counts = f"{size_text(kernel.group_count)}, {size_text(kernel.m_extent)}"
+        given = f"{name}, {name}_{group}, {counts}, tm, {m}"
+        tile.lines.append(f"{group}, multiplies, first, end = ops.find_group({given})")
+        tile.lines += ["if first >= end:", "    return"]
+        rows, k_ends = ("first", "end"), [f"multiplies * {text(end)}" for end in k_ends]
+    else:
+        tile.unravel(kernel.batch, "matrix")
+
+    columns, _ = kernel.operand_axes[kernel.products[0].b.load]
+    pair = 2 if kernel.pair in columns else 1
+    tile.bind("rows", kernel.m, 0, m, *rows)
+    tile.bind("cols", columns, 1, pair * n, f"tn * {pair * n}", pair * kernel.n_extent)
+    sums = {dot: tile.fresh("sums") for dot in kernel.dots}
+    tile.lines += [f"{name} = {filled((m, pair * n), 0, dot.dtype)}" for dot, name in sums.items()]
+    for number, end in enumerate(k_ends):
+        # This adds 0. Where ptxas 12.8 can unroll a whole mainloop, it sometimes drops the MMAs.
+        _multiply(kernel, tile, sums, number, f"{end} + program // programs")
+        for dot, name in sums.items():
+            if dot.factor and number == 0:
+                factor = tile.value(dot.factor)
+                tile.lines.append(f"{name} = {name} * {factor}")
+
+    shape = _split_blocks(plan, tile, *rows, n)
+    if tile.rank > 2:
+        shape[-1] = pair if kernel.pair else shape[-1]
+        tile.lines += [f"{name} = tl.reshape({name}, {shape})" for name in sums.values()]
+    tile.names.update(sums.items())
+    tile.store(stores)
+    return module(tile, programs, 8 if math.prod(schedule.tile) >= 1 << 14 else 4, schedule.stages)

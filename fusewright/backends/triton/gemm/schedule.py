@@ -1,0 +1,114 @@
+"""The tiles that Triton gets for a GEMM, and the layouts of its accesses."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from fusewright.backends import tiles
+from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
+from fusewright.backends.triton.lanes import Lanes, padded
+from fusewright.backends.vectors import contiguous_along
+from fusewright.ir import sizes
+from fusewright.ir.kernels import (
+    BlockReduce,
+    GemmKernel,
+    Layout,
+    Load,
+    MemoryOp,
+    Reduce,
+    Store,
+    Variant,
+    extent_of,
+)
+from fusewright.ir.sizes import Size
+from fusewright.ir.target import Target
+
+_TILES = ((128, 256), (128, 128), (64, 64), (32, 64))
+_INTERPRETED_TILE = 256, 256
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tile: tuple[int, int]
+    """M and N of the accumulators. The parts of a gated GEMM share N."""
+    stages: int
+    raster_group: ClassVar[int] = 8
+    """Tiles along M that are walked together, so that a wave shares operands in L2."""
+    pingpong: ClassVar[bool] = False
+    buffers: ClassVar[int] = 1
+    """Triton passes the epilogue's tiles through shared memory."""
+
+    @property
+    def reduced_rows(self) -> int:
+        return self.tile[0]
+
+
+class GemmLanes(Lanes):
+    kernel: GemmKernel
+
+    def __init__(self, kernel: GemmKernel) -> None:
+        super().__init__(kernel, kernel.find(BlockReduce))
+        self.program_axes = () if kernel.offsets else kernel.batch
+        self.inner_axes = kernel.pair_axes
+
+    def end_bounds(self, names: Container[str], op: MemoryOp | None = None) -> list[Size]:
+        kernel, bounds = self.kernel, []
+        ends = () if op in kernel.mainloop_loads else kernel.unpadded or ()
+        for group, end in zip((kernel.m, kernel.n), ends, strict=False):
+            index = [axis.symbol if axis.name in names else 0 for axis in group]
+            if end != extent_of(group) and any(index):
+                bounds.append(end - 1 - sizes.ravel(index, [axis.extent for axis in group]))
+        return bounds
+
+
+def _operand_layout(kernel: GemmKernel, load: MemoryOp) -> Layout:
+    """An MN-major operand must end on a whole vector, since a vector is masked as one."""
+    if any(load is product.a.load for product in kernel.products):
+        length = kernel.m_extent
+    else:
+        length = kernel.n_extent * (2 if kernel.is_paired(load) else 1)
+    ragged = sizes.divide(length * load.dtype.size, VECTOR_BYTES) is None
+    return tiles.operand_layout(kernel, load, k_major=ragged)
+
+
+def _layout(plan: GemmLanes, op: MemoryOp) -> Layout | None:
+    kernel, access = plan.kernel, op.access
+    if op in kernel.operand_axes:
+        return _operand_layout(kernel, op)
+    partial = isinstance(op, Store) and isinstance(op.value, Reduce)
+    if partial or op.indirect or op in kernel.mainloop_loads:
+        return None
+    dense = plan.dense_axes(op)
+    shape = contiguous_along(kernel, op, dense)
+    if isinstance(op, Load):
+        # A load that turns out otherwise is copied, which takes whole groups of axes.
+        if not kernel.m or access.among(kernel.m) != kernel.m or dense[: len(kernel.n)] != kernel.n:
+            return None
+        shape = Layout((dense, kernel.m, *filter(None, [access.among(kernel.batch)])))
+    layout = plan.with_vectors(op, shape)
+    if layout and op.buffer.role != "argument":
+        return replace(layout, certain=True)
+    # A GEMM has no general variant, so a store to a caller's tensor must take any strides.
+    return layout if isinstance(op, Load) and not kernel.mask(op) else None
+
+
+def gemm_variants(kernel: GemmKernel, target: Target, *, large: bool) -> list[Variant]:
+    plan = GemmLanes(kernel)
+    layouts = tuple(_layout(plan, op) for op in kernel.accesses)
+    # The widest tile leaves registers for one more tile of values, if that moves in vectors.
+    of_tiles = [
+        layout
+        for op, layout in zip(kernel.accesses, layouts, strict=True)
+        if op.access.among(kernel.m) and op.access.among(kernel.n)
+    ]
+    roomy = len(of_tiles) <= 1 and all(of_tiles) and not tiles.promotes(kernel)
+    roomy &= target.shared_memory >= 3 * STAGE_K_BYTES * sum(_TILES[0])
+    schedules = []
+    for m, n in [_INTERPRETED_TILE] if large else _TILES if roomy else _TILES[1:]:
+        m = max(m, plan.block_lanes(kernel.m))
+        n = kernel.parts * max(n // padded(kernel.parts), plan.block_lanes(kernel.n), 16)
+        stages = min(target.shared_memory // (STAGE_K_BYTES * (m + n)), 4 if m > 32 else 6)
+        schedules.append(Schedule((m, n), stages))
+    return [Variant(schedule, layouts) for schedule in dict.fromkeys(schedules)]

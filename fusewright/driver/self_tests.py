@@ -1,0 +1,190 @@
+"""Making a kernel's self-test: small sizes, memory that it accepts, and the reference's results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fusewright.backends.reference import ReferenceKernel
+from fusewright.ir import sizes
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    Axis,
+    Buffer,
+    Dot,
+    Kernel,
+    Layout,
+    Load,
+    MemoryOp,
+    Offsets,
+    Pointer,
+    Scales,
+    Store,
+    Variant,
+    reachable,
+)
+from fusewright.ir.printer import format_domain, format_schedule
+from fusewright.ir.program import Program
+from fusewright.runtime.self_test import Region, Sample, SelfTest
+
+_FEW, _MATRIX_WIDTH, _ROW_WIDTH = 3, 416, 4640
+"""Values for symbols. Every chunk divides the two widths, and no tile does."""
+_ROW_COUNTS = (157, 23, 5, 2)
+_MOST_ROWS, _MOST_ROW_ELEMENTS = 1024, 1 << 21
+_MOST_TILES, _MOST_DEEP_TILES, _DEEP = 16, 4, 2048
+"""Limits on the tiles that the reference computes, since static sizes can make many slow ones."""
+_MOST_SAMPLES = 2048
+_SCALAR = 0.75
+
+
+def _symbols(program: Program, kernel: Kernel, example: Mapping[str, int]) -> dict[str, int]:
+    """Small values, or if the program's guards forbid them, those that it was lowered for."""
+    buffers = (*program.arguments, *(op.buffer for op in kernel.accesses))
+    names = sizes.symbols(*(size for buffer in buffers for size in buffer.shape))
+    names.update(kernel.signature.symbols)
+    (m, n, k, _), multiplies = kernel.extents, bool(kernel.find(Dot))
+    tall = sizes.symbols(m, *(op.buffer.shape[0] for op in kernel.accesses if op.indirect))
+    wide = dict.fromkeys(sizes.symbols(n, k), _MATRIX_WIDTH if multiplies else _ROW_WIDTH)
+    for count in _ROW_COUNTS:
+        small = dict.fromkeys(names, _FEW) | dict.fromkeys(tall, count) | wide
+        rows, cols = sizes.evaluate(m, small), sizes.evaluate(n, small)
+        if rows <= _MOST_ROWS and (multiplies or rows * cols <= _MOST_ROW_ELEMENTS):
+            break
+    allowed = all(sizes.evaluate(guard, small) >= 0 for guard in program.guards)
+    return small if allowed else small | dict(example)
+
+
+class _Allocator:
+    """An access with a layout gets memory of its own. The others share their buffer's."""
+
+    def __init__(self, kernel: Kernel, symbols: Mapping[str, int]) -> None:
+        self.kernel, self.symbols = kernel, symbols
+        self.regions: dict[Hashable, Region] = {}
+        products = (product for dot in kernel.find(Dot) for product in dot.products)
+        self.operands: dict[MemoryOp, Scales | None] = dict(
+            operand for product in products for operand in (product.a, product.b)
+        )
+        """The scales of each operand of a dot."""
+
+    def _contents(self, op: MemoryOp, length: int) -> Region:
+        dtype = op.dtype.name
+        if isinstance(op, Offsets):
+            rows = sizes.evaluate(self.kernel.extents.m, self.symbols)
+            return Region(dtype, length, "rising", step=rows // length + 1)
+        if isinstance(op, Scales):
+            return Region(op.codes[1] if op.codes else dtype, length, "scales")
+        if op in self.operands:
+            scales = self.operands[op]
+            return Region(scales.codes[0] if scales and scales.codes else dtype, length, "whole")
+        may_index = isinstance(op, Load) and dtype in ("i32", "i64")
+        return Region(dtype, length, "rising" if may_index else "any")
+
+    def _region(self, owner: Hashable, op: MemoryOp, length: int) -> int:
+        self.regions.setdefault(owner, self._contents(op, length))
+        return list(self.regions).index(owner)
+
+    def _length(self, buffer: Buffer) -> int:
+        """The elements that `buffer` spans, whichever axis is outermost."""
+        spans = zip(buffer.shape, buffer.strides, strict=True)
+        return max((sizes.evaluate(n * stride, self.symbols) for n, stride in spans), default=1)
+
+    def _extent(self, op: MemoryOp, axis: Axis) -> int:
+        access = op.access
+        if axis not in op.computed_axes:
+            return sizes.evaluate(axis.extent, self.symbols)
+        if access.buffer.role == "argument" and access.buffer.pitches is not None:
+            # A position in a paged cache runs on over all pages.
+            step = sizes.evaluate(sizes.coefficient(access.offset, axis.name), self.symbols)
+            return sizes.ceil_div(self._length(access.buffer), step)
+        places = zip(access.index, access.buffer.shape, strict=True)
+        length = next(size for index, size in places if axis.name in sizes.symbols(index))
+        return sizes.evaluate(length, self.symbols)
+
+    def pointer(self, op: MemoryOp, layout: Layout | None) -> Pointer[Any]:
+        """Its address is the number of a region, and the bytes from that region's start."""
+        access, axes = op.access, self.kernel.strided(op)
+        if access.buffer.role == "scalar":
+            return Pointer(_SCALAR, {})
+        if layout is None:
+            region = self._region(access.buffer, op, self._length(access.buffer))
+            origin = {**self.symbols, **{axis.name: 0 for axis in axes}}
+            start = sizes.evaluate(access.offset, origin) * op.dtype.size
+            steps = {axis: sizes.coefficient(access.offset, axis.name) for axis in axes}
+            strides = {axis: sizes.evaluate(step, self.symbols) for axis, step in steps.items()}
+            return Pointer((region, start), strides)
+        dense, length = {}, 1
+        for group in layout.groups:
+            for axis in reversed(group):
+                dense[axis], length = length, length * self._extent(op, axis)
+            length = sizes.round_up(max(length, 1), ALIGNMENT // op.dtype.size)
+        return Pointer((self._region(op, op, length), 0), dense)
+
+
+class _Watched:
+    """The reference's memory of one store, which notes the elements that are written."""
+
+    def __init__(self, memory: Any) -> None:
+        self.memory, self.strides = memory, memory.strides
+        self.written = [torch.zeros(0, dtype=torch.int64, device="cpu")]
+
+    def elements(self, store: Store, offsets: torch.Tensor) -> Any:
+        self.written.append(offsets[offsets >= 0])
+        return self.memory.elements(store, offsets)
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """Some of the numbers below `count`, with the first and the last, and at no even spacing."""
+    shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
+    return sorted({0, count - 1, *shuffled[: most - 2].tolist()}) if count else []
+
+
+class _SomeTiles(ReferenceKernel):
+    def tiles(self, symbols: Mapping[str, int], memory: Any) -> Iterator[Any]:
+        self.watched = {store: _Watched(memory[store]) for store in self.kernel.stores}
+        memory.update(self.watched)
+        every = list(super().tiles(symbols, memory))
+        deep = sizes.evaluate(self.kernel.extents.k, symbols) > _DEEP
+        chosen = _spread(len(every), _MOST_DEEP_TILES if deep else _MOST_TILES)
+        return (every[number] for number in chosen)
+
+    def settled(self, store: Store) -> torch.Tensor:
+        """Offsets that were written. Rows that the data scatters to one place have no one value."""
+        offsets, counts = torch.cat(self.watched[store].written).unique(return_counts=True)
+        by_data = any(isinstance(value, Load) for value in reachable(store.positions))
+        settled: torch.Tensor = offsets[counts == 1] if by_data else offsets
+        return settled
+
+
+def make_self_test(
+    program: Program,
+    kernel: Kernel,
+    variant: Variant,
+    example: Mapping[str, int],
+    constants: Iterable[int] = (),
+) -> SelfTest:
+    symbols = _symbols(program, kernel, example)
+    symbols |= {count.symbol: count.at(symbols) for count in kernel.counts(variant.schedule)}
+    allocator = _Allocator(kernel, symbols)
+    layouts = zip(kernel.accesses, variant.layouts, strict=True)
+    pointers = {op: allocator.pointer(op, layout) for op, layout in layouts}
+    test = SelfTest(
+        f"{program.name}'s {kernel.skeleton}({format_domain(kernel)}) with "
+        + format_schedule(variant.schedule),
+        list(allocator.regions.values()),
+        kernel.signature.pack(pointers.values(), symbols),
+    )
+
+    reference, samples = _SomeTiles(kernel, variant), []
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        memory = test.memory(torch.device("cpu"))
+        reference(*test.bound(memory))
+    for store in kernel.stores:
+        (region, start), offsets = pointers[store].address, reference.settled(store)
+        offsets = offsets[_spread(len(offsets), _MOST_SAMPLES)] + start // store.dtype.size
+        if len(offsets):
+            name = store.buffer.name
+            samples.append(Sample(name, region, offsets.tolist(), memory[region][offsets].tolist()))
+    return replace(test, arguments=[*test.arguments, *constants], samples=samples)
