@@ -13,6 +13,7 @@ from support import (
 )
 
 from fusewright.conformance.suite import gpu_target
+from fusewright.passes import choose
 
 # Triton reads this when it is imported.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
@@ -55,6 +56,13 @@ def run(request):
     """
     ways = {"reference": on_reference, "program": on_program, "sm90": on_kernels}
     return ways.get(request.param, on_triton)
+
+
+@pytest.fixture
+def one_variant(monkeypatch):
+    """Without a GPU, build one variant of each kernel, for a test that is not about variants."""
+    if gpu_target() is None:
+        monkeypatch.setattr(choose, "_MOST_VARIANTS", 1)
 
 
 @pytest.fixture

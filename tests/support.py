@@ -19,6 +19,8 @@ from fusewright.pytrees import leaves, map_leaves
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_COMPILER = "import sys; sys.modules['cutlass'] = None\n"
+_WITHOUT_ML_DTYPES = "import sys; sys.modules['ml_dtypes'] = None\n"
+"""Only the tests need it, but TVM FFI imports it if it can, which takes a second."""
 
 NOT_RUN = "compiled, but needs a Hopper GPU to run"
 ONLY_COMPILED = []
@@ -56,7 +58,7 @@ def schedule_at(kernel, size):
 
 def python(script, *args):
     """Start a script in a process of its own."""
-    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, args)]
+    command = [sys.executable, "-c", _WITHOUT_ML_DTYPES + textwrap.dedent(script), *map(str, args)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT)
 
 

@@ -1,6 +1,8 @@
 import errno
 import json
+import multiprocessing
 import shutil
+import time
 import types
 
 import pytest
@@ -12,22 +14,8 @@ from fusewright.cli import main
 from fusewright.runtime import cache
 
 BUILD = """
-import sys, torch, fusewright as fw
-constant = int(sys.argv[1])
-compiled = fw.fuse(lambda x: x * constant).lower(torch.ones(2, 8)).compile()
-print(*compiled._libraries)
-"""
-
-SLOW_BUILD = """
-import sys, time
-from fusewright.runtime import cache
-def build(source, library):
-    with open(sys.argv[1], "a") as log:
-        log.write("built\\n")
-    library.write_bytes(b"first half, ")
-    time.sleep(3)
-    library.write_bytes(b"first half, second half")
-print(cache.fetch(cache.Recipe("text", ".py", "", "1", build)).read_text())
+import torch, fusewright as fw
+print(*fw.fuse(lambda x: x * 2).lower(torch.ones(2, 8)).compile()._libraries)
 """
 
 
@@ -43,9 +31,29 @@ class Builder:
         return cache.fetch(cache.Recipe("text", ".py", "", toolchain, self.build))
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_racing_processes_build_once_and_see_it_whole(empty_cache, tmp_path):
-    racers = [python(SLOW_BUILD, tmp_path / "log") for _ in range(4)]
-    assert [output_of(racer) for racer in racers] == ["first half, second half"] * 4
+    fork = multiprocessing.get_context("fork")
+    start = fork.Barrier(4)
+
+    def build(source, library):
+        with open(tmp_path / "log", "a") as log:
+            log.write("built\n")
+        library.write_bytes(b"first half, ")
+        time.sleep(0.5)
+        library.write_bytes(b"first half, second half")
+
+    def race():
+        start.wait(60)
+        library = cache.fetch(cache.Recipe("text", ".py", "", "1", build))
+        assert library.read_text() == "first half, second half"
+
+    racers = [fork.Process(target=race) for _ in range(4)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join(60)
+    assert [racer.exitcode for racer in racers] == [0] * 4
     assert (tmp_path / "log").read_text() == "built\n"
 
 
@@ -82,16 +90,21 @@ def test_a_cache_that_cannot_be_written(empty_cache):
 
 
 def test_entries_move_to_a_machine_without_a_compiler(empty_cache, tmp_path, monkeypatch):
-    one, two = (output_of(process) for process in [python(BUILD, 2), python(BUILD, 3)])
-    assert one != two, "a captured constant is part of the key"
+    def keys(constant):
+        return " ".join(
+            fw.fuse(lambda x: x * constant).lower(torch.ones(2, 8)).compile()._libraries
+        )
+
+    assert (one := keys(2)) != keys(3), "a captured constant is part of the key"
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(empty_cache.rename(tmp_path / "elsewhere")))
-    assert output_of(python(WITHOUT_COMPILER + BUILD, 2)) == one
+    assert output_of(python(WITHOUT_COMPILER + BUILD)) == one
 
 
 def test_the_key_follows_the_skeletons_content_and_not_their_path(tmp_path):
     copy = shutil.copytree(ROOT / "fusewright", tmp_path / "fusewright")
     script = """
-        import sys; sys.path.insert(0, sys.argv[1])
+        import runpy, sys
+        runpy.run_path(f"{sys.argv[1]}/fusewright/driver/pool/boot.py")["_defer_package"]()
         from fusewright.backends.cute import toolchain
         from fusewright.ir.target import TARGETS
         print(toolchain.fingerprint(TARGETS["sm90"]))

@@ -28,7 +28,7 @@ def test_explain_gives_the_reason_and_the_line_of_an_unfused_edge():
     assert f"the cast at test_cli.py:{line}: a GEMM reads its operands from memory" in text
 
 
-def test_build(tmp_path):
+def test_build(tmp_path, one_variant):
     small = "bf16[4096,64]", "w=bf16[32, 64]"
     assert main(["build", SWIGLU[0], *small, "-o", str(tmp_path / "op.fw")]) == 0
     assert repr(fw.load(tmp_path / "op.fw")) == "<swiglu, compiled for sm90>"
@@ -71,7 +71,7 @@ def test_conformance_builds_here_to_run_elsewhere(tmp_path, capsys):
     assert failed != torch.cuda.is_available()
 
 
-def test_demo_says_what_ran(capsys):
+def test_demo_says_what_ran(capsys, one_variant):
     assert main(["demo"]) == 0
     expected = "times as fast" if torch.cuda.is_available() else "the SM90 kernel was not run"
     assert expected in capsys.readouterr().out

@@ -14,6 +14,7 @@ from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
 from fusewright.conformance.isolation import Isolated, NoResult, isolated
 from fusewright.conformance.suite import Job, gpu_target, run_case
+from fusewright.driver.simulated import Simulated
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -24,7 +25,7 @@ def test_on_cpu_tensors(name):
 
 @pytest.mark.parametrize("name", sampled(CASES, 4))
 def test_the_program_on_the_reference(name):
-    assert run_case(CASES[name], Job(backend="reference")) == "passed on the CPU"
+    CASES[name].check(Simulated(CASES[name].lower("sm90")), "cpu")
 
 
 @pytest.mark.parametrize("name", sampled(CASES, 12))

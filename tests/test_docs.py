@@ -10,6 +10,8 @@ from support import ROOT
 from fusewright import cli
 from fusewright.ir.parser import parse_graph
 
+pytestmark = pytest.mark.usefixtures("one_variant")
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LONG = ("conformance", "tune")
 """Commands that take minutes or a GPU. Other tests run them on less."""

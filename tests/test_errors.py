@@ -140,7 +140,7 @@ except fw.FusewrightError as error:
 """
     message = output_of(python(WITHOUT_COMPILER + script))
     assert "pip install '.[cute]'" in message
-    assert message.endswith("at <string>:6")
+    assert message.endswith("at <string>:7")
 
 
 def test_a_missing_linker(empty_cache, monkeypatch):

@@ -1,19 +1,24 @@
 """The example of a Llama layer."""
 
+import importlib
 import os
 
 import pytest
 import torch
-import transformers
 from support import bf16
 
 import fusewright as fw
-from examples import llama
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_a_layer_agrees_with_the_original():
+@pytest.fixture
+def llama():
+    """It imports transformers, which takes seconds that only one worker need spend."""
+    return importlib.import_module("examples.llama")
+
+
+def test_a_layer_agrees_with_the_original(llama):
     errors = {name: error for name, error, _ in llama.compare(512, 1024, 8, 33, "cpu")}
     assert errors["Fusewright, BF16"] <= errors["transformers"]
     # E4M3 has four bits fewer than bfloat16, and here the weights are rounded too.
@@ -21,7 +26,7 @@ def test_a_layer_agrees_with_the_original():
 
 
 @pytest.mark.parametrize(("fp8", "kernels"), [(False, 4), (True, 5)])
-def test_the_kernels_after_attention(fp8, kernels):
+def test_the_kernels_after_attention(llama, fp8, kernels):
     out, gate_up, down = (
         fw.quantize(w, fw.FP8_128x128) if fp8 else w
         for w in (bf16(256, 256), bf16(1024, 256), bf16(256, 512))
@@ -34,7 +39,9 @@ def test_the_kernels_after_attention(fp8, kernels):
 @pytest.mark.skipif(
     not os.environ.get("FUSEWRIGHT_TEST_DOWNLOADS"), reason="set FUSEWRIGHT_TEST_DOWNLOADS to run"
 )
-def test_the_same_greedy_tokens_on_a_real_checkpoint():
+def test_the_same_greedy_tokens_on_a_real_checkpoint(llama):
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
     model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16)
     chat = [{"role": "user", "content": "What is the capital of France?"}]

@@ -40,7 +40,7 @@ def mixed(x, scale, dtype):
     return {"y": (x * scale).to(dtype), "stats": Stats(x.amax(-1), x.shape[0] + 1), "tag": "ok"}
 
 
-def test_kernels_build():
+def test_kernels_build(one_variant):
     x = bf16(5, 256)
     for fn, args in ((swiglu, [x, bf16(512, 256)]), (add_norm, [x, x]), (mixed, [x, 0.5, x.dtype])):
         assert fw.fuse(fn).lower(*args).compile()._libraries

@@ -65,7 +65,7 @@ def test_every_pass_keeps_the_result(problem):
 
 
 @pytest.mark.parametrize("share", range(max(1, SEEDS // 10)))
-def test_on_sm90(share, record_property):
+def test_on_sm90(share, record_property, one_variant):
     """In shares, so that many cores can compile."""
 
     @seed(share)

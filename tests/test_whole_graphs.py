@@ -47,7 +47,7 @@ def block(attended, residual, out, gain, up):
     return h, fw.silu(gate) * value
 
 
-def test_reassociation_drops_the_norms_pass_and_is_as_accurate():
+def test_reassociation_drops_the_norms_pass_and_is_as_accurate(one_variant):
     args = bf16(64, 256), bf16(64, 256), bf16(256, 256) / 16, bf16(256), bf16(512, 256) / 16
     attended, residual, out, gain, up = (t.double() for t in args)
     normed = functional.rms_norm(attended @ out.T + residual, [256], gain, eps=1e-6)

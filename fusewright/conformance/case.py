@@ -46,8 +46,16 @@ class Data:
     fill: Callable[[list[int], torch.Generator], torch.Tensor] | None = None
     """Other values than normally distributed ones."""
 
+    def _shape_at(self, size: int) -> list[int]:
+        return [size if extent == M else int(extent) for extent in self.shape]
+
+    def meta(self, size: int) -> torch.Tensor:
+        if self.fill:  # It decides the shape.
+            return self.make(size, torch.Generator()).to("meta")
+        return torch.empty(self._shape_at(size), dtype=self.dtype, device="meta")
+
     def make(self, size: int, generator: torch.Generator) -> torch.Tensor:
-        shape = [size if extent == M else int(extent) for extent in self.shape]
+        shape = self._shape_at(size)
         if self.fill:
             return self.fill(shape, generator).to(self.dtype)
         values = torch.randn(shape, generator=generator, device="cpu")
@@ -86,13 +94,16 @@ class Case:
         if cute and target != "sm90":
             pinned, cute = sm100_pins(pinned), False
         fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=pinned))
-        lowered = fused.lower(
-            *_views(self.args, self.bases(self.args, self.sizes[0])), target=target
-        )
+        lowered = fused.lower(*self.examples(), target=target)
         assert len(lowered.kernels) == self.kernels or not cute, (
             f"expected {self.kernels}:\n{lowered.explain()}"
         )
         return lowered
+
+    def examples(self) -> list[Any]:
+        """Meta tensors like the arguments at the first size, which is all that lowering needs."""
+        bases = [a.meta(self.sizes[0]) if isinstance(a, Data) else a for a in self.args]
+        return _views(self.args, bases)
 
     def bases(self, args: Sequence[Data | float | int], size: int) -> list[Any]:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.name} {size}".encode()))
@@ -197,6 +208,8 @@ def assert_close(actual: torch.Tensor, expected: torch.Tensor, what: str = "the 
     assert actual.shape == expected.shape, f"{what} has shape {actual.shape}, not {expected.shape}"
     if actual.is_floating_point():
         info, got, want = torch.finfo(actual.dtype), actual.double(), expected.double()
+        if torch.equal(got, want):  # As every argument is that the function only reads.
+            return
         magnitude = want.abs().nan_to_num(0, posinf=0)
         largest = magnitude.max() if magnitude.numel() else 0
         allowed = info.eps / 2 * magnitude.clamp(min=info.tiny) + _ARITHMETIC_ERROR * largest
