@@ -20,6 +20,7 @@ IN_CI = {
     "gemm-to-fp4-16x16",
     "grouped-cooperative",
     "qkv-pairs",
+    "split-k-gated",
     "block-scaled-mxfp8",
     "layer-norm-32768",
     "add-norm-to-two-layouts-1000",

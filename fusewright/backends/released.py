@@ -26,7 +26,7 @@ are its mask, and the bounds of its segment.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, KeysView, Sequence
+from collections.abc import Hashable, Iterable, KeysView, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -225,7 +225,7 @@ class Kernel:
         return isinstance(op, ir.Store) and self.typed.once_per_launch(op)
 
     def tile_counts(self, schedule: Schedule) -> list[tuple[Axis, Size, int]]:
-        counts = zip(self.tiles, self.typed.counts(schedule), strict=True)
+        counts = zip(self.tiles, self.typed.counts(ir.Variant(schedule, ())), strict=True)
         return [(axis, count.extent, count.grain) for axis, count in counts]
 
     def released_variant(self, variant: ir.Variant) -> Variant:
@@ -334,10 +334,19 @@ _STORED_NAMES = {
     "warp_n": "subtile",
 }
 
-OMITTED_FIELDS = frozenset(GemmSchedule.__dataclass_fields__)
-"""Old records have all these fields, even those that their backend never used and now lacks."""
+
+def stored_fields(variant: ir.Variant) -> dict[str, Any]:
+    """The fields of a variant's schedule, under the names that tuning records give them."""
+    named = asdict(variant.schedule).items()
+    fields = {_STORED_NAMES.get(name, name): value for name, value in named}
+    return {**fields, "split": variant.split.ranges} if variant.split else fields
 
 
-def stored_fields(schedule: ir.Schedule) -> dict[str, Any]:
-    """The fields of a schedule, under the names that tuning records give them."""
-    return {_STORED_NAMES.get(name, name): value for name, value in asdict(schedule).items()}
+def differences(recorded: Mapping[str, Any], fields: Mapping[str, Any]) -> set[str]:
+    """The recorded fields that have other values in `fields`.
+
+    Old records have every field of `GemmSchedule`, even those that their backend never read.
+    """
+    fields = {"split": 1, **fields}
+    unread = GemmSchedule.__dataclass_fields__.keys() - fields.keys()
+    return {name for name, value in recorded.items() if fields.get(name) != value} - unread

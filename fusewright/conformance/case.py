@@ -16,6 +16,7 @@ from fusewright.driver.lowered import Lowered
 from fusewright.driver.quantized import Quantized
 from fusewright.driver.registry import backend_for
 from fusewright.ir.target import find_target
+from fusewright.passes.candidates import SPLIT_PIN
 
 Value: TypeAlias = Any
 """A traced tensor in a case's function, and a torch tensor in its oracle."""
@@ -90,7 +91,7 @@ class Case:
         """The pins and the count of kernels are CuTe's on Hopper. Others need only be right."""
         name = backend_for(find_target(target), backend).name
         cute, also = name == "cute", ["pingpong"] * (name == "cutlass_cpp")
-        pinned = {key: pin for key, pin in self.pinned.items() if cute or key in also}
+        pinned = {key: pin for key, pin in self.pinned.items() if cute or key in (*also, SPLIT_PIN)}
         if cute and target != "sm90":
             pinned, cute = sm100_pins(pinned), False
         fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=pinned))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from fusewright.ir import sizes
 from fusewright.ir.kernels import Buffer, Kernel, MemoryOp, Variant
-from fusewright.ir.printer import format_domain, format_guard, format_schedule
+from fusewright.ir.printer import format_domain, format_guard, format_variant
 from fusewright.ir.program import Program
 from fusewright.passes.context import Context
 
@@ -45,7 +45,7 @@ def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -
         yield "M below is the mean number of rows in a group"
     for variant in kernel.variants:
         mark = " (this call)" if variant is chosen and kernel.variants[1:] else ""
-        yield f"for {format_guard(variant)}{mark}: {format_schedule(variant.schedule)}"
+        yield f"for {format_guard(variant)}{mark}: {format_variant(variant)}"
     for op, layout in zip(kernel.accesses, chosen.layouts, strict=True):
         if layout and layout.copy and not layout.expected(op.access):
             yield (
@@ -69,7 +69,7 @@ def kernel_reports(program: Program, example: Mapping[str, int]) -> Iterator[tup
     symbols = dict(example)
     for number, kernel in enumerate(program.kernels):
         chosen = kernel.untuned(kernel.extents_at(symbols))
-        symbols |= {count.symbol: count.at(symbols) for count in kernel.counts(chosen.schedule)}
+        symbols |= {count.symbol: count.at(symbols) for count in kernel.counts(chosen)}
         title = f"kernel {number}: {kernel.skeleton}({format_domain(kernel)})"
         yield title, list(_kernel_lines(kernel, chosen, symbols))
 

@@ -90,6 +90,9 @@ class Lowered:
                 dump.write(name, self._source(kernel, variant))
 
     def _source(self, kernel: Kernel, variant: Variant) -> str:
+        """The source of a variant, or of the first of its steps if it is split."""
+        for step in kernel.steps(variant):
+            return self._source(step, step.variants[0])
         return self._context.template(kernel).emit(variant)
 
     @functools.cached_property

@@ -166,7 +166,7 @@ def make_self_test(
     constants: Iterable[int] = (),
 ) -> SelfTest:
     symbols = _symbols(program, kernel, example)
-    symbols |= {count.symbol: count.at(symbols) for count in kernel.counts(variant.schedule)}
+    symbols |= {count.symbol: count.at(symbols) for count in kernel.counts(variant)}
     allocator = _Allocator(kernel, symbols)
     layouts = zip(kernel.accesses, variant.layouts, strict=True)
     pointers = {op: allocator.pointer(op, layout) for op, layout in layouts}

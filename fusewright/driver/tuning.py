@@ -17,10 +17,10 @@ from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
-from fusewright.backends.released import OMITTED_FIELDS, form, stored_fields
+from fusewright.backends.released import differences, form, stored_fields
 from fusewright.ir import sizes
 from fusewright.ir.kernels import Kernel, Variant
-from fusewright.ir.printer import format_schedule
+from fusewright.ir.printer import format_variant
 from fusewright.ir.program import Program
 from fusewright.ir.regions import EVERYWHERE, Extents, Range, Region
 from fusewright.passes.context import Context
@@ -48,14 +48,13 @@ def _key(kernel: Kernel, context: Context) -> str:
 
 
 def _described(variant: Variant) -> tuple[dict[str, Any], list[bool]]:
-    return json.loads(json.dumps(stored_fields(variant.schedule))), list(map(bool, variant.layouts))
+    return json.loads(json.dumps(stored_fields(variant))), list(map(bool, variant.layouts))
 
 
 def _distance(record: records.Record, variant: Variant) -> float:
     """The fields in which they differ, or infinity if the variant is not the one recorded."""
     schedule, packed = _described(variant)
-    different = {name for name, value in record.schedule.items() if schedule.get(name) != value}
-    different -= OMITTED_FIELDS - schedule.keys()
+    different = differences(record.schedule, schedule)
     return len(different) if packed == record.packed and different <= {*_SIZED_TO_FIT} else math.inf
 
 
@@ -189,6 +188,6 @@ class Tuner:
             lines.append(
                 f"kernel {contest.number}: {record.untuned_microseconds:.1f} us a call untuned, "
                 f"{record.microseconds:.1f} us with the best of {len(contest.candidates)}: "
-                + format_schedule(self.winners[contest.key].schedule)
+                + format_variant(self.winners[contest.key])
             )
         return "\n".join(lines)

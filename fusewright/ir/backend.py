@@ -39,6 +39,14 @@ class Template(ABC, Generic[_Kernel]):
     def emit(self, variant: Variant) -> str:
         """The source of one variant. Variants with equal sources are built once."""
 
+    def splits(self) -> Sequence[int]:
+        """The numbers of ranges to try `Kernel.split` with, so that more CTAs have work."""
+        return ()
+
+    def split_overhead(self, at: Extents) -> Any:
+        """The cycles that a split costs at those extents, besides its two kernels."""
+        return 0
+
     def constants(self) -> dict[str, int]:
         """Numbers that the launch passes after the symbols, so one build serves several kernels."""
         return {}

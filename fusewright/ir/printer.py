@@ -62,6 +62,13 @@ def format_schedule(schedule: Schedule) -> str:
     return ", ".join(f"{field.name}={value!r}" for field, value in fields if value != field.default)
 
 
+def format_variant(variant: Variant) -> str:
+    text = format_schedule(variant.schedule)
+    if variant.split:
+        text += f", split into {variant.split.ranges} ranges that a second kernel adds"
+    return text
+
+
 def format_domain(kernel: Kernel) -> str:
     return ", ".join(f"{name}={list(axes)}" for name, axes in kernel.domain.items() if axes)
 
@@ -144,7 +151,7 @@ def _kernel_lines(kernel: Kernel) -> Iterator[str]:
             names[value] = f"v{next(numbers)}"
             yield f"{names[value]}: {value.dtype} = {_format_value(value, names)}"
     for variant in kernel.variants:
-        yield f"{format_guard(variant)}: {format_schedule(variant.schedule)}"
+        yield f"{format_guard(variant)}: {format_variant(variant)}"
         for op, layout in zip(kernel.accesses, variant.layouts, strict=True):
             if layout:
                 along = ", ".join(axis.name for axis in layout.groups[0])

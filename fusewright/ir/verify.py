@@ -42,6 +42,8 @@ def _violations(kernel: Kernel, known: set[str]) -> Iterator[str]:
     for variant in kernel.variants:
         if len(variant.layouts) != len(kernel.accesses):
             yield "a variant needs a layout for each access"
+        for step in kernel.steps(variant):
+            yield from _violations(step, known)
     for last in kernel.variants[-1:]:
         if last.regions != EVERYWHERE or not last.general:
             yield "the last variant must take any call"

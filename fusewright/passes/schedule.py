@@ -10,9 +10,20 @@ from typing import TypeAlias
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.kernels import Access, Axis, Buffer, Kernel, Load, RowKernel, Store, Variant
+from fusewright.ir.kernels import (
+    Access,
+    Axis,
+    Buffer,
+    Kernel,
+    Load,
+    RowKernel,
+    Split,
+    Store,
+    Variant,
+)
 from fusewright.ir.program import Program
 from fusewright.ir.regions import Extents
+from fusewright.passes.candidates import Candidates
 from fusewright.passes.choose import choose, variants_for_each, with_equal_bits
 from fusewright.passes.context import Context
 
@@ -49,47 +60,54 @@ def _with_copies(kernel: Kernel, variant: Variant, copier: _Copier) -> Variant:
     return replace(variant, layouts=tuple(layouts))
 
 
-def _pinned(offered: Sequence[Variant], context: Context) -> list[Variant]:
-    pins = context.pinned.items()
-    return [v for v in offered if all(getattr(v.schedule, key, pin) == pin for key, pin in pins)]
+def _ready(offer: Candidates, variant: Variant, copier: _Copier) -> Variant:
+    """`variant` with the kernels that it needs besides: copies, or the finish of a split."""
+    if (split := variant.split) is None:
+        return _with_copies(offer.kernel, variant, copier)
+    partials, finish = (step.kernel for step in offer.steps[split.ranges])
+    unpinned = replace(offer.context, pinned={})
+    finishes = _chosen(Candidates(finish, unpinned, may_split=False), copier, most=1)
+    first = _with_copies(partials, split.partials, copier)
+    return replace(variant, split=Split(split.ranges, first, tuple(finishes)))
 
 
-def _chosen(kernel: Kernel, context: Context, copier: _Copier, most: int) -> list[Variant]:
-    template = context.template(kernel)
-    offered = template.candidates()
-    if not (allowed := _pinned(offered, context)):
-        pins = f" with {dict(context.pinned)}" if offered else ""
+def _chosen(offer: Candidates, copier: _Copier, most: int) -> list[Variant]:
+    kernel, context = offer.kernel, offer.context
+    if not (allowed := offer.pinned(offer.variants)):
+        pins = f" with {dict(context.pinned)}" if offer.variants else ""
         raise FusewrightError(
             f"No schedule{pins} fits this {kernel.skeleton} kernel on {context.target.name}. "
             "Split the function in two."
         )
-    model = template.cost_model()
 
     def best_of(variants: Sequence[Variant]) -> list[Variant]:
         if context.batch_invariant:
-            variants = with_equal_bits(kernel, model, variants)
-        return [_with_copies(kernel, v, copier) for v in choose(kernel, model, variants, most)]
+            variants = with_equal_bits(kernel, offer, variants)
+        return [_ready(offer, each, copier) for each in choose(kernel, offer, variants, most)]
 
     variants = best_of(allowed)
     if not variants[-1].general:
-        general = [variant for variant in offered if variant.general]
-        variants.append(best_of(_pinned(general, context) or general)[-1])
+        general = [variant for variant in offer.variants if variant.general]
+        variants.append(best_of(offer.pinned(general) or general)[-1])
     return variants
+
+
+def _sorted(offer: Candidates, key: Callable[[Variant], float]) -> Iterator[Variant]:
+    copier = functools.cache(functools.partial(_copy_kernel, offer.context))
+    return (_ready(offer, each, copier) for each in sorted(offer.pinned(offer.variants), key=key))
 
 
 def ranked(kernel: Kernel, context: Context, extents: Extents) -> Iterator[Variant]:
     """Every candidate, the one that should be fastest at those sizes first."""
-    model, at = context.template(kernel).cost_model(), Extents(*(max(n, 1) for n in extents))
-    return candidates(kernel, context, lambda variant: model.cycles(variant, at))
+    offer, at = Candidates(kernel, context), Extents(*(max(n, 1) for n in extents))
+    return _sorted(offer, lambda variant: offer.cycles(variant, at))
 
 
 def candidates(
     kernel: Kernel, context: Context, key: Callable[[Variant], float]
 ) -> Iterator[Variant]:
     """Every candidate, ready to build, in the order of `key`."""
-    offered = _pinned(context.template(kernel).candidates(), context)
-    copier = functools.cache(functools.partial(_copy_kernel, context))
-    return (_with_copies(kernel, variant, copier) for variant in sorted(offered, key=key))
+    return _sorted(Candidates(kernel, context), key)
 
 
 def schedule(program: Program, context: Context) -> Program:
@@ -100,7 +118,7 @@ def schedule(program: Program, context: Context) -> Program:
 
     def scheduled(kernel: Kernel, key: Hashable) -> Kernel:
         if key not in known:
-            known[key] = tuple(_chosen(kernel, context, copier, most))
+            known[key] = tuple(_chosen(Candidates(kernel, context), copier, most))
         return replace(kernel, variants=known[key])
 
     return replace(program, kernels=tuple(map(scheduled, program.kernels, structures)))

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusewright.ir import sizes
 from fusewright.ir.interface import Interface
-from fusewright.ir.kernels import ALIGNMENT, Access, Axes, Buffer, Count, Kernel, Signature, Variant
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    Access,
+    Axes,
+    Buffer,
+    Count,
+    Kernel,
+    Layout,
+    MemoryOp,
+    Signature,
+    Variant,
+    buffers_of,
+)
 from fusewright.ir.program import Program
 from fusewright.ir.regions import Extents, Region
 from fusewright.ir.sizes import Shape, Size
@@ -17,7 +30,7 @@ class Edge:
     access: Access
     axes: Axes
     groups: tuple[Axes, ...] = ()
-    """Those of its `Layout`, if it has one."""
+    """The groups of its `Layout`, if it has one."""
     copy: str | None = None
     """The library that repacks a load. Without one, strides that do not fit rule the choice out."""
     alignment: int = ALIGNMENT
@@ -42,7 +55,7 @@ class Choice:
 class Launch:
     extents: Extents
     groups: Size
-    """That share the rows. A choice's range of M is for each."""
+    """The number of groups that share the rows. A choice's range of M is for each group."""
     work: Size
     """Nothing is launched when this is 0."""
     narrow: tuple[Size, ...]
@@ -63,6 +76,80 @@ class Plan:
     launches: tuple[Launch, ...]
 
 
+class _Planner:
+    def __init__(
+        self,
+        program: Program,
+        build: Callable[[Kernel, Variant], str],
+        constants: Callable[[Kernel], Mapping[str, int]],
+    ) -> None:
+        self.build, self.constants = build, constants
+        self.slots = {buffer: program.slots[buffer.name] for buffer in program.temporaries}
+        self.first_free_slot = len(set(self.slots.values()))
+
+    def edge(self, kernel: Kernel, op: MemoryOp, layout: Layout | None) -> Edge:
+        edge = Edge(op.access, kernel.strided(op))
+        if layout:
+            edge = replace(edge, groups=layout.groups, alignment=layout.alignment)
+        if layout and layout.copy:
+            copy = self.build(layout.copy, layout.copy.variants[0])
+            edge = replace(edge, copy=copy, copied=kernel.copied_extents(op))
+        return edge
+
+    def choice(self, kernel: Kernel, variant: Variant) -> Choice:
+        fixed = (Count(name, value, 1) for name, value in self.constants(kernel).items())
+        counts = (*kernel.counts(variant), *fixed)
+        if steps := kernel.steps(variant):
+            # This choice only switches on the launches of its steps, and is itself never run.
+            library, edges = self.build(steps[0], steps[0].variants[0]), []
+        else:
+            layouts = zip(kernel.accesses, variant.layouts, strict=True)
+            edges = [self.edge(kernel, op, layout) for op, layout in layouts]
+            library = self.build(kernel, variant)
+        return Choice(
+            library, tuple(edges), variant.regions, variant.n_multiple, counts, variant.gpu
+        )
+
+    def launch(self, kernel: Kernel) -> Launch:
+        return Launch(
+            kernel.extents,
+            kernel.group_count,
+            1 if any(map(kernel.once_per_launch, kernel.stores)) else kernel.points,
+            kernel.indexed_in_32_bits,
+            (*kernel.signature.symbols, *self.constants(kernel)),
+            tuple(self.choice(kernel, variant) for variant in kernel.variants),
+        )
+
+    def switched(self, steps: Sequence[Kernel], switch: str) -> Iterator[Launch]:
+        """The launches of a split, which have work and partials only if `switch` is 1, not 0."""
+        on, buffers = sizes.symbol(switch), {}
+        for slot, old in enumerate(buffers_of(steps[0].stores), start=self.first_free_slot):
+            shape = on * old.shape[0], *old.shape[1:]
+            buffers[old] = replace(old, name=f"{switch}.{old.name}", shape=shape)
+            self.slots[buffers[old]] = slot
+
+        def moved(edge: Edge) -> Edge:
+            buffer = buffers.get(edge.access.buffer, edge.access.buffer)
+            return replace(edge, access=replace(edge.access, buffer=buffer))
+
+        for launch in map(self.launch, steps):
+            choices = (replace(c, edges=tuple(map(moved, c.edges))) for c in launch.choices)
+            yield replace(launch, work=on * launch.work, choices=tuple(choices))
+
+    def launches(self, number: int, kernel: Kernel) -> Iterator[Launch]:
+        """The kernel's own launch, whose choice decides which of the later ones take its place."""
+        launch = self.launch(kernel)
+        switches = {i: f"split{number}_{i}" for i, v in enumerate(kernel.variants) if v.split}
+        choices = []
+        for chosen, choice in enumerate(launch.choices):
+            settings = (Count(name, int(i == chosen), 1) for i, name in switches.items())
+            choices.append(replace(choice, tile_counts=(*choice.tile_counts, *settings)))
+        unsplit = 1 - sizes.total(map(sizes.symbol, switches.values()))
+        yield replace(launch, work=unsplit * launch.work, choices=tuple(choices))
+        for i, name in switches.items():
+            yield from self.switched(kernel.steps(kernel.variants[i]), name)
+
+
 def make_plan(
     interface: Interface,
     program: Program,
@@ -71,33 +158,6 @@ def make_plan(
     constants: Callable[[Kernel], Mapping[str, int]] = lambda kernel: {},
 ) -> Plan:
     """`build` makes a variant launchable and returns a name for it."""
-
-    def choice(kernel: Kernel, variant: Variant) -> Choice:
-        edges = []
-        for op, layout in zip(kernel.accesses, variant.layouts, strict=True):
-            edge = Edge(op.access, kernel.strided(op))
-            if layout:
-                edge = replace(edge, groups=layout.groups, alignment=layout.alignment)
-            if layout and layout.copy:
-                copy = build(layout.copy, layout.copy.variants[0])
-                edge = replace(edge, copy=copy, copied=kernel.copied_extents(op))
-            edges.append(edge)
-        fixed = (Count(name, value, 1) for name, value in constants(kernel).items())
-        counts = (*kernel.counts(variant.schedule), *fixed)
-        library = build(kernel, variant)
-        return Choice(
-            library, tuple(edges), variant.regions, variant.n_multiple, counts, variant.gpu
-        )
-
-    def launch(kernel: Kernel) -> Launch:
-        return Launch(
-            kernel.extents,
-            kernel.group_count,
-            1 if any(map(kernel.once_per_launch, kernel.stores)) else kernel.points,
-            kernel.indexed_in_32_bits,
-            (*kernel.signature.symbols, *constants(kernel)),
-            tuple(choice(kernel, variant) for variant in kernel.variants),
-        )
-
-    slots = {buffer: program.slots[buffer.name] for buffer in program.temporaries}
-    return Plan(interface, target, program.results, slots, tuple(map(launch, program.kernels)))
+    planner = _Planner(program, build, constants)
+    launches = [x for each in enumerate(program.kernels) for x in planner.launches(*each)]
+    return Plan(interface, target, program.results, planner.slots, tuple(launches))

@@ -86,6 +86,9 @@ class RowTemplate(rows.RowTemplate):
             return [general]
         return [Variant(schedule, layouts, n_multiple=multiple), general]
 
+    def splits(self) -> Sequence[int]:
+        return rows.row_splits(self.kernel)
+
     def emit(self, variant: Variant) -> str:
         kernel, schedule = self.kernel, variant.schedule
         assert isinstance(schedule, RowSchedule)

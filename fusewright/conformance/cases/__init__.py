@@ -18,6 +18,7 @@ from fusewright.conformance.cases import (
     reductions,
     rows,
     scaled,
+    splits,
     swap_ab,
     unaligned,
 )
@@ -27,6 +28,6 @@ _ROWS = rows, norms, formats, extremes, attention
 
 CASES = {
     case.name: case
-    for module in (*_GEMMS, swap_ab, block_scaled, *_ROWS, corners, checkpoints)
+    for module in (*_GEMMS, swap_ab, block_scaled, *_ROWS, corners, checkpoints, splits)
     for case in module.CASES
 }

@@ -12,21 +12,9 @@ from fusewright.ir.kernels.access import (
     names_of,
     position,
 )
-from fusewright.ir.kernels.gemm import (
-    SIDES,
-    Dot,
-    GemmKernel,
-    Offsets,
-    Operand,
-    Product,
-    Scales,
-    Segment,
-    Side,
-    TileAxes,
-    Tiling,
-    in_segment,
-)
-from fusewright.ir.kernels.kernel import Count, Kernel, Layout, Schedule, Variant
+from fusewright.ir.kernels.dot import SIDES, Dot, Offsets, Operand, Product, Scales, Side
+from fusewright.ir.kernels.gemm import GemmKernel, Segment, TileAxes, Tiling, in_segment
+from fusewright.ir.kernels.kernel import Count, Kernel, Layout, Schedule, Split, Variant
 from fusewright.ir.kernels.row import RowKernel, columns_after, columns_sharing
 from fusewright.ir.kernels.signature import Pointer, Signature
 from fusewright.ir.kernels.values import (
@@ -86,6 +74,7 @@ __all__ = [
     "Segment",
     "Side",
     "Signature",
+    "Split",
     "Store",
     "TileAxes",
     "Tiling",

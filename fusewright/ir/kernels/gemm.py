@@ -8,22 +8,26 @@ perhaps its own B. Every access of a segment names its `columns`, and is indexed
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias, cast
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import ClassVar, NamedTuple, Protocol, Self, cast
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import DType
-from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of, position
-from fusewright.ir.kernels.kernel import Count, Kernel, Schedule
+from fusewright.ir.kernels.access import Access, Axes, Axis, Buffer, extent_of, names_of, position
+from fusewright.ir.kernels.dot import Dot, Offsets, Operand, Product, Scales, Side
+from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, Variant
+from fusewright.ir.kernels.row import RowKernel
 from fusewright.ir.kernels.values import (
     BlockReduce,
     Load,
     MemoryOp,
     Pair,
+    Pointwise,
     Reduce,
     ReducingLoad,
+    Reduction,
     Store,
     Unpair,
     Value,
@@ -32,107 +36,6 @@ from fusewright.ir.kernels.values import (
 )
 from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import Shape, Size
-
-Side: TypeAlias = Literal["a", "b"]
-SIDES: tuple[Side, Side] = "a", "b"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Scales(Load):
-    """The block scales of one operand. The index mentions `mn_block` and `k_block`."""
-
-    side: Side
-    block: tuple[int, int]
-    """The extent of a block along M or N, and along K."""
-    mn_block: Axis
-    """Counts blocks along M or N: it is `mn // block[0]`."""
-    k_block: Axis
-    """Counts blocks along K: it is the flat K coordinate `// block[1]`."""
-    mn: Size | None
-    """The operand's row (A) or column (B) at each point, or None if all have the same scales."""
-    codes: tuple[str, str] | None = None
-    """The types that the bytes of the operand and of the scales stand for, if the MMA decodes."""
-    swizzled: bool = False
-    """True if `k_block` is instead the scale's place in the tensor cores' swizzled layout."""
-
-    @property
-    def computed_axes(self) -> Axes:
-        return self.mn_block, self.k_block
-
-    @property
-    def mentions(self) -> frozenset[str]:
-        return super().mentions | sizes.symbols(self.mn or 0)
-
-    def substituted(self, values: Mapping[str, Size]) -> Self:
-        mn = None if self.mn is None else sizes.substitute(self.mn, values)
-        return replace(super().substituted(values), mn=mn)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Offsets(Load):
-    """Makes M ragged: group g of the batch owns the rows from offsets[g] up to offsets[g + 1]."""
-
-
-class Operand(NamedTuple):
-    load: Load
-    scales: Scales | None = None
-
-
-class Product(NamedTuple):
-    """The sum of a * b over the axes `k`."""
-
-    a: Operand
-    b: Operand
-    k: Axes
-
-    def operand(self, side: Side) -> Operand:
-        return self.a if side == "a" else self.b
-
-    @property
-    def scales(self) -> list[Scales]:
-        return [x.scales for x in (self.a, self.b) if x.scales]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Dot(Value):
-    """One set of accumulators, which holds the sum of its products."""
-
-    products: tuple[Product, ...]
-    dtype: DType = field()
-    offsets: Offsets | None = None
-    """With offsets, rows that belong to no group are zero."""
-    factor: Value | None = None
-    """A constant or a scalar argument that scales the first product, before others are added."""
-    op: ClassVar[str] = "dot"
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (*self.loads, self.factor) if self.factor else self.loads
-
-    @property
-    def loads(self) -> tuple[Load, ...]:
-        loads = [x for each in self.products for x in (each.a.load, each.b.load, *each.scales)]
-        return (*loads, self.offsets) if self.offsets else tuple(loads)
-
-    def with_operands(self, operands: Sequence[Value]) -> Self:
-        new = dict(zip(self.operands, operands, strict=True))
-
-        def moved(old: Operand) -> Operand:
-            return Operand(cast(Load, new[old.load]), old.scales and cast(Scales, new[old.scales]))
-
-        products = tuple(Product(moved(a), moved(b), k) for a, b, k in self.products)
-        offsets = self.offsets and cast(Offsets, new[self.offsets])
-        factor = self.factor and new[self.factor]
-        return replace(self, products=products, offsets=offsets, factor=factor)
-
-    @property
-    def binds(self) -> Axes:
-        return tuple(axis for product in self.products for axis in product.k)
-
-    @property
-    def columns(self) -> range | None:
-        """The segment that has this B to itself, or None if B covers all of N."""
-        return self.products[0].b.load.access.columns
 
 
 class Segment(NamedTuple):
@@ -314,6 +217,15 @@ class GemmKernel(Kernel):
         first, last = columns.start // each, columns.stop // each - 1
         return position(outer) - first, last - position(outer), *op.access.mask
 
+    def end_bounds(self, varies: Container[str]) -> list[Size]:
+        """The mask that padded M and N imply for a value that varies along those axes."""
+        bounds = []
+        for group, end in zip((self.m, self.n), self.unpadded or (), strict=False):
+            index = [axis.symbol if axis.name in varies else 0 for axis in group]
+            if end != extent_of(group) and any(index):
+                bounds.append(end - 1 - sizes.ravel(index, [axis.extent for axis in group]))
+        return bounds
+
     def _axes_counting(self, columns: range) -> Axes:
         """The leading axes of N that count a segment's units: its heads, or else its columns."""
         store = next((s for s in self.stores if s.access.columns == columns), self.stores[0])
@@ -369,10 +281,10 @@ class GemmKernel(Kernel):
     def partial_axes(self) -> Axes:
         return tuple(self.tiles or ())
 
-    def counts(self, schedule: Schedule) -> list[Count]:
-        if not self.tiles:
-            return []
-        tiling = cast(Tiling, schedule)
+    def counts(self, variant: Variant) -> list[Count]:
+        if not self.tiles or variant.split:
+            return super().counts(variant)
+        tiling = cast(Tiling, variant.schedule)
         return [
             Count(str(self.tiles.m.extent), self.m_extent, tiling.reduced_rows),
             Count(str(self.tiles.n.extent), self.n_extent, tiling.tile[1] // self.parts),
@@ -402,6 +314,74 @@ class GemmKernel(Kernel):
                 return None
             loads[load] = ReducingLoad(cast(Load, total.term).access, total.kind, total.over)
         return replace(self, stores=rebuild(self.stores, lambda value: loads.get(value, value)))
+
+    def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
+        """Split-K. The ranges become a batch, so only an unbatched GEMM with a static K has it."""
+        plain = len(self.k) == 1 and not self.batch and not any(d.factor for d in self.dots)
+        if not plain or self.has_segmented_b or not self._epilogue_fits_rows():
+            return None
+        whole = self.k_extent
+        if not isinstance(whole, int) or whole % ranges:
+            return None
+        if any(scales.blocks_in(whole // ranges) is None for scales in self.find(Scales)):
+            return None
+        columns = 2 * self.n_extent if self.is_paired(self.dots[0]) else self.n_extent
+        shape = ranges, len(self.dots), self.m_extent, columns
+        partials = Buffer("partials", self.dots[0].dtype, shape, "temporary")
+        return self._partial_gemm(partials, ranges), self._finish(partials, ranges)
+
+    def _epilogue_fits_rows(self) -> bool:
+        """Whether a row kernel can run the epilogue, which it cannot if rows depend on others."""
+        if any(set(node.over) & set(self.m) for node in self.find(Reduction)):
+            return False
+        return self.n_extent == extent_of(self.n) or not self.find(Reduce)
+
+    def _partial_of(self, partials: Buffer, dot: Dot, number: Size) -> Access:
+        columns = (*self.n, *self.pair_axes) if self.is_paired(dot) else self.n
+        return Access(partials, (number, self.dots.index(dot), position(self.m), position(columns)))
+
+    def _partial_gemm(self, partials: Buffer, ranges: int) -> GemmKernel:
+        length = sizes.estimate(self.k_extent) // ranges
+        split, k = Axis("split", ranges), Axis(self.k[0].name, length)
+
+        def in_range(value: Value) -> Value:
+            if isinstance(value, Dot):
+                return replace(value, products=(value.products[0]._replace(k=(k,)),))
+            axis, step = k, length
+            if isinstance(value, Scales):
+                axis, step = value.k_block, cast(int, value.blocks_in(length))
+            return value.substituted({axis.name: axis.symbol + step * split.symbol})
+
+        stores, pair = [], self.pair if self.is_paired(self.dots[0]) else None
+        for dot, part in zip(self.dots, rebuild(self.dots, in_range), strict=True):
+            value = Pair(pair, Unpair(part, pair, 0), Unpair(part, pair, 1)) if pair else part
+            stores.append(Store(self._partial_of(partials, dot, split.symbol), value))
+        return GemmKernel(tuple(stores), self.m, self.n, (split,), pair, self.unpadded)
+
+    def _finish(self, partials: Buffer, ranges: int) -> RowKernel:
+        """The epilogue as a row kernel, in which segments and padding have become masks."""
+
+        def masked(access: Access, mask: tuple[Size, ...], like: Value) -> Access:
+            mask = tuple(dict.fromkeys((*mask, *self.end_bounds(self.varies[like]))))
+            whole_row = {axis.name: 0 for axis in self.partial_axes}
+            return replace(access, mask=mask, columns=None).substituted(whole_row)
+
+        made: dict[Value, Value] = {}
+        for old in self.body:
+            new = old.with_operands([made[operand] for operand in old.operands])
+            if isinstance(old, Dot):
+                places = (self._partial_of(partials, old, number) for number in range(ranges))
+                terms: list[Value] = [Load(masked(place, (), old)) for place in places]
+                new = reduce(lambda x, y: Pointwise("add", (x, y), partials.dtype), terms)
+            elif isinstance(new, BlockReduce):
+                new = Reduce(new.kind, new.over, new.term)
+            elif isinstance(new, MemoryOp):
+                new = replace(new, access=masked(new.access, self.mask(new), old))
+            if isinstance(new, ReducingLoad):
+                new = Reduce(new.kind, new.over, Load(new.access))
+            made[old] = new
+        stores = rebuild([cast(Store, made[store]) for store in self.stores])
+        return RowKernel(stores, self.m, (*self.n, *self.pair_axes))
 
     def violations(self) -> Iterator[str]:
         shared = {(*((a, k) for a, _, k in dot.products), dot.offsets) for dot in self.dots}

@@ -73,12 +73,22 @@ class Variant:
     """The variant only runs if this divides N."""
     gpu: str | None = None
     """The card that the variant was tuned on, and is only used on."""
+    split: Split | None = None
+    """If set, two other kernels run in this one's place, and `schedule` is the first one's."""
 
     @property
     def general(self) -> bool:
         """Whether the variant takes any strides and any N."""
         unconditional = all(not each or each.copy or each.certain for each in self.layouts)
         return unconditional and self.n_multiple == 1
+
+
+class Split(NamedTuple):
+    """How a variant shares a kernel's longest reduction among CTAs: see `Kernel.split`."""
+
+    ranges: int
+    partials: Variant
+    finish: tuple[Variant, ...]
 
 
 class Count(NamedTuple):
@@ -237,9 +247,25 @@ class Kernel(ABC):
         """The axes that number partial results. Their extents are symbols that `counts` defines."""
         return ()
 
-    def counts(self, schedule: Schedule) -> list[Count]:
-        """The extent of each of `partial_axes` under `schedule`."""
-        return []
+    def counts(self, variant: Variant) -> list[Count]:
+        """The extent of each of `partial_axes`. The finish of a split stores a single partial."""
+        return [Count(str(axis.extent), 1, 1) for axis in self.partial_axes]
+
+    def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
+        """The same work as two kernels, if the longest reduction can be cut into equal `ranges`.
+
+        The first stores a partial for each range. The second adds them in order and does the rest.
+        """
+        return None
+
+    def steps(self, variant: Variant) -> list[Kernel]:
+        """The scheduled kernels that run in this one's place, if `variant` is split."""
+        if variant.split is None:
+            return []
+        kernels = self.split(variant.split.ranges)
+        assert kernels is not None
+        variants = (variant.split.partials,), variant.split.finish
+        return [replace(k, variants=v) for k, v in zip(kernels, variants, strict=True)]
 
     def with_partial_axes(self, tag: str) -> Self:
         """This kernel with the `partial_axes` that it needs. `tag` keeps their symbols apart."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of
+from fusewright.ir.kernels.access import Access, Axes, Axis, Buffer, extent_of, names_of, position
 from fusewright.ir.kernels.kernel import Kernel
 from fusewright.ir.kernels.values import (
     BlockReduce,
@@ -21,6 +21,8 @@ from fusewright.ir.kernels.values import (
     Store,
     Unpair,
     Value,
+    buffers_of,
+    reachable,
     rebuild,
 )
 from fusewright.ir.regions import Extents
@@ -128,6 +130,34 @@ class RowKernel(Kernel):
             return None
         new: dict[Value, Value] = dict(totals.items())
         return replace(kernel, stores=rebuild(kernel.stores, lambda value: new.get(value, value)))
+
+    def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
+        """Cut the row, if no reduction along it needs another and nothing is written in place."""
+        totals = self.row_reductions
+        if not totals or set(totals) & set(reachable(total.term for total in totals)):
+            return None
+        outer = self.cols[0]
+        if not isinstance(outer.extent, int) or outer.extent % ranges:
+            return None
+        if buffers_of(self.loads) & buffers_of(self.stores):
+            return None
+        split, inner = Axis("split", ranges), Axis(outer.name, outer.extent // ranges)
+        moved = {outer.name: inner.symbol + inner.extent * split.symbol}
+        terms = rebuild([total.term for total in totals], lambda value: value.substituted(moved))
+        stores: list[Store] = []
+        finished: dict[Value, Value] = {}
+        for total, term in zip(totals, terms, strict=True):
+            if self.varies[total] != names_of(self.rows):
+                return None
+            shape = extent_of(self.rows), ranges
+            buffer = Buffer(f"partials.{len(stores)}", total.dtype, shape, "temporary")
+            place = Access(buffer, (position(self.rows), split.symbol))
+            stores.append(Store(place, Reduce(total.kind, (inner, *total.over[1:]), term)))
+            finished[total] = Reduce(total.kind, (split,), Load(place))
+        finish = RowKernel(rebuild(self.stores, lambda v: finished.get(v, v)), self.rows, self.cols)
+        if not any(finish.varies_along(store, self.cols) for store in finish.stores):
+            finish = replace(finish, cols=())
+        return RowKernel(tuple(stores), (*self.rows, split), (inner, *self.cols[1:])), finish
 
     def violations(self) -> Iterator[str]:
         if self.find(BlockReduce):

@@ -15,6 +15,9 @@ class RowTemplate(rows.RowTemplate):
     def candidates(self) -> Sequence[Variant]:
         return [row_variant(self.kernel)]
 
+    def splits(self) -> Sequence[int]:
+        return rows.row_splits(self.kernel)
+
     def emit(self, variant: Variant) -> str:
         assert isinstance(variant.schedule, RowSchedule)
         return row_source(self.kernel, variant.schedule)

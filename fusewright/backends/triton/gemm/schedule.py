@@ -20,7 +20,6 @@ from fusewright.ir.kernels import (
     Reduce,
     Store,
     Variant,
-    extent_of,
 )
 from fusewright.ir.sizes import Size
 from fusewright.ir.target import Target
@@ -54,13 +53,7 @@ class GemmLanes(Lanes):
         self.inner_axes = kernel.pair_axes
 
     def end_bounds(self, names: Container[str], op: MemoryOp | None = None) -> list[Size]:
-        kernel, bounds = self.kernel, []
-        ends = () if op in kernel.mainloop_loads else kernel.unpadded or ()
-        for group, end in zip((kernel.m, kernel.n), ends, strict=False):
-            index = [axis.symbol if axis.name in names else 0 for axis in group]
-            if end != extent_of(group) and any(index):
-                bounds.append(end - 1 - sizes.ravel(index, [axis.extent for axis in group]))
-        return bounds
+        return [] if op in self.kernel.mainloop_loads else self.kernel.end_bounds(names)
 
 
 def _operand_layout(kernel: GemmKernel, load: MemoryOp) -> Layout:

@@ -1,0 +1,28 @@
+"""What a split costs besides its two kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusewright.backends.costs.gemm import LAUNCH
+from fusewright.ir.regions import Extents
+from fusewright.ir.sizes import ceil_div
+from fusewright.ir.target import Target
+
+_NEVER = 1e15
+_SMALL_TILE = 64
+
+
+def _overhead(ctas: Any, target: Target) -> Any:
+    """A second launch. The models cannot be trusted with a split that has no idle SMs to use."""
+    return np.where(ctas < target.sm_count, LAUNCH, _NEVER)
+
+
+def of_gemm(at: Extents, parts: int, target: Target) -> Any:
+    return _overhead(ceil_div(at.m, _SMALL_TILE) * ceil_div(at.n * parts, _SMALL_TILE), target)
+
+
+def of_rows(at: Extents, target: Target) -> Any:
+    return _overhead(at.m, target)

@@ -1,0 +1,125 @@
+"""The accumulators of a GEMM, and the loads that feed its mainloop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias, cast
+
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.kernels.access import Axes, Axis
+from fusewright.ir.kernels.values import (
+    Load,
+    Value,
+)
+from fusewright.ir.sizes import Size
+
+Side: TypeAlias = Literal["a", "b"]
+SIDES: tuple[Side, Side] = "a", "b"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scales(Load):
+    """The block scales of one operand. The index mentions `mn_block` and `k_block`."""
+
+    side: Side
+    block: tuple[int, int]
+    """The extent of a block along M or N, and along K."""
+    mn_block: Axis
+    """Counts blocks along M or N: it is `mn // block[0]`."""
+    k_block: Axis
+    """Counts blocks along K: it is the flat K coordinate `// block[1]`."""
+    mn: Size | None
+    """The operand's row (A) or column (B) at each point, or None if all have the same scales."""
+    codes: tuple[str, str] | None = None
+    """The types that the bytes of the operand and of the scales stand for, if the MMA decodes."""
+    swizzled: bool = False
+    """True if `k_block` is instead the scale's place in the tensor cores' swizzled layout."""
+
+    def blocks_in(self, k: int) -> int | None:
+        """How far `k_block` moves over `k` elements, or None if it moves unevenly after them."""
+        # The MMA reads its scales four at a time, and each four start 512 swizzled bytes.
+        count, rest = divmod(k, self.block[1])
+        if rest or (self.codes and count % 4):
+            return None
+        return count // 4 * 512 if self.swizzled else count
+
+    @property
+    def computed_axes(self) -> Axes:
+        return self.mn_block, self.k_block
+
+    @property
+    def mentions(self) -> frozenset[str]:
+        return super().mentions | sizes.symbols(self.mn or 0)
+
+    def substituted(self, values: Mapping[str, Size]) -> Self:
+        mn = None if self.mn is None else sizes.substitute(self.mn, values)
+        return replace(super().substituted(values), mn=mn)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Offsets(Load):
+    """Makes M ragged: group g of the batch owns the rows from offsets[g] up to offsets[g + 1]."""
+
+
+class Operand(NamedTuple):
+    load: Load
+    scales: Scales | None = None
+
+
+class Product(NamedTuple):
+    """The sum of a * b over the axes `k`."""
+
+    a: Operand
+    b: Operand
+    k: Axes
+
+    def operand(self, side: Side) -> Operand:
+        return self.a if side == "a" else self.b
+
+    @property
+    def scales(self) -> list[Scales]:
+        return [x.scales for x in (self.a, self.b) if x.scales]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(Value):
+    """One set of accumulators, which holds the sum of its products."""
+
+    products: tuple[Product, ...]
+    dtype: DType = field()
+    offsets: Offsets | None = None
+    """With offsets, rows that belong to no group are zero."""
+    factor: Value | None = None
+    """A constant or a scalar argument that scales the first product, before others are added."""
+    op: ClassVar[str] = "dot"
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*self.loads, self.factor) if self.factor else self.loads
+
+    @property
+    def loads(self) -> tuple[Load, ...]:
+        loads = [x for each in self.products for x in (each.a.load, each.b.load, *each.scales)]
+        return (*loads, self.offsets) if self.offsets else tuple(loads)
+
+    def with_operands(self, operands: Sequence[Value]) -> Self:
+        new = dict(zip(self.operands, operands, strict=True))
+
+        def moved(old: Operand) -> Operand:
+            return Operand(cast(Load, new[old.load]), old.scales and cast(Scales, new[old.scales]))
+
+        products = tuple(Product(moved(a), moved(b), k) for a, b, k in self.products)
+        offsets = self.offsets and cast(Offsets, new[self.offsets])
+        factor = self.factor and new[self.factor]
+        return replace(self, products=products, offsets=offsets, factor=factor)
+
+    @property
+    def binds(self) -> Axes:
+        return tuple(axis for product in self.products for axis in product.k)
+
+    @property
+    def columns(self) -> range | None:
+        """The segment that has this B to itself, or None if B covers all of N."""
+        return self.products[0].b.load.access.columns

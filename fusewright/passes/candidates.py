@@ -1,0 +1,99 @@
+"""All the ways to run a kernel: its template's own variants, and splits of its longest reduction.
+
+A split gives work to more CTAs where the output has too few tiles or rows. It needs nothing of a
+backend but ordinary kernels, so any skeleton whose kernel has `split` gets it by asking.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.ir import sizes
+from fusewright.ir.backend import Cell, CostModel
+from fusewright.ir.kernels import Kernel, Split, Variant
+from fusewright.ir.regions import Extents
+from fusewright.passes.context import Context
+
+SPLIT_PIN = "split_ranges"
+"""The pin that holds the number of ranges fixed, for each kernel that can be split so."""
+
+
+class _Step(NamedTuple):
+    """One of the two kernels of a split."""
+
+    kernel: Kernel
+    variants: Sequence[Variant]
+    model: CostModel
+
+
+class Candidates:
+    """The variants of one kernel, and a `CostModel` for all of them."""
+
+    def __init__(self, kernel: Kernel, context: Context, *, may_split: bool = True) -> None:
+        self.kernel, self.context = kernel, context
+        self.template = context.template(kernel)
+        self.variants = list(self.template.candidates())
+        self.model = self.template.cost_model()
+        self.least_gain = self.model.least_gain
+        self.steps: dict[int, tuple[_Step, _Step]] = {}
+        # A batch-invariant kernel has one variant for all M, where a split seldom pays.
+        for ranges in self.template.splits() if may_split and not context.batch_invariant else ():
+            self._add_split(ranges)
+
+    def _add_split(self, ranges: int) -> None:
+        kernels = self.kernel.split(ranges)
+        if kernels is None or any(any(k.violations()) or self.context.declines(k) for k in kernels):
+            return
+        partials, finish = (
+            _Step(template.kernel, template.candidates(), template.cost_model())
+            for template in map(self.context.template, kernels)
+        )
+        self.steps[ranges] = partials, finish
+        layouts = (None,) * len(self.kernel.accesses)
+        for variant in partials.variants:
+            # The first kernel has a single variant, which must be ready for any call.
+            if variant.general or partials.kernel.repacks_loads:
+                split = Split(ranges, variant, finish=())
+                self.variants.append(Variant(variant.schedule, layouts, split=split))
+
+    def pinned(self, variants: Sequence[Variant]) -> list[Variant]:
+        """Those of `variants` that agree with the context's pins."""
+        pins = self.context.pinned
+
+        def agrees(variant: Variant) -> bool:
+            ranges = variant.split.ranges if variant.split else 1
+            if pins.get(SPLIT_PIN) in self.steps and ranges != pins[SPLIT_PIN]:
+                return False
+            return all(getattr(variant.schedule, key, pin) == pin for key, pin in pins.items())
+
+        return list(filter(agrees, variants))
+
+    def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
+        return self.model.cells(dynamic)
+
+    def order_of_sums(self, variant: Variant) -> Hashable:
+        return self.model.order_of_sums(variant)
+
+    def _extents_of(self, step: Kernel, at: Extents) -> Extents:
+        """Each extent of `step` is static, or a multiple of the whole kernel's."""
+        ones = dict.fromkeys(sizes.symbols(*step.extents, *self.kernel.extents), 1)
+        pairs = zip(step.extents_at(ones), self.kernel.extents_at(ones), strict=True)
+        return Extents(
+            *(
+                own if isinstance(size, int) else given * own // max(whole, 1)
+                for size, given, (own, whole) in zip(step.extents, at, pairs, strict=True)
+            )
+        )
+
+    def cycles(self, variant: Variant, at: Extents) -> Any:
+        if variant.split is None:
+            return self.model.cycles(variant, at)
+        partials, finish = self.steps[variant.split.ranges]
+        first = partials.model.cycles(variant.split.partials, self._extents_of(partials.kernel, at))
+        extents = self._extents_of(finish.kernel, at)
+        second = (finish.model.cycles(each, extents) for each in finish.variants)
+        return first + functools.reduce(np.minimum, second) + self.template.split_overhead(at)
