@@ -1,11 +1,9 @@
 """Random DAGs, shapes and strides keep their value through every pass, and as kernels."""
 
-import contextlib
 import os
 
 import pytest
-import torch
-from hypothesis import HealthCheck, given, reject, seed, settings
+from hypothesis import HealthCheck, given, seed, settings
 from random_graphs import PROBLEMS
 from support import on_kernels, output_of, python
 
@@ -15,7 +13,7 @@ from fusewright.ir.printer import format_ir
 from fusewright.passes import PASSES, run_passes
 
 SEEDS = int(os.environ.get("FUSEWRIGHT_TEST_SEEDS", 10))
-NEEDED = {"simplify", "partition", "split_reductions", "schedule", "plan_buffers"}
+NEEDED = {"simplify", "fuse", "split_reductions", "schedule", "plan_buffers"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:As in PyTorch, this makes a copy")
 
@@ -25,33 +23,15 @@ def seeded(count):
     return settings(max_examples=count, suppress_health_check=list(HealthCheck), **options)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the partitioner makes no progress")
-def test_reductions_over_crossing_axes_lower():
-    fused = fw.fuse(lambda x: (x - x.mean((1, 2), keepdim=True)).sum(1))
-    assert fused.lower(torch.ones(4, 16, 64)).kernels
-
-
-@contextlib.contextmanager
-def unless_the_partitioner_gives_up():
-    """The test above records that fault. Any other failure still counts."""
-    try:
-        yield
-    except AssertionError as problem:
-        if not str(problem).startswith("no progress"):
-            raise
-        reject()
-
-
 @seeded(4 * SEEDS)
 @given(PROBLEMS)
 def test_every_pass_keeps_the_result(problem):
     fused, seen, first = fw.fuse(problem.traced), set(), problem.calls[0]
     for call in problem.calls:
         problem.check(fused, call)
-    with unless_the_partitioner_gives_up():
-        for call in problem.calls[1:]:
-            problem.check(Simulated(fused.lower(*call.arguments())), call)
-        lowered = fused.lower(*first.arguments())
+    for call in problem.calls[1:]:
+        problem.check(Simulated(fused.lower(*call.arguments())), call)
+    lowered = fused.lower(*first.arguments())
     for last in [name for name in PASSES if name not in NEEDED]:
         upto = list(PASSES)[: list(PASSES).index(last) + 1]
         names = [name for name in PASSES if name in upto or name in NEEDED]
@@ -73,8 +53,7 @@ def test_on_sm90(share, record_property, one_variant):
     @given(PROBLEMS)
     def check(problem):
         record_property("graph", repr(problem))
-        with unless_the_partitioner_gives_up():
-            problem.check(lambda *args: on_kernels(problem.traced, *args), problem.calls[0])
+        problem.check(lambda *args: on_kernels(problem.traced, *args), problem.calls[0])
 
     check()
 
@@ -91,11 +70,8 @@ draw, call = random.Random(0), Call((2, 6, 64, 8), ("dense",) * 3)
 for _ in range(int(sys.argv[1])):
     steps = [(draw.choice(KINDS), *(draw.randrange(n) for n in (2, 6, 6))) for _ in range(5)]
     problem = Problem([call], draw.choice(["plain", "batched", "grouped"]), steps, 3, False)
-    try:
-        lowered = fw.fuse(problem.traced).lower(*call.arguments())
-        text = format_ir(lowered._program) + "".join(kernel.source for kernel in lowered.kernels)
-    except AssertionError as refusal:
-        text = str(refusal)
+    lowered = fw.fuse(problem.traced).lower(*call.arguments())
+    text = format_ir(lowered._program) + "".join(kernel.source for kernel in lowered.kernels)
     print(hashlib.sha256(text.encode()).hexdigest())
 """
 

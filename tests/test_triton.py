@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from support import bf16, on_triton, output_of, python, sampled, swiglu, swiglu_exactly
 from test_random_gemms import SEEDS, assert_same, problem, values
-from test_random_graphs import PROBLEMS, seeded, unless_the_partitioner_gives_up
+from test_random_graphs import PROBLEMS, seeded
 
 import fusewright as fw
 from fusewright.conformance.case import assert_close
@@ -73,8 +73,7 @@ def test_random_gemms(seed):
 @seeded(2 * SEEDS)
 @given(PROBLEMS)
 def test_random_graphs(graph):
-    with unless_the_partitioner_gives_up():
-        graph.check(lambda *args: on_triton(graph.traced, *args), graph.calls[0])
+    graph.check(lambda *args: on_triton(graph.traced, *args), graph.calls[0])
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)

@@ -32,7 +32,7 @@ from fusewright.ir.interface import Interface
 from fusewright.ir.printer import format_graph
 from fusewright.ir.target import TARGETS, find_target
 from fusewright.passes.context import Context
-from fusewright.passes.partition import result_buffers
+from fusewright.passes.fusion import result_buffers
 from fusewright.pytrees import leaves
 from fusewright.runtime.call import Call
 from fusewright.runtime.compiled import Compiled

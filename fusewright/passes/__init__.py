@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fusewright.ir.definitions import inlined
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.invalid import InvalidIR
@@ -14,9 +13,8 @@ from fusewright.ir.verify import verify
 from fusewright.passes.absorb_scales import absorb_scales
 from fusewright.passes.context import Context
 from fusewright.passes.defer_row_scale import defer_row_scale
-from fusewright.passes.fuse_blocks import fuse_blocks
+from fusewright.passes.fusion import fuse
 from fusewright.passes.pair_columns import pair_columns
-from fusewright.passes.partition import partition
 from fusewright.passes.plan_buffers import plan_buffers
 from fusewright.passes.scale_in_mma import scale_in_mma
 from fusewright.passes.schedule import schedule
@@ -30,8 +28,7 @@ PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "scale_in_mma": (Graph, scale_in_mma),
     "defer_row_scale": (Graph, defer_row_scale),
     "split_exponentials": (Graph, split_exponentials),
-    "partition": (Graph, lambda graph, context: partition(inlined(graph), context)),
-    "fuse_blocks": (Program, fuse_blocks),
+    "fuse": (Graph, fuse),
     "pair_columns": (Program, pair_columns),
     "split_reductions": (Program, split_reductions),
     "schedule": (Program, schedule),

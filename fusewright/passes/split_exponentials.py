@@ -15,7 +15,6 @@ from fusewright.ir.dtypes import BOOL, F32, I64, DType
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.sizes import Shape, ceil_div
 from fusewright.passes.context import Context
-from fusewright.passes.partition.homes import find_homes
 
 _BLOCK = 128
 _SHORTEST_ROW = 2 * _BLOCK
@@ -55,10 +54,25 @@ def _sums_exponentials(node: Node, uses: Mapping[Node, int]) -> bool:
     )
 
 
+def _in_epilogues(graph: Graph) -> set[Node]:
+    """The values that follow from a matmul with no reduction of it on the way."""
+    found: set[Node] = set()
+    reduced: set[Node] = set()
+    for node in graph.nodes:
+        follows = not found.isdisjoint(node.operands)
+        if node.op == "matmul":
+            found.add(node)
+        elif (follows and node.op == "reduce") or not reduced.isdisjoint(node.operands):
+            reduced.add(node)
+        elif follows:
+            found.add(node)
+    return found
+
+
 def split_exponentials(graph: Graph, context: Context) -> Graph:
     if not (totals := {node for node in graph.nodes if _sums_exponentials(node, graph.uses)}):
         return graph
-    in_epilogues = find_homes(graph.roots, {}, {}).gemm
+    in_epilogues = _in_epilogues(graph)
 
     def split(total: Node) -> Node | None:
         if total not in totals or (difference := total.operand.operand) in in_epilogues:

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from fusewright.ir import sizes
+from fusewright.ir.kernels import Axes, Axis, extent_of
 from fusewright.ir.sizes import Shape, Size
-from fusewright.passes.partition.untyped import Axes, Axis, extent_of
 
 Renaming: TypeAlias = Mapping[str, Axes]
-"""For each old axis, the new axes that count it out."""
+"""For the name of each old axis, the new axes whose flat position replaces it."""
 
 
 def steps(index: Size, axes: Iterable[Axis]) -> dict[Axis, Size]:
@@ -53,8 +53,10 @@ def disjoint(a: Shape, a_axes: Axes, b: Shape, b_axes: Axes) -> bool:
 def unify_spans(
     spans: Sequence[tuple[Size, Axes]], letter: str
 ) -> tuple[Axes, list[Renaming]] | None:
-    """The coarsest axes of which each span is a run. A span is the count of what lies outside it,
-    and its own axes.
+    """The coarsest axes of which each span is a run, and how each span's axes map to them.
+
+    A span is given as the number of steps outside it, and its own axes. A row of 256 columns is
+    (1, [n:256]), and its blocks of 32 are (8, [r:32]). Together they give [n0:8, n1:32].
     """
 
     def marks_of(outside: Size, axes: Axes) -> list[Size]:
@@ -76,7 +78,16 @@ def unify_spans(
 
 
 def unify(groups: Sequence[Axes], letter: str) -> tuple[Axes, list[Renaming]] | None:
-    """The coarsest axes that count out each of `groups`, which all cover one range."""
+    """The coarsest axes that refine each of `groups`, if those all have one extent."""
     if len({extent_of(group) for group in groups}) > 1:
         return None
     return unify_spans([(1, group) for group in groups], letter)
+
+
+def combined(renamings: Iterable[Renaming]) -> Renaming | None:
+    """All of `renamings` as one, unless two disagree about an axis."""
+    merged: dict[str, Axes] = {}
+    for name, axes in (item for renaming in renamings for item in renaming.items()):
+        if merged.setdefault(name, axes) != axes:
+            return None
+    return merged

@@ -1,0 +1,121 @@
+"""Graph to Program: decide what becomes one kernel.
+
+The graph is taken a stage at a time, in topological order. Each stage's GEMM is offered the work
+that follows from it, and a minimum cut picks what the stage stores for later ones. Row kernels take
+all that is left. A refusal stores one value and is the reason that `explain` prints. It never
+undoes an earlier stage, and any value can go through memory, so fusion cannot fail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from fusewright.ir.definitions import inlined
+from fusewright.ir.graph import Graph, Node, postorder
+from fusewright.ir.kernels import Buffer, Kernel, buffers_of
+from fusewright.ir.ops import VIEWS
+from fusewright.ir.program import Program
+from fusewright.passes.context import Context
+from fusewright.passes.fusion.axes import AxisPool
+from fusewright.passes.fusion.barriers import limit_recomputation, store_operands
+from fusewright.passes.fusion.gemm.rule import gemm_group, runs_bare
+from fusewright.passes.fusion.gemm.siblings import with_siblings_joined, with_single_values_joined
+from fusewright.passes.fusion.memory import Memory, Readers, result_buffers
+from fusewright.passes.fusion.order import in_order
+from fusewright.passes.fusion.row.rule import RowRule, is_fill, with_fill
+from fusewright.passes.fusion.row.work import RowWork, waves
+from fusewright.passes.fusion.stages import Stage, in_stage_order, stages_of
+from fusewright.passes.fusion.statements import Output, Statement
+from fusewright.passes.fusion.sums import with_matmul_sums
+from fusewright.passes.fusion.traffic import cheapest_to_store
+
+__all__ = ["fuse", "result_buffers"]
+
+_CHEAPER = "a later kernel would read more to compute it again"
+_LEAST_SAVING = 1 << 17
+"""The bytes that row work must save by storing one more value, which may take another launch."""
+
+
+def _with_sums(graph: Graph, context: Context) -> Graph:
+    inputs = set(graph.inputs)
+
+    def supported(product: Node) -> bool:
+        roots = (*product.operands, *product.attrs.values())
+        viewed = postorder(roots, lambda node: node.operands if node.op in VIEWS else ())
+        memory = Memory(Graph(graph.name, tuple(x for x in viewed if x in inputs), ()))
+        store_operands([product], memory)
+        return runs_bare(product, memory, context.declines)
+
+    return with_matmul_sums(graph, supported)
+
+
+def _store_row_work(stage: Stage, epilogue: Container[Node], memory: Memory) -> None:
+    """Of the row work that a stage does anyway, store what later stages had better not repeat."""
+
+    def is_row_work(node: Node) -> bool:
+        return node in stage.nodes and node not in epilogue and node not in memory.arguments
+
+    ends = (*(output.value for output in stage.outputs), *filter(memory.holds, stage.nodes))
+    made = dict.fromkeys(
+        postorder(filter(is_row_work, ends), lambda node: [*filter(is_row_work, node.operands)])
+    )
+    needed = {x: _CHEAPER for x in made if any(user not in made for user in stage.users[x])}
+    for node in cheapest_to_store(needed, made, memory.holds, stage.results, _LEAST_SAVING):
+        memory.store(node, _CHEAPER, Readers.LATER_STAGES)
+
+
+def _with_fills(
+    gemms: list[Kernel], statements: Sequence[Statement], context: Context
+) -> list[Statement]:
+    """Add each fill to a GEMM that writes the rest of its buffer, and return the others."""
+    writers = {b: number for number, gemm in enumerate(gemms) for b in buffers_of(gemm.stores)}
+    others = []
+    for statement in statements:
+        buffer = statement.store.buffer
+        rides = buffer in writers and is_fill(statement)
+        if rides and not context.declines(filled := with_fill(gemms[writers[buffer]], statement)):
+            gemms[writers[buffer]] = filled
+        else:
+            others.append(statement)
+    return others
+
+
+def _overwritten(graph: Graph, memory: Memory) -> set[Buffer]:
+    """The arguments of which a write replaces every element."""
+    plain = (place for place, value in graph.writes if value.op != "scatter")
+    return {memory.arguments[place] for place in plain if place in memory.arguments}
+
+
+def fuse(graph: Graph, context: Context) -> Program:
+    graph = _with_sums(inlined(graph), context)
+    memory, pool = Memory(graph), AxisPool()
+    outputs = [
+        *map(Output, graph.results, memory.results),
+        *(Output(value, place) for place, value in graph.writes),
+    ]
+    values = [output.value for output in outputs]
+    nodes = in_stage_order(values)
+    store_operands(nodes, memory)
+    limit_recomputation(nodes, values, memory)
+
+    stages = stages_of(nodes, outputs, memory)
+    _store_row_work(stages[0], (), memory)
+    groups = []
+    for stage in stages[1:]:
+        groups.append((stage, group := gemm_group(stage, memory, pool, context.declines)))
+        _store_row_work(stage, group.members, memory)
+    gemms: list[Kernel] = [*with_siblings_joined(groups, context.declines)]
+
+    rows = RowRule(context)
+    taken = {output for _, group in groups for output in group.outputs}
+    leftovers = [statement for _, group in groups for statement in group.leftovers]
+    stores = [*(s for gemm in gemms for s in gemm.stores), *(s.store for s in leftovers)]
+    work = RowWork(memory, pool, rows, stages[0].numbers)
+    statements = work.statements([output for output in outputs if output not in taken], stores)
+    statements = _with_fills(gemms, [*leftovers, *statements], context)
+
+    row_kernels = (kernel for wave in waves(statements, gemms) for kernel in rows.kernels(wave))
+    ordered, copies = in_order([*gemms, *row_kernels], memory, _overwritten(graph, memory))
+    kernels = tuple(with_single_values_joined([*ordered, *rows.kernels(copies)], context.declines))
+    arguments, results = tuple(memory.arguments.values()), tuple(memory.results)
+    return Program(graph.name, arguments, results, kernels, graph.guards, memory.explained())

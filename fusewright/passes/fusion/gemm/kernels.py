@@ -1,0 +1,126 @@
+"""Gather the statements of an epilogue into as few GEMM kernels as the backend takes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple, TypeAlias
+
+import networkx as nx
+
+from fusewright.ir.graph import Node
+from fusewright.ir.kernels import Axis, GemmKernel, Kernel
+from fusewright.passes.fusion.gemm.accumulators import paired
+from fusewright.passes.fusion.gemm.epilogue import Epilogue, epilogue_of
+from fusewright.passes.fusion.gemm.parts import kernel_of, unified
+from fusewright.passes.fusion.gemm.segments import segmented
+from fusewright.passes.fusion.memory import Refusal
+from fusewright.passes.fusion.statements import Statement
+
+Declines: TypeAlias = Callable[[Kernel], str | None]
+
+_MOST_STATEMENTS = 32
+_MOST_SEGMENTS = 8
+_HALF = Axis("half", 2)
+
+
+class Refused(Exception):
+    """A refusal, with the statements that it is about."""
+
+    def __init__(self, refusal: Refusal, statements: Sequence[Statement]) -> None:
+        super().__init__(refusal.reason)
+        self.refusal, self.statements = refusal, statements
+
+
+class Component(NamedTuple):
+    """Epilogues that share accumulators, and so must share a kernel."""
+
+    epilogues: list[Epilogue]
+    kernel: GemmKernel
+
+
+def _accepted(kernel: GemmKernel, declines: Declines) -> GemmKernel:
+    if objection := declines(kernel):
+        raise Refusal(objection)
+    return kernel
+
+
+def _component(epilogues: list[Epilogue], declines: Declines) -> Component:
+    return Component(epilogues, _accepted(kernel_of(unified(epilogues)), declines))
+
+
+def _with_halves(statement: Statement) -> Statement:
+    """If it reads two columns at one distance, the statement over both of them."""
+    store = paired(statement.store, _HALF, statement.axes)
+    return Statement(statement.output, store, (*statement.axes, _HALF)) if store else statement
+
+
+def components(
+    statements: Sequence[Statement], partials: Container[Node], declines: Declines, halves: bool
+) -> list[Component]:
+    """`partials` are the reductions across tiles.
+
+    With `halves`, two columns that cannot be parts of a tile may be the halves of a head instead.
+    """
+    if len(statements) > _MOST_STATEMENTS:
+        reason = f"an epilogue has at most {_MOST_STATEMENTS} stores"
+        raise Refused(Refusal(reason), statements)
+
+    def crosses(statement: Statement) -> bool:
+        return statement.output is not None and statement.output.value in partials
+
+    def in_halves(statement: Statement) -> Epilogue:
+        own = statement if crosses(statement) else _with_halves(statement)
+        return epilogue_of(own, crosses(statement))
+
+    epilogues = []
+    for statement in statements:
+        try:
+            try:
+                epilogues.append(epilogue_of(statement, crosses(statement)))
+            except Refusal:
+                if not halves:
+                    raise
+                epilogues.append(in_halves(statement))
+        except Refusal as refusal:
+            raise Refused(refusal, [statement]) from None
+
+    sharing: nx.Graph[int] = nx.empty_graph(len(epilogues))
+    pairs = itertools.combinations(range(len(epilogues)), 2)
+    sharing.add_edges_from((i, j) for i, j in pairs if epilogues[i].overlaps(epilogues[j]))
+    found = []
+    for numbers in sorted(map(sorted, nx.connected_components(sharing))):
+        own = [statements[number] for number in numbers]
+        try:
+            found.append(_component([epilogues[number] for number in numbers], declines))
+        except Refusal as refusal:
+            try:
+                if not halves:
+                    raise
+                found.append(_component(list(map(in_halves, own)), declines))
+            except Refusal:
+                raise Refused(refusal, own) from None
+    return found
+
+
+def as_parts(found: Sequence[Component], declines: Declines) -> list[GemmKernel]:
+    """Components of equal width become parts of one tile, which loads their A only once."""
+    merged: list[Component] = []
+    for component in found:
+        for number, other in enumerate(merged):
+            with contextlib.suppress(Refusal):
+                merged[number] = _component(other.epilogues + component.epilogues, declines)
+                break
+        else:
+            merged.append(component)
+    return [component.kernel for component in merged]
+
+
+def as_segments(found: Sequence[Component], declines: Declines) -> GemmKernel | None:
+    if len(found) > _MOST_SEGMENTS:
+        return None
+    try:
+        return _accepted(segmented([unified(each.epilogues) for each in found]), declines)
+    except Refusal:
+        return None

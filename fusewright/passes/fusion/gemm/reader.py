@@ -1,0 +1,257 @@
+"""Index propagation inside an epilogue, where products, groups and whole heads are at hand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self, cast
+
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import BOOL, I64, DType
+from fusewright.ir.graph import Node, elements_of
+from fusewright.ir.kernels import (
+    UNBOUNDED,
+    Axes,
+    Axis,
+    Const,
+    Dot,
+    Index,
+    Load,
+    Offsets,
+    Operand,
+    Pointwise,
+    Product,
+    Scales,
+    Side,
+    Value,
+)
+from fusewright.ir.sizes import Shape, Size
+from fusewright.passes.fusion.axes import AxisPool, Role
+from fusewright.passes.fusion.gemm.accumulators import (
+    Accumulator,
+    accumulators_in,
+    extended,
+    is_at_a_point,
+    paired,
+    repeated,
+)
+from fusewright.passes.fusion.indices import steps
+from fusewright.passes.fusion.memory import Memory, Readers, Refusal
+from fusewright.passes.fusion.reader import Element, Reader, Step, broadcast_index
+from fusewright.passes.fusion.sums import PRODUCTS, operand_pairs
+
+LONGEST_HEAD = 256
+"""Longer runs of columns are not offered to a backend as blocks of a tile."""
+
+_MN_BLOCK, _K_BLOCK = Axis("at", UNBOUNDED), Axis("depth_at", UNBOUNDED)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InGroup(Value):
+    """`value`, which takes the group of `row` to be the tile's group. That must be checked."""
+
+    value: Value
+    groups: Node
+    row: Size
+    op: ClassVar[str] = "in_group"
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    def with_operands(self, operands: Sequence[Value]) -> Self:
+        return replace(self, value=operands[0])
+
+    def substituted(self, values: Mapping[str, Size]) -> Self:
+        return replace(self, row=sizes.substitute(self.row, values))
+
+
+def offsets_of(product: Node) -> Node | None:
+    return product.operands[2] if product.op == "matmul" and product.operands[2:] else None
+
+
+def group_axis(offsets: Node) -> Axis:
+    return Axis("g", offsets.shape[0] - 1)
+
+
+def is_within_a_head(concat: Node, product: Node) -> bool:
+    """Whether `concat` joins the columns of one head, as a rotation does, and not whole ranges."""
+    lengths = [part.shape[-1] for part in concat.operands]
+    short = isinstance(concat.shape[-1], int) and concat.shape[-1] <= LONGEST_HEAD
+    halves = len(lengths) == 2 and lengths[0] == lengths[1]
+    has_heads = len(concat.shape) > len(product.shape)
+    return concat.attrs["axis"] == len(concat.shape) - 1 and short and (halves or has_heads)
+
+
+def _chosen(condition: Value, first: Value, second: Value) -> Value:
+    """A rounding stays outermost, where a store does it for free."""
+    if first.op == second.op == "cast" and first.operands[0].dtype == second.operands[0].dtype:
+        return first.with_operands([_chosen(condition, *first.operands, *second.operands)])
+    return Pointwise("select", (condition, first, second), first.dtype)
+
+
+def _before(run: Size, count: int) -> Value:
+    if count == 1:
+        return Pointwise("eq", (Index(run), Const(0, I64)), BOOL)
+    return Pointwise("lt", (Index(run), Const(count, I64)), BOOL)
+
+
+class EpilogueReader(Reader):
+    """Computes `members`, and any elementwise work on the way to them.
+
+    A member that cannot be read raises a `Refusal`, since storing it takes its users out too.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        pool: AxisPool,
+        members: Collection[Node],
+        product: Node,
+        heads: Collection[Node] = (),
+    ) -> None:
+        """`heads` are the concatenations to compute with a select, in one statement."""
+
+        def loads(node: Node) -> bool:
+            return memory.readers(node) is Readers.ALL if node in members else memory.holds(node)
+
+        super().__init__(memory, pool, loads)
+        self.members, self.heads, self.offsets = members, heads, offsets_of(product)
+        self.group = (
+            (pool.add(group_axis(self.offsets), Role.FIXED).symbol,) if self.offsets else ()
+        )
+        for axis in (_MN_BLOCK, _K_BLOCK):
+            pool.add(axis, Role.FIXED)
+
+    def refused(self, node: Node, refusal: Refusal) -> None:
+        if node in self.members:
+            raise Refusal(refusal.reason, node) from None
+        super().refused(node, refusal)
+
+    def may_overshoot(self, node: Node) -> bool:
+        return node in self.members
+
+    def selects(self, concat: Node) -> bool:
+        return concat in self.heads
+
+    def _is_group(self, node: Node) -> bool:
+        return node.op == "group_of_row" and node.operand is self.offsets and not self.loads(node)
+
+    def compute(self, node: Node, index: Shape, *, is_output: bool = False) -> Step:
+        if node.op in PRODUCTS:
+            return self.product(node, index)
+        if self._is_group(node):
+            return Step((), lambda: InGroup(Index(*self.group), node, index[0]))
+        if node.op == "gather" and self._is_group(groups := node.operands[1]):
+            row = node.operands[0], (*self.group, *index[1:])
+            return Step([row], lambda value: InGroup(value, groups, index[0]))
+        if node.op == "pad" and node not in self.members:
+            raise Refusal("an epilogue can only pad its own product")
+        return super().compute(node, index)
+
+    def reduce(self, node: Node, index: Shape) -> Step:
+        if node in self.members:
+            return self.loop(node, index)
+        reason = "an epilogue cannot run a reduction over another tensor"
+        self.memory.store(node, reason, Readers.LATER_STAGES)
+        return self.load(node, index)
+
+    def product(self, node: Node, index: Shape) -> Step:
+        *batch, row, column = index
+        needs: list[Element] = []
+        depths: list[Axes] = []
+        for number, (a, b) in enumerate(operand_pairs(node)):
+            axis = self.pool.axis(f"k{number}", a.shape[-1], Role.LOOP)
+            (k,), axes, _ = self.pool.open([axis], self.refinements)
+            depths.append(axes)
+            needs += _operand_elements(a, (*batch,), (row, k), (_MN_BLOCK, _K_BLOCK))
+            needs += _operand_elements(b, (*batch, *self.group), (k, column), (_K_BLOCK, _MN_BLOCK))
+        if self.offsets:
+            needs.append((self.offsets, self.group))
+        if factor := node.attrs.get("factor"):
+            needs.append((factor, ()))
+
+        def make(*values: Value) -> Value:
+            given = iter(cast(Sequence[Load], values))
+
+            def operand(x: Node, side: Side, mn: Size) -> Operand:
+                load = next(given)
+                return Operand(
+                    load, None if elements_of(x) is x else _scales(next(given), x, side, mn)
+                )
+
+            products = tuple(
+                Product(operand(a, "a", row), operand(b, "b", column), k)
+                for (a, b), k in zip(operand_pairs(node), depths, strict=True)
+            )
+            offsets = Offsets(next(given).access) if self.offsets else None
+            dot = Dot(products, node.dtype, offsets, next(given, None), origin=node.origin)
+            return Accumulator(node, index, dot)
+
+        return Step(needs, make)
+
+    def concat(self, node: Node, index: Shape) -> Step:
+        """Within a head, every column computes each part for its own place, and selects one."""
+        if node not in self.heads or self.part_of(node, index):
+            return super().concat(node, index)
+        lengths = [sizes.estimate(part.shape[-1]) for part in node.operands]
+        ends, grain = list(map(sizes.estimate, self.ends(node))), math.gcd(*lengths)
+        run, within = self.pool.divmod(index[-1], grain, may_overshoot=False)
+        axes, inner = self.pool.among(*index), tuple(steps(within, self.pool.among(within)))
+        # A part of one run is read within the run. A longer one is read over an axis of its own.
+        own = [self.pool.axis("part", n, Role.FIXED) if n > grain else None for n in lengths]
+        needs = [
+            (part, (*index[:-1], axis.symbol if axis else within))
+            for part, axis in zip(node.operands, own, strict=True)
+        ]
+
+        def choice(parts: Sequence[Value]) -> Value:
+            result = parts[-1]
+            for part, end in zip(parts[-2::-1], ends[-2::-1], strict=True):
+                result = _chosen(_before(run, end // grain), part, result)
+            return result
+
+        def make(*parts: Value) -> Value:
+            spread = []
+            for part, axis, end, length in zip(parts, own, ends, lengths, strict=True):
+                if axis:
+                    part = extended(part, {axis.name: index[-1] - (end - length)}, axes)
+                elif inner:
+                    part = repeated(part, inner, run * grain - (end - length), axes)
+                spread.append(part)
+            # Parts that do not come to share their columns exchange them, as in a rotation.
+            exchange = _columns_read(spread, axes) >= _columns_read(parts, axes)
+            half = next((axis for axis in axes if axis.symbol == run and axis.extent == 2), None)
+            if half and not any(own) and exchange:
+                return paired(choice(parts), half, axes) or choice(spread)
+            return choice(spread)
+
+        return Step(needs, make)
+
+
+def _columns_read(roots: Sequence[Value], axes: Axes) -> int:
+    """How many accumulators `roots` need at one point of `axes`, leaving out those in loops."""
+    return len({read.key() for read in accumulators_in(roots) if is_at_a_point(read, axes)})
+
+
+def _operand_elements(x: Node, batch: Shape, at: Shape, blocks: Axes) -> list[Element]:
+    """The element of a matmul's operand, and then that of its scales if it has any."""
+    needs = [(elements_of(x), (*batch, *at))]
+    if elements_of(x) is not x:
+        needs.append((x.operands[1], (*batch, *(axis.symbol for axis in blocks))))
+    return [(node, broadcast_index(index, node.shape)) for node, index in needs]
+
+
+def _scales(load: Load, scaled: Node, side: Side, mn: Size) -> Scales:
+    block = scaled.attrs["block"] if side == "a" else scaled.attrs["block"][::-1]
+    swizzled = bool(scaled.attrs.get("swizzled"))
+    moves = swizzled or bool(load.access.among([_MN_BLOCK]))
+    codes = scaled.attrs.get("codes")
+    return Scales(
+        load.access, side, block, _MN_BLOCK, _K_BLOCK, mn if moves else None, codes, swizzled
+    )

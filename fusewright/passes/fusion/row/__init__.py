@@ -1,0 +1,1 @@
+"""The fusion rule of the row skeleton, which takes every statement that no other skeleton does."""

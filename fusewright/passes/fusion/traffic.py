@@ -1,0 +1,86 @@
+"""Which values a stage stores for later ones, and which the later ones compute again.
+
+Arithmetic is taken to be free beside memory. Between what is in memory anyway and what later
+stages need, the values to store are then a minimum cut, weighed by the bytes that each moves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+
+import networkx as nx
+
+from fusewright.ir import sizes
+from fusewright.ir.graph import Node, postorder
+from fusewright.ir.ops import VIEWS
+from fusewright.passes.fusion.memory import is_view
+from fusewright.passes.fusion.sums import PRODUCTS
+
+_LONGEST_RECOMPUTED_CHAIN = 64
+"""In ops. Without a limit, each stage of a long chain could repeat all the stages before it."""
+
+
+def _bytes(node: Node) -> int:
+    return node.dtype.size * sizes.estimate(sizes.product(node.shape))
+
+
+def _loaded_bytes(node: Node, in_memory: Callable[[Node], bool]) -> int | None:
+    """The bytes to load for a value that follows from memory with no arithmetic."""
+    least = _bytes(node)
+    while not in_memory(node):
+        if not is_view(node):
+            return None
+        node = node.operand
+        least = min(least, _bytes(node))
+    return least
+
+
+def cheapest_to_store(
+    needed: Mapping[Node, str],
+    made: Container[Node],
+    in_memory: Callable[[Node], bool],
+    results: Container[Node],
+    overhead: int = 0,
+) -> dict[Node, str]:
+    """The values among `made` to store so that `needed` follow, each with a user's reason.
+
+    Storing a value costs `overhead` bytes more than it moves, and `results` are stored anyway.
+    Of equal cuts this takes the latest, which computes least again.
+    """
+    loaded: dict[Node, int | None] = {}
+
+    def sources(node: Node) -> Sequence[Node]:
+        loaded[node] = _loaded_bytes(node, in_memory)
+        return () if loaded[node] is not None or node.op in PRODUCTS else node.operands
+
+    def price(node: Node) -> int | None:
+        # A view comes with its operand. A product's slice is the exception, as it may be less.
+        storable = node in made and (node.op not in VIEWS or (node.op == "slice" and not overhead))
+        if loaded[node] is not None or not storable:
+            return loaded[node]
+        return _bytes(node) * (1 if node in results else 2) + overhead
+
+    cone = postorder(needed, sources)
+    if all(loaded[node] is not None or price(node) is None for node in cone):
+        return {}
+
+    # Each value is an edge from its "in" to its "out". An edge with no capacity cannot be cut.
+    flow: nx.DiGraph[object] = nx.DiGraph([((node, "out"), "users") for node in needed])
+    flow.add_node("memory")
+    chain: dict[Node, int] = {}
+    for node in cone:
+        cost, operands = price(node), sources(node)
+        flow.add_edge((node, "in"), (node, "out"), **{} if cost is None else {"capacity": cost})
+        flow.add_edges_from(((operand, "out"), (node, "in")) for operand in operands)
+        chain[node] = 1 + max((chain[operand] for operand in operands), default=0)
+        too_long = chain[node] > _LONGEST_RECOMPUTED_CHAIN and cost and not is_view(node)
+        if loaded[node] is not None or node.op in PRODUCTS or too_long:
+            flow.add_edge("memory", (node, "in"))
+    _, (before, after) = nx.minimum_cut(flow, "memory", "users", flow_func=nx.flow.dinitz)
+
+    reasons = dict(needed)
+    for node in reversed(cone):
+        for operand in sources(node):
+            reasons.setdefault(operand, reasons[node])
+    cut = (node for node in reversed(cone) if (node, "in") in before and (node, "out") in after)
+    return {node: reasons[node] for node in cut if loaded[node] is None}
