@@ -126,7 +126,7 @@ def verdicts(lowered, function):
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
     [
-        ("groupwise-128x256", "(depth / 128)", "0"),
+        ("groupwise-128x256", "(first_k / 128)", "0"),
         ("groupwise-128x256", "return 400;", "return 384;"),
         ("block-scaled-mxfp4", "swizzled(n,", "swizzled(n ^ 32,"),
         ("grouped-fp8-swiglu", "batch, 1)", "0, 1)"),

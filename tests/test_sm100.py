@@ -108,7 +108,7 @@ def test_one_build_serves_both_kinds_of_fp8(tmp_path):
         lowered.compile().save(tmp_path / name)
         (launch,) = fw.load(tmp_path / name)._plan.launches
         (choice,) = launch.choices
-        assert choice.tile_counts == ((launch.symbols[-1], formats, 1),)
+        assert choice.counts == ((launch.symbols[-1], formats, 1),)
         libraries.add(choice.library)
     assert len(libraries) == 1
 

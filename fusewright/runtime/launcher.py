@@ -17,13 +17,13 @@ from fusewright.ir.sizes import Size
 from fusewright.runtime.call import Call
 from fusewright.runtime.dispatch import Runner
 from fusewright.runtime.overlap import overlap_check
-from fusewright.runtime.plan import Choice, Edge, Launch, Plan
+from fusewright.runtime.plan import Argument, Choice, Launch, Plan
 from fusewright.runtime.results import return_builder
 from fusewright.torch_types import TO_TORCH
 
 _WORKSPACE_ALIGNMENT = 256
 _CACHE_LINE = 128
-"""The rows of a copy start on these, or each load of a GEMM would straddle two."""
+"""The rows of a copy start on cache lines, or each load of a GEMM would straddle two."""
 _MOST_GEMM_EXTENT = 2**31 - 1024
 
 
@@ -77,19 +77,27 @@ class _Binder:
 
     def admits(self, choice: Choice, extents: Extents) -> bool:
         meant = choice.gpu in (None, self.gpu) and any(r.holds(extents) for r in choice.regions)
-        needs = (edge for edge in choice.edges if edge.groups and edge.copy is None)
-        whole = extents.n % choice.cols_multiple == 0
-        return meant and whole and all(self.fits(edge, *self.locate(edge)) for edge in needs)
+        needs = (
+            argument for argument in choice.arguments if argument.groups and argument.copy is None
+        )
+        whole = extents.n % choice.n_multiple == 0
+        return (
+            meant
+            and whole
+            and all(self.fits(argument, *self.locate(argument)) for argument in needs)
+        )
 
     def choose(self, launch: Launch) -> Choice:
-        if (longest := max(map(self.value, launch.narrow), default=0)) > _MOST_GEMM_EXTENT:
+        if (
+            longest := max(map(self.value, launch.indexed_in_32_bits), default=0)
+        ) > _MOST_GEMM_EXTENT:
             raise FusewrightError(
                 f"A matmul has an axis of {longest}, and the limit is {_MOST_GEMM_EXTENT}. "
                 "Call the function on parts of it."
             )
         extents = evaluate_extents(launch.extents, launch.groups, self.symbols)
         choice = next(choice for choice in launch.choices if self.admits(choice, extents))
-        for name, extent, grain in choice.tile_counts:
+        for name, extent, grain in choice.counts:
             self.symbols[name] = sizes.ceil_div(self.value(extent), grain)
         return choice
 
@@ -98,68 +106,73 @@ class _Binder:
             return self.call.tensors[buffer.name].stride()
         return [self.value(stride) for stride in buffer.strides]
 
-    def locate(self, edge: Edge) -> tuple[int, dict[Axis, int]]:
-        """The bytes from its buffer's start to the edge's, and its stride along each axis."""
-        buffer = edge.access.buffer
-        pairs = zip(edge.access.index, self.strides(buffer), strict=True)
+    def locate(self, argument: Argument) -> tuple[int, dict[Axis, int]]:
+        """The bytes from the buffer's start to the access's, and its stride along each axis."""
+        buffer = argument.access.buffer
+        pairs = zip(argument.access.index, self.strides(buffer), strict=True)
         offset = sizes.total(index * stride for index, stride in pairs)
-        strides = {axis: self.value(sizes.coefficient(offset, axis.name)) for axis in edge.axes}
-        origin = {**self.symbols, **{axis.name: 0 for axis in edge.axes}}
+        strides = {axis: self.value(sizes.coefficient(offset, axis.name)) for axis in argument.axes}
+        origin = {**self.symbols, **{axis.name: 0 for axis in argument.axes}}
         return sizes.evaluate(offset, origin) * buffer.dtype.size, strides
 
-    def fits(self, edge: Edge, start: int, actual: Mapping[Axis, int]) -> bool:
-        """Whether a packed edge is as its kernel assumes. An axis of one element always is."""
-        buffer, (needed, _) = edge.access.buffer, self.packed(edge, actual)
+    def fits(self, argument: Argument, start: int, actual: Mapping[Axis, int]) -> bool:
+        """Whether an access has the layout that its kernel assumes. An axis of extent 1 does."""
+        buffer, (needed, _) = argument.access.buffer, self.laid_out(argument, actual)
         pointer = self.call.tensors[buffer.name].data_ptr() if buffer.role == "argument" else 0
-        same = all(self.value(a.extent) == 1 or needed[a] == actual[a] for a in edge.axes)
-        empty = any(self.value(axis.extent) == 0 for axis in edge.axes)
-        return (same or empty) and (pointer + start) % edge.alignment == 0
+        same = all(self.value(a.extent) == 1 or needed[a] == actual[a] for a in argument.axes)
+        empty = any(self.value(axis.extent) == 0 for axis in argument.axes)
+        return (same or empty) and (pointer + start) % argument.alignment == 0
 
-    def packed(self, edge: Edge, actual: Mapping[Axis, int] | None) -> tuple[dict[Axis, int], int]:
-        """The strides of a packed edge and its length: with the pitches of `actual`, or dense."""
-        alignment = _CACHE_LINE if actual is None else edge.alignment
-        unit = alignment // edge.access.buffer.dtype.size
+    def laid_out(
+        self, argument: Argument, actual: Mapping[Axis, int] | None
+    ) -> tuple[dict[Axis, int], int]:
+        """The strides and the length of a layout: with the pitches of `actual`, or else dense."""
+        alignment = _CACHE_LINE if actual is None else argument.alignment
+        unit = alignment // argument.access.buffer.dtype.size
         strides, step = {}, 1
-        for number, group in enumerate(edge.groups):
+        for number, group in enumerate(argument.groups):
             moving = [axis for axis in group if self.value(axis.extent) > 1]
             if number and actual and moving:
                 step = actual[moving[-1]]
-            # The copy engine cannot repeat a row, as a stride of 0 would ask it to.
-            step = sizes.round_up(max(step, edge.copy is not None), unit) if number else 1
+            # TMA cannot repeat a row, as a stride of 0 would ask it to.
+            step = sizes.round_up(max(step, 1) if argument.copy else step, unit) if number else 1
             for axis in reversed(group):
                 strides[axis], step = step, step * self.value(axis.extent)
         return strides, step
 
-    def repack(self, edge: Edge, source: _Address, actual: Mapping[Axis, int]) -> _Address:
+    def repack(self, argument: Argument, source: _Address, actual: Mapping[Axis, int]) -> _Address:
         """Copy a load's elements to the workspace, in the order of its groups."""
-        assert edge.copy is not None
-        strides, length = self.packed(edge, None)
-        copy = self.reserve(length * edge.access.buffer.dtype.size)
-        order = [axis for group in reversed(edge.groups) for axis in group]
-        extents = [self.value(edge.copied[edge.axes.index(axis)]) for axis in order]
+        assert argument.copy is not None
+        strides, length = self.laid_out(argument, None)
+        copy = self.reserve(length * argument.access.buffer.dtype.size)
+        order = [axis for group in reversed(argument.groups) for axis in group]
+        extents = [self.value(argument.copied[argument.axes.index(axis)]) for axis in order]
         if all(extents):
             # A copy kernel has one load, one store, and a symbol for the extent of each axis.
             symbols = {axis.name: extent for axis, extent in zip(order, extents, strict=True)}
             signature = Signature((tuple(order), tuple(order)), tuple(symbols))
             pointers: list[_Pointer] = [Pointer(source, actual), Pointer(copy, strides)]
-            self.steps.append((edge.copy, signature.pack(pointers, symbols)))
+            self.steps.append((argument.copy, signature.pack(pointers, symbols)))
         return copy
 
     def add(self, launch: Launch, choice: Choice) -> None:
         pointers: list[_Pointer] = []
-        for edge in choice.edges:
-            start, strides = self.locate(edge)
-            base, offset = self.addresses[edge.access.buffer.name]
+        for argument in choice.arguments:
+            start, strides = self.locate(argument)
+            base, offset = self.addresses[argument.access.buffer.name]
             # Adding -0.0 leaves every float as it is, -0.0 included.
             address = _Address(
-                base, -0.0 if edge.access.buffer.role == "scalar" else offset + start
+                base, -0.0 if argument.access.buffer.role == "scalar" else offset + start
             )
-            if edge.copy and not (
-                all(map(self.value, edge.copied)) and self.fits(edge, start, strides)
+            if argument.copy and not (
+                all(map(self.value, argument.copied)) and self.fits(argument, start, strides)
             ):
-                address, strides = self.repack(edge, address, strides), self.packed(edge, None)[0]
-            elif edge.groups:
-                strides = self.packed(edge, strides)[0]
+                address, strides = (
+                    self.repack(argument, address, strides),
+                    self.laid_out(argument, None)[0],
+                )
+            elif argument.groups:
+                strides = self.laid_out(argument, strides)[0]
             pointers.append(Pointer(address, strides))
         self.steps.append((choice.library, launch.signature(choice).pack(pointers, self.symbols)))
 

@@ -14,7 +14,7 @@ from fusewright.ir.kernels import Access, Axes, Axis, Buffer
 from fusewright.ir.regions import Extents, Region
 from fusewright.ir.sizes import Shape, Size
 from fusewright.runtime import manifest_schema as schema
-from fusewright.runtime.plan import Choice, Edge, Launch, Plan
+from fusewright.runtime.plan import Argument, Choice, Launch, Plan
 from fusewright.runtime.stored_values import read_size, read_value, write_value
 
 
@@ -62,7 +62,7 @@ def _read_axes(stored: schema.Axes) -> Axes:
     return tuple(Axis(name, read_size(extent)) for name, extent in stored)
 
 
-def _write_edge(edge: Edge) -> schema.Edge:
+def _write_edge(edge: Argument) -> schema.Edge:
     return schema.Edge(
         edge.access.buffer.name,
         _write_sizes(edge.access.index),
@@ -74,8 +74,8 @@ def _write_edge(edge: Edge) -> schema.Edge:
     )
 
 
-def _read_edge(stored: schema.Edge, buffers: Mapping[str, Buffer]) -> Edge:
-    return Edge(
+def _read_edge(stored: schema.Edge, buffers: Mapping[str, Buffer]) -> Argument:
+    return Argument(
         Access(buffers[stored.buffer], _read_sizes(stored.index)),
         _read_axes(stored.axes),
         tuple(map(_read_axes, stored.groups)),
@@ -88,11 +88,11 @@ def _read_edge(stored: schema.Edge, buffers: Mapping[str, Buffer]) -> Edge:
 def _write_choice(choice: Choice) -> schema.Choice:
     return schema.Choice(
         choice.library,
-        [_write_edge(edge) for edge in choice.edges],
+        [_write_edge(edge) for edge in choice.arguments],
         [region.limits for region in choice.regions],
         choice.gpu,
-        choice.cols_multiple,
-        [(name, str(extent), tile) for name, extent, tile in choice.tile_counts],
+        choice.n_multiple,
+        [(name, str(extent), tile) for name, extent, tile in choice.counts],
     )
 
 
@@ -112,7 +112,7 @@ def _write_launch(launch: Launch) -> schema.Launch:
         schema.Extents(*_write_sizes(launch.extents)),
         str(launch.groups),
         str(launch.work),
-        _write_sizes(launch.narrow),
+        _write_sizes(launch.indexed_in_32_bits),
         list(launch.symbols),
         [_write_choice(choice) for choice in launch.choices],
     )

@@ -26,7 +26,9 @@ from fusewright.ir.sizes import Shape, Size
 
 
 @dataclass(frozen=True)
-class Edge:
+class Argument:
+    """How a launch finds the address and the strides of one load or store."""
+
     access: Access
     axes: Axes
     groups: tuple[Axes, ...] = ()
@@ -43,10 +45,10 @@ class Choice:
     """One built variant."""
 
     library: str
-    edges: tuple[Edge, ...]
+    arguments: tuple[Argument, ...]
     regions: tuple[Region, ...]
-    cols_multiple: int
-    tile_counts: tuple[tuple[str, Size, int], ...]
+    n_multiple: int
+    counts: tuple[tuple[str, Size, int], ...]
     """Symbols that this choice defines, each as an extent over a grain, rounded up."""
     gpu: str | None
 
@@ -58,13 +60,13 @@ class Launch:
     """The number of groups that share the rows. A choice's range of M is for each group."""
     work: Size
     """Nothing is launched when this is 0."""
-    narrow: tuple[Size, ...]
+    indexed_in_32_bits: tuple[Size, ...]
     """Extents that the kernel counts in 32 bits."""
     symbols: tuple[str, ...]
     choices: tuple[Choice, ...]
 
     def signature(self, choice: Choice) -> Signature:
-        return Signature(tuple(edge.axes for edge in choice.edges), self.symbols)
+        return Signature(tuple(argument.axes for argument in choice.arguments), self.symbols)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,27 +89,27 @@ class _Planner:
         self.slots = {buffer: program.slots[buffer.name] for buffer in program.temporaries}
         self.first_free_slot = len(set(self.slots.values()))
 
-    def edge(self, kernel: Kernel, op: MemoryOp, layout: Layout | None) -> Edge:
-        edge = Edge(op.access, kernel.strided(op))
+    def argument(self, kernel: Kernel, op: MemoryOp, layout: Layout | None) -> Argument:
+        argument = Argument(op.access, kernel.strided(op))
         if layout:
-            edge = replace(edge, groups=layout.groups, alignment=layout.alignment)
+            argument = replace(argument, groups=layout.groups, alignment=layout.alignment)
         if layout and layout.copy:
             copy = self.build(layout.copy, layout.copy.variants[0])
-            edge = replace(edge, copy=copy, copied=kernel.copied_extents(op))
-        return edge
+            argument = replace(argument, copy=copy, copied=kernel.copied_extents(op))
+        return argument
 
     def choice(self, kernel: Kernel, variant: Variant) -> Choice:
         fixed = (Count(name, value, 1) for name, value in self.constants(kernel).items())
         counts = (*kernel.counts(variant), *fixed)
         if steps := kernel.steps(variant):
             # This choice only switches on the launches of its steps, and is itself never run.
-            library, edges = self.build(steps[0], steps[0].variants[0]), []
+            library, arguments = self.build(steps[0], steps[0].variants[0]), []
         else:
             layouts = zip(kernel.accesses, variant.layouts, strict=True)
-            edges = [self.edge(kernel, op, layout) for op, layout in layouts]
+            arguments = [self.argument(kernel, op, layout) for op, layout in layouts]
             library = self.build(kernel, variant)
         return Choice(
-            library, tuple(edges), variant.regions, variant.n_multiple, counts, variant.gpu
+            library, tuple(arguments), variant.regions, variant.n_multiple, counts, variant.gpu
         )
 
     def launch(self, kernel: Kernel) -> Launch:
@@ -128,12 +130,12 @@ class _Planner:
             buffers[old] = replace(old, name=f"{switch}.{old.name}", shape=shape)
             self.slots[buffers[old]] = slot
 
-        def moved(edge: Edge) -> Edge:
-            buffer = buffers.get(edge.access.buffer, edge.access.buffer)
-            return replace(edge, access=replace(edge.access, buffer=buffer))
+        def moved(argument: Argument) -> Argument:
+            buffer = buffers.get(argument.access.buffer, argument.access.buffer)
+            return replace(argument, access=replace(argument.access, buffer=buffer))
 
         for launch in map(self.launch, steps):
-            choices = (replace(c, edges=tuple(map(moved, c.edges))) for c in launch.choices)
+            choices = (replace(c, arguments=tuple(map(moved, c.arguments))) for c in launch.choices)
             yield replace(launch, work=on * launch.work, choices=tuple(choices))
 
     def launches(self, number: int, kernel: Kernel) -> Iterator[Launch]:
@@ -143,7 +145,7 @@ class _Planner:
         choices = []
         for chosen, choice in enumerate(launch.choices):
             settings = (Count(name, int(i == chosen), 1) for i, name in switches.items())
-            choices.append(replace(choice, tile_counts=(*choice.tile_counts, *settings)))
+            choices.append(replace(choice, counts=(*choice.counts, *settings)))
         unsplit = 1 - sizes.total(map(sizes.symbol, switches.values()))
         yield replace(launch, work=unsplit * launch.work, choices=tuple(choices))
         for i, name in switches.items():

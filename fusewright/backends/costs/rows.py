@@ -32,7 +32,7 @@ _IDLE_COST = 0.3
 _CLUSTER_COST = {"registers": 0.05, "shared": 0.02, "global": 0.0}
 _HOLD_COST = {"registers": 1.0, "shared": 1.05, "global": 1.6}
 _BUSY_WORK_PER_BYTE = 3
-"""Above this a kernel is short of instruction slots, and gains from fewer, longer threads."""
+"""With more instructions a byte than this, a kernel gains from fewer, longer threads."""
 _FP4_ROUNDING = 9
 """Instructions for each column, without a conversion in hardware."""
 _BEST_SHARED_TRAFFIC = 1 << 17
@@ -85,7 +85,7 @@ class RowModel:
         return self._known[vectors, transposed]
 
     def _markup(self, schedule: RowSchedule, steps: int, work: float, each: float) -> float:
-        """Measured on long runs of rows: what each departure from a CTA's best shape costs."""
+        """The cost of each departure from a CTA's best shape, as measured on long runs of rows."""
         threads, cluster = schedule.threads_per_row, schedule.blocks_per_row
         in_hand, staged = schedule.chunk * schedule.unroll, schedule.hold == "shared"
         best_in_hand = 32 if work > _BUSY_WORK_PER_BYTE * each else 16

@@ -41,7 +41,7 @@ _BY_KIND = {
         "bitxor": "ops::differ({}, {})",
     },
 }
-"""Where C++'s operator would mean something else."""
+"""The spelling of each op for which C++'s operator would mean something else."""
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
 _NO_COLUMNS = Columns((), 1)
@@ -121,7 +121,7 @@ class Block(Scope, Generic[_Kernel]):
         return self.masks[text]
 
     def coordinate(self, axis: Axis, span: int = 1) -> str:
-        """Along the columns it has a value for each `span` of them, or fewer where that will do."""
+        """The name of an axis's coordinate. A column's has at most a value for each `span`."""
         if axis.name not in self.own:
             assert self.outer is not None
             return self.outer.coordinate(axis)
@@ -158,7 +158,7 @@ class Block(Scope, Generic[_Kernel]):
         return " + ".join(terms) or "0"
 
     def _access(self, op: MemoryOp, run: Run | None, masks: Sequence[str], *value: str) -> str:
-        """The first of `masks` has a value for each element."""
+        """The text of a load or a store. The first of `masks` has a value for each element."""
         name, position = self.accesses[op], list(map(self.value, op.positions))
         # A bound along the columns cannot put an address out of bounds unless they move it.
         aside = names_of(() if run else self.kernel.columns)
@@ -182,7 +182,7 @@ class Block(Scope, Generic[_Kernel]):
         return self._access(op, run, [f"at.inside<{run.every}>()"])
 
     def store(self, op: Store, run: Run | None, masks: Sequence[str], once: Axes = ()) -> None:
-        """Along those of `once` that do not move it, only the first element stores."""
+        """Along the axes of `once` that do not move the store, only the first point writes."""
         every = run.every if run else 1
         masks = [f"at.inside<{every}>()", *masks] if run else list(masks)
         for axis in once:
@@ -191,7 +191,7 @@ class Block(Scope, Generic[_Kernel]):
         self.lines.append(f"{self._access(op, run, masks, self.value(op.value))};")
 
     def fill(self, op: Fill, spread: str) -> None:
-        """A store over axes of its own."""
+        """Write a store that runs over axes of its own."""
         over = op.over
         job = Block(self.kernel, {over: "flat"}, outer=self)
         job.store(op, None, ())
@@ -251,7 +251,7 @@ def _fields(kernel: Kernel) -> Iterable[str]:
 
 
 def source(kernel: Kernel, skeleton: str, schedule: Iterable[str], functions: Iterable[str]) -> str:
-    """`Schedule` is apart from `Body` so that the skeleton's types can be named inside `Body`."""
+    """The whole file. `Schedule` is a struct of its own, so `Body` can name types made from it."""
     lines = itertools.chain(
         [f"// A {kernel.skeleton} kernel, emitted by Fusewright.", ""],
         [f"#include <fusewright/{skeleton}.cuh>", "", "namespace fw {", ""],

@@ -95,7 +95,7 @@ def version() -> str | None:
 
 
 def _first_error(output: str) -> str:
-    """With the lines that quote its source."""
+    """The first error, with the lines that quote its source."""
     found = re.search(r"^.*\b(error|fatal)\b.*(\n .*){0,2}", output, re.MULTILINE)
     lines = (found[0] if found else output.strip()).splitlines()
     return "\n".join(line[:_LONGEST_LINE] for line in lines)

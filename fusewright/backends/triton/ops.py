@@ -11,7 +11,7 @@ Value: TypeAlias = tl.tensor
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ROUNDER = tl.constexpr(1.5 * 2**23)
-"""A float32 sum with this has no bits below 1."""
+"""Adding this to a float32 leaves no bits below 1, which rounds it to even."""
 
 
 def _device(function: Any) -> Any:
@@ -25,40 +25,40 @@ def ceil_div(size: Value, by: tl.constexpr) -> Value:
 
 
 @_device
-def place(program: Value, down: Value, across: Value, band: tl.constexpr) -> Value:
-    """A program's matrix and tile. Tiles go across bands of rows, which share operands in L2."""
+def place(program: Value, down: Value, across: Value, raster: tl.constexpr) -> Value:
+    """A program's matrix and tile. The tiles of a raster group share operands in L2."""
     within = program % (down * across)
-    top = within // (band * across) * band
-    rows, rest = tl.minimum(down - top, band), within - top * across
+    top = within // (raster * across) * raster
+    rows, rest = tl.minimum(down - top, raster), within - top * across
     return program // (down * across), top + rest % rows, rest // rows
 
 
 @_device
 def _boundary(offsets: Value, stride: Value, count: Value, rows: Value, at: Value) -> Value:
-    """Where a segment starts. The first is before all groups, and the last is after them."""
+    """Where a range of rows starts. The first is before all groups, and the last is after them."""
     given = tl.load(offsets + (at - 1) * stride, (at > 0) & (at <= count + 1), 0).to(tl.int64)
     return tl.where(at > count + 1, rows, tl.minimum(tl.maximum(given, 0), rows))
 
 
 @_device
 def find_group(
-    offsets: Value, stride: Value, count: Value, rows: Value, slot: Value, height: tl.constexpr
+    offsets: Value, stride: Value, count: Value, rows: Value, slot: Value, tile_m: tl.constexpr
 ) -> Value:
     """The nearest group of a tile, whether the tile is in it, and the tile's first and last rows.
 
-    The tiles of segment s take the slots from `start // height + s` on, so no prefix sum is needed.
+    The tiles of range s take the slots from `start // tile_m + s` on, so no prefix sum is needed.
     """
-    segment, start = tl.full([], 0, tl.int64), 0
+    part, start = tl.full([], 0, tl.int64), 0
     while start <= count:
         at = start + 1 + tl.arange(0, 128).to(tl.int64)
-        begun = _boundary(offsets, stride, count, rows, at) // height + at <= slot
-        segment += tl.sum((begun & (at <= count + 1)).to(tl.int64))
+        begun = _boundary(offsets, stride, count, rows, at) // tile_m + at <= slot
+        part += tl.sum((begun & (at <= count + 1)).to(tl.int64))
         start += 128
-    top = _boundary(offsets, stride, count, rows, segment)
-    first = top + tl.maximum(slot - segment - top // height, 0) * height
-    group = tl.minimum(tl.maximum(segment - 1, 0), count - 1)
-    end = _boundary(offsets, stride, count, rows, segment + 1)
-    return group, (group == segment - 1).to(tl.int64), first, end
+    top = _boundary(offsets, stride, count, rows, part)
+    first = top + tl.maximum(slot - part - top // tile_m, 0) * tile_m
+    group = tl.minimum(tl.maximum(part - 1, 0), count - 1)
+    end = _boundary(offsets, stride, count, rows, part + 1)
+    return group, (group == part - 1).to(tl.int64), first, end
 
 
 @_device
@@ -68,7 +68,7 @@ def pointer(address: Value, dtype: tl.constexpr) -> Value:
 
 @_device
 def _addresses(base: Value, offsets: Value, inside: Value, vector: tl.constexpr) -> Value:
-    """And their mask, with the promise that each `vector` of rows and columns moves as one."""
+    """The addresses and their mask, with the promise that each `vector` moves as one access."""
     if _INTERPRETED or len(offsets.shape) < 2:
         addresses, mask = base + offsets, inside != 0
     elif vector is None:
@@ -110,16 +110,16 @@ def store(
 
 
 @_device
-def accumulate(a: Value, b: Value, sums: Value, depth: tl.constexpr, scale: Value) -> Value:
-    a = tl.broadcast_to(a, (sums.shape[0], depth))
-    b = tl.broadcast_to(b, (depth, sums.shape[1]))
+def accumulate(a: Value, b: Value, sums: Value, tile_k: tl.constexpr, scale: Value) -> Value:
+    a = tl.broadcast_to(a, (sums.shape[0], tile_k))
+    b = tl.broadcast_to(b, (tile_k, sums.shape[1]))
     if _INTERPRETED:
         a, b = _widen(a).to(tl.float32), _widen(b).to(tl.float32)
     if scale is not None:
         sums += tl.dot(a, b).to(tl.float32) * scale
     elif _INTERPRETED or a.dtype.is_fp8():
         # Tensor cores keep few bits of FP8 sums. The limit stops Triton from moving the add in.
-        sums += tl.dot(a, b, max_num_imprecise_acc=depth).to(sums.dtype)
+        sums += tl.dot(a, b, max_num_imprecise_acc=tile_k).to(sums.dtype)
     else:
         sums = tl.dot(a, b, sums, out_dtype=sums.dtype)
     return sums
@@ -141,11 +141,11 @@ def combine(kind: tl.constexpr, a: Value, b: Value) -> Value:
 
 
 @_device
-def _fold_dimension(kind: tl.constexpr, x: Value, dim: tl.constexpr) -> Value:
+def _reduce_dimension(kind: tl.constexpr, x: Value, dim: tl.constexpr) -> Value:
     if kind == "sum":
         folded = tl.sum(x, dim, keep_dims=True)
     elif _INTERPRETED:
-        # It is only quick with Triton's own reductions, which skip NaN.
+        # The interpreter is only quick with Triton's own reductions, which skip NaN.
         nan = x != x
         folded = (tl.max if kind == "max" else tl.min)(tl.where(nan, 0, x), dim, keep_dims=True)
         if x.dtype.is_floating():
@@ -158,12 +158,12 @@ def _fold_dimension(kind: tl.constexpr, x: Value, dim: tl.constexpr) -> Value:
 
 
 @_device
-def fold(kind: tl.constexpr, x: Value, shape: tl.constexpr) -> Value:
-    """Over the dimensions in which `shape` is not 1."""
+def reduce(kind: tl.constexpr, x: Value, shape: tl.constexpr) -> Value:
+    """Reduce the dimensions in which `shape` is not 1."""
     x, _ = tl.broadcast(x, tl.full(shape, 0, tl.int1))
     for dim in tl.static_range(len(shape) - 1, -1, -1):
         if shape[dim] > 1:
-            x = _fold_dimension(kind, x, dim)
+            x = _reduce_dimension(kind, x, dim)
     return x
 
 
@@ -177,7 +177,7 @@ def pick(x: Value, chosen: Value, dim: tl.constexpr) -> Value:
 
 @_device
 def tanh(x: Value) -> Value:
-    """The hardware's is too coarse for a soft cap. Near 0 the quotient would cancel."""
+    """The hardware's tanh is too coarse for a soft cap. Near 0 the quotient would cancel."""
     y = x * x
     series = x * (1 + y * (-1 / 3 + y * (2 / 15 - y * (17 / 315))))
     return tl.where(y < 1 / 16, series, 1 - 2 / (tl.exp(2 * x) + 1))
@@ -185,7 +185,7 @@ def tanh(x: Value) -> Value:
 
 @_device
 def mod(a: Value, b: Value) -> Value:
-    """Triton's has the sign of `a`."""
+    """The result has the sign of `b`. Triton's own remainder has that of `a`."""
     rest = a % tl.where(b == 0, 1, b)
     return tl.where((rest != 0) & ((rest ^ b) < 0), rest + b, rest)
 
@@ -199,7 +199,7 @@ def floordiv(a: Value, b: Value) -> Value:
 
 @_device
 def shl(a: Value, b: Value) -> Value:
-    """In two steps: LLVM turns a select of 0 into a shift that ignores the count's high word."""
+    """Shift twice: LLVM turns a select of 0 into a shift that ignores the count's high word."""
     width: tl.constexpr = a.dtype.primitive_bitwidth
     count = tl.where((b >= 0) & (b < width), b, width)
     return (a << (count >> 1)) << (count - (count >> 1))
@@ -229,7 +229,7 @@ def pack_e2m1(low: Value, high: Value) -> Value:
 
 @_device
 def _widen(x: Value) -> Value:
-    """To the type that arithmetic is done in."""
+    """Convert to the type that arithmetic is done in."""
     if _INTERPRETED and (x.dtype.is_bf16() or x.dtype.is_fp8()):
         wide = _decode(x)
     elif x.dtype.is_floating():

@@ -40,7 +40,7 @@ from fusewright.ir.ops import identity
 from fusewright.ir.sizes import Size
 
 _INFIX = ("add", "sub", "mul", "bitand", "bitor", "lt", "le")
-"""After these a bare number takes the type of the tensor before them."""
+"""After these operators a bare number takes the type of the tensor before them."""
 
 
 def type_name(dtype: DType) -> str:
@@ -49,7 +49,7 @@ def type_name(dtype: DType) -> str:
 
 
 def text(size: Size | str) -> str:
-    """In brackets, if it is more than a name or a number."""
+    """`size` as source, in brackets if it is more than a name or a number."""
     spelled = size if isinstance(size, str) else body.size_text(size)
     return spelled if spelled.isidentifier() or spelled.isdigit() else f"({spelled})"
 
@@ -91,7 +91,7 @@ class Tile(body.Scope):
         self.rank, self.accesses = rank, body.access_names(kernel)
         self.layouts = dict(zip(kernel.accesses, variant.layouts, strict=True))
         self.dims: dict[str | Axis, Dim] = {}
-        """Flat ranges under a word for their role, and each axis of a block under itself."""
+        """Each flat range is keyed by a word for its role, and each axis of a block by itself."""
 
     def constant(self, node: Const) -> str:
         return filled((), node.value, node.dtype)
@@ -158,7 +158,7 @@ class Tile(body.Scope):
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[Tile]:
-        """What is computed inside is forgotten afterwards."""
+        """An indented block. Values that are computed inside it are forgotten afterwards."""
         inner = copy.copy(self)
         inner.lines, inner.names, inner.dims = [], dict(self.names), dict(self.dims)
         yield inner
@@ -168,7 +168,7 @@ class Tile(body.Scope):
     def walk(
         self, axes: Axes, lanes: int, needs: Iterable[Value], shared: bool = False
     ) -> Iterator[Tile]:
-        """A loop, after all that `needs` does not get from it. Programs may share its steps."""
+        """A loop over `axes`, with the invariants of `needs` hoisted. Programs may share it."""
         names, varies = {axis.name for axis in axes}, self.kernel.varies
         for node in postorder(needs, lambda n: n.operands if varies[n] & names else ()):
             if not varies[node] & names:
@@ -208,7 +208,7 @@ class Tile(body.Scope):
         ends = self.plan.end_bounds(names) if isinstance(node, Reduce) else []
         if (mask := self._mask(dims, ends, once)) != "True":
             term = f"tl.where({mask}, {term}, {filled((), identity(kind, node.dtype), node.dtype)})"
-        return f'ops.fold("{kind}", {term}, {self._shape(dims)})'
+        return f'ops.reduce("{kind}", {term}, {self._shape(dims)})'
 
     def _access(self, op: MemoryOp, mask: str, at: Mapping[Axis, str], vectors: bool = True) -> str:
         """The arguments that `ops.load` and `ops.store` share."""
@@ -228,7 +228,7 @@ class Tile(body.Scope):
     def load(
         self, op: MemoryOp, dims: Iterable[Dim], at: Mapping[Axis, str], vectors: bool = True
     ) -> str:
-        """`at` spells the coordinates that are no variables."""
+        """The text of a load. `at` spells the coordinates that are not variables."""
         mask = self._mask(dims, self.plan.bounds(op))
         return f"ops.load({self._access(op, mask, at, vectors)})"
 

@@ -58,7 +58,7 @@ def _module(source: str) -> Any:
 
 
 def _compile(module: Any, target: Target) -> Any:
-    """Ahead of any call, so that no size or stride is specialised on, and no GPU is needed."""
+    """Compile ahead of any call, so that nothing is specialised on and no GPU is needed."""
     triton, kernel = _triton(), module.fused
     source = triton.compiler.ASTSource(kernel, {p.name: p.annotation for p in kernel.params})
     gpu = triton.backends.compiler.GPUTarget("cuda", int(target.name.removeprefix("sm")), 32)

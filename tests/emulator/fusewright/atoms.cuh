@@ -90,12 +90,12 @@ void mma(T (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     u32 b[2];
   } own = {d, a, {b0, b1}};
   emulator::as_warp(own, [](Lane** lanes) {
-    constexpr int kEach = 4 / sizeof(A), kDepth = 8 * kEach;
-    T rows[16][kDepth], cols[8][kDepth];
+    constexpr int kEach = 4 / sizeof(A), kTileK = 8 * kEach;
+    T rows[16][kTileK], cols[8][kTileK];
     for (int g = 0; g < 8; ++g) {
-      for (int k = 0; k < kDepth; ++k) {
+      for (int k = 0; k < kTileK; ++k) {
         const Lane& lane = *lanes[4 * g + k / kEach % 4];
-        const int late = 2 * k / kDepth;
+        const int late = 2 * k / kTileK;
         rows[g][k] = element_of<A>(lane.a[2 * late], k % kEach);
         rows[g + 8][k] = element_of<A>(lane.a[2 * late + 1], k % kEach);
         cols[g][k] = element_of<B>(lane.b[late], k % kEach);
@@ -104,7 +104,7 @@ void mma(T (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     for (int i = 0; i < 128; ++i) {
       const int lane = i / 4, row = lane / 4 + i % 4 / 2 * 8, col = lane % 4 * 2 + i % 2;
       T sum = 0;
-      for (int k = 0; k < kDepth; ++k) sum += rows[row][k] * cols[col][k];
+      for (int k = 0; k < kTileK; ++k) sum += rows[row][k] * cols[col][k];
       lanes[lane]->d[i % 4] += sum;
     }
   });

@@ -69,7 +69,7 @@ class _Epilogue(Block[GemmKernel]):
             case ReducingLoad():
                 loop = Block(kernel, {node.over: "flat"}, outer=self)
                 term = loop.as_lambda("u64 flat", loop.load(node, ["at.rows_inside()"]))
-                return f"fold<{kind_of(node)}>({size_text(extent_of(node.over))}, {term})"
+                return f"reduce_terms<{kind_of(node)}>({size_text(extent_of(node.over))}, {term})"
             case Load() if kernel.varies_along(node, kernel.m):
                 return self.load(node, ["at.rows_inside()"])
             case BlockReduce():
@@ -109,7 +109,7 @@ def _matrix(kernel: GemmKernel, load: Load) -> str:
 
 
 def _scale_word(kernel: GemmKernel, operand: Operand) -> list[str]:
-    """Lines that return the scales of one row or column from `depth` on, as a word."""
+    """Lines that return the scales of one row or column from `first_k` on, as a word."""
     scales, (own, _) = operand.scales, kernel.operand_axes[operand.load]
     assert scales is not None
     block = Block(kernel, {kernel.batch: "batch", own: "line"})
@@ -118,12 +118,12 @@ def _scale_word(kernel: GemmKernel, operand: Operand) -> list[str]:
     if scales.mn is not None:
         mn = f"i64({scales.mn})" if isinstance(scales.mn, int) else block.size(scales.mn)
         mn = mn if mn.isidentifier() else block.declare(block.fresh(), mn)
-    index = f"depth / {along}"
+    index = f"first_k / {along}"
     along_k = f"swizzled({mn}, {index})" if scales.swizzled else f"({index})"
     offset = block.offset(scales, {scales.mn_block: f"({mn} / {across})", scales.k_block: along_k})
     if not scales.codes:
         return [*block.lines, f"return to_bits(load({name}, {offset}, true));"]
-    stride, left = f"{name}_{scales.k_block.name}", f"ceil_div(this->depth(), {along}) - {index}"
+    stride, left = f"{name}_{scales.k_block.name}", f"ceil_div(this->k(), {along}) - {index}"
     return [*block.lines, f"return scale_bytes({name} + {offset}, {stride}, {left});"]
 
 
@@ -137,7 +137,7 @@ def _operands(kernel: GemmKernel) -> Iterator[str]:
         offset = block.offset(offsets, {kernel.batch[0]: "group"})
         load = f"return load({block.accesses[offsets]}, {offset}, true);"
         yield from function("FW_DEVICE int offset(int group)", [load])
-    where = "u32 batch, u32 line, u32 depth"
+    where = "u32 batch, u32 line, u32 first_k"
     if a.scales:
         yield from function(f"FW_DEVICE u32 scale_a({where})", _scale_word(kernel, a))
     if weights[0].scales:
@@ -160,17 +160,17 @@ def _schedule(kernel: GemmKernel, schedule: Schedule) -> Iterator[str]:
         yield f"using Scale = {codes[0][1]}; {constants('int', ScaleBlock=block)}"
     yield constants(
         "int",
-        TileRows=schedule.tile[0],
-        TileCols=schedule.tile[1],
+        TileM=schedule.tile[0],
+        TileN=schedule.tile[1],
         Parts=len(kernel.dots),
-        WarpCols=schedule.warp_n,
+        WarpN=schedule.warp_n,
         Stretch=_stretch(kernel),
     )
     yield constants(
         "int",
         Stages=schedule.stages,
         SharedBytes=shared_bytes(kernel, schedule),
-        Band=schedule.raster_group,
+        RasterGroup=schedule.raster_group,
     )
     yield constants("int", ScaleGrainB=staged.grain_of_b, ScaleWords=staged.words)
     promotes = tiles.promotes(kernel) and not codes
@@ -192,9 +192,9 @@ def gemm_source(kernel: GemmKernel, schedule: Schedule) -> str:
     epilogue.write([store for store in kernel.stores if store not in fills])
     functions = [
         getter("batches", extent_of(kernel.batch)),
-        getter("rows", kernel.m_extent),
-        getter("cols", kernel.n_extent * (2 if is_paired(kernel) else 1)),
-        getter("depth", kernel.k_extent),
+        getter("m", kernel.m_extent),
+        getter("n", kernel.n_extent * (2 if is_paired(kernel) else 1)),
+        getter("k", kernel.k_extent),
         *_operands(kernel),
         *function("FW_DEVICE void epilogue(const TilePatch<Schedule>& at)", epilogue.lines),
     ]
@@ -202,7 +202,5 @@ def gemm_source(kernel: GemmKernel, schedule: Schedule) -> str:
         launch = Block(kernel, {})
         for fill in fills:
             launch.fill(fill, "spread")
-        functions += function(
-            "FW_DEVICE void fill(Spread<kMultiplyingThreads> spread)", launch.lines
-        )
+        functions += function("FW_DEVICE void fill(Spread<kConsumerThreads> spread)", launch.lines)
     return source(kernel, "gemm", _schedule(kernel, schedule), functions)

@@ -30,7 +30,7 @@ _MMA_PAIR_COLUMNS = 16
 _MOST_STAGES = 8
 _RASTER_ROWS = 2048
 _LARGE_WEIGHTS = 1 << 20
-"""Bytes from which few rows are worth a variant with narrow tiles, which spread over more SMs."""
+"""Weights of this many bytes get a variant with narrow tiles, to give more SMs work."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from fusewright.ir.kernels import (
 
 _PATCH = "RowPatch<Schedule> at"
 _FEW_COLUMNS = 16
-"""With no more in a thread, even what all rows share is requested before the first reduction."""
+"""With at most this many in a thread, even loads that all rows share are issued up front."""
 
 
 class _RowBlock(Block[RowKernel]):
@@ -60,15 +60,15 @@ class _RowBlock(Block[RowKernel]):
         if not by_column and node not in kernel.row_reductions:
             loop = self.inner({over: "flat"})
             term = loop.as_lambda("u64 flat", loop.value(node.term))
-            return f"team.reduce_over<{kind}>({size_text(extent_of(over))}, {term})"
+            return f"threads.reduce_over<{kind}>({size_text(extent_of(over))}, {term})"
         every = columns_after(kernel.cols, over[-1])
         if block := kernel.block_of(node):
             return f"at.reduce_block<{kind}, {block[0]}, {every}>({self.value(node.term)})"
         if self.columns.axes:
-            return f"team.reduce<{kind}, {every}>(at, {self.value(node.term)})"
+            return f"threads.reduce<{kind}, {every}>(at, {self.value(node.term)})"
         loop = self.inner({}, has_patch=True)
         terms = loop.as_lambda(_PATCH, loop.value(node.term))
-        return f"team.reduce_pass<{kind}, {every}>({terms})"
+        return f"threads.reduce_pass<{kind}, {every}>({terms})"
 
     def compute(self, stores: Sequence[Store]) -> None:
         """Everything is read before anything is written, so a store may replace what was loaded."""
@@ -80,17 +80,17 @@ class _RowBlock(Block[RowKernel]):
         self.compute(stores)
         for store in stores:
             run = self.columns.run(self.kernel, store)
-            self.store(store, run, ["team.exists"], (*self.kernel.rows, *self.kernel.cols))
+            self.store(store, run, ["threads.exists"], (*self.kernel.rows, *self.kernel.cols))
 
 
 def _each_row(launch: _RowBlock, schedule: RowSchedule, stores: Sequence[Store]) -> str:
     kernel = launch.kernel
     streams = schedule.hold == "global" and bool(kernel.row_reductions)
-    row = launch.inner({kernel.rows: "team.row"}, has_patch=not streams)
+    row = launch.inner({kernel.rows: "threads.row"}, has_patch=not streams)
     wide = [store for store in stores if kernel.varies_along(store, kernel.cols)]
     narrow = [store for store in stores if store not in wide]
     if row.columns.axes:
-        row.lines.append(f"{_PATCH} = team.patch();")
+        row.lines.append(f"{_PATCH} = threads.patch();")
     few = schedule.chunk * schedule.unroll <= _FEW_COLUMNS
     for load in kernel.loads if schedule.hold == "registers" else ():
         if (few or load.access.among(kernel.rows)) and row.in_columns(load) and not load.indirect:
@@ -101,10 +101,10 @@ def _each_row(launch: _RowBlock, schedule: RowSchedule, stores: Sequence[Store])
     elif wide:
         last = row.inner({}, has_patch=True)
         last.write_columns(wide)
-        row.lines.append(f"team.pass({last.as_lambda(_PATCH)});")
+        row.lines.append(f"threads.pass({last.as_lambda(_PATCH)});")
     for store in narrow:
-        row.store(store, None, ["team.leads_row()"], kernel.rows)
-    return f"team.each_row({row.as_lambda('')});"
+        row.store(store, None, ["threads.leads_row()"], kernel.rows)
+    return f"threads.each_row({row.as_lambda('')});"
 
 
 def row_source(kernel: RowKernel, schedule: RowSchedule) -> str:
@@ -114,17 +114,17 @@ def row_source(kernel: RowKernel, schedule: RowSchedule) -> str:
     each_row = _each_row(launch, schedule, [store for store in kernel.stores if store not in once])
     for store in once:
         if isinstance(store, Fill):
-            launch.fill(store, "team.spread")
+            launch.fill(store, "threads.spread")
         else:
-            launch.store(store, None, ["team.leads_launch()"])
+            launch.store(store, None, ["threads.leads_launch()"])
 
     width = extent_of(kernel.cols)
     short = isinstance(width, int) and width < 2**30
     facts = [
         constants(
             "int",
-            Team=schedule.threads_per_row,
-            RowsPerBlock=schedule.rows_per_block,
+            ThreadsPerRow=schedule.threads_per_row,
+            RowsPerCta=schedule.rows_per_block,
             Chunk=schedule.chunk,
             Unroll=schedule.unroll,
         ),
@@ -140,6 +140,6 @@ def row_source(kernel: RowKernel, schedule: RowSchedule) -> str:
     functions = [
         getter("rows", extent_of(kernel.rows)),
         getter("cols", width),
-        *function("FW_DEVICE void run(Team<Schedule>& team)", [*launch.lines, each_row]),
+        *function("FW_DEVICE void run(ThreadGroup<Schedule>& threads)", [*launch.lines, each_row]),
     ]
     return source(kernel, "rows", facts, functions)

@@ -17,7 +17,7 @@ from fusewright.ir.kernels import (
 )
 
 _CTA_THREADS = 128
-"""Short rows share a CTA until it has this many."""
+"""Short rows share a CTA until it has this many threads."""
 _USUAL_GROUP, _LARGEST_GROUP = 256, 512
 _USUAL_COLUMNS, _MOST_HELD = 16, 32
 """Columns that a thread holds at a time."""

@@ -42,9 +42,9 @@ def _multiply(
         loops = [(f"0, {whole}", lanes, True), (f"{whole}, {k_end}", length, False)]
     for bounds, end, vectors in loops:
         with tile.block(f"for start in range({bounds}, {lanes})") as step:
-            dims = rows, step.bind("depth", k, 1, lanes, "start", end)
+            dims = rows, step.bind("along_k", k, 1, lanes, "start", end)
             step.lines.append(f"left = {step.load(a.load, dims, {}, vectors)}")
-            dims = cols, step.bind("depth", k, 0, lanes, "start", end)
+            dims = cols, step.bind("along_k", k, 0, lanes, "start", end)
             for dot, name in sums.items():
                 b = dot.products[number].b
                 step.lines.append(f"right = {step.load(b.load, dims, {}, vectors)}")

@@ -24,7 +24,7 @@
 
 namespace fw {
 
-// A line of a stage in shared memory, and the span of its swizzle.
+// The bytes of K in one line of a stage, which is also the span of its swizzle.
 constexpr int kLineBytes = 128;
 
 FW_DEVICE u8* dynamic_shared_memory() {
@@ -52,7 +52,7 @@ struct Barrier {
   FW_DEVICE void init(int arrivals) { FW_ATOM(Atom::init(&state, arrivals)); }
   FW_DEVICE void arrive() { FW_ATOM(keep_order(), Atom::arrive(&state)); }
   FW_DEVICE void arrive_expecting(int bytes) { FW_ATOM(Atom::arrive_and_expect_tx(&state, bytes)); }
-  // Until the phase of that parity is over. A new barrier counts as having ended an odd one.
+  // Waits until the phase of that parity is over. A new barrier counts as having ended an odd one.
   FW_DEVICE void wait(int parity) { FW_ATOM(Atom::wait(&state, parity), keep_order()); }
 };
 
@@ -71,7 +71,7 @@ inline bool make_context_current() {
 struct TensorMap {
   CUtensorMap map;
 
-  // `extents` are in elements and start with the dense axis; `pitches` are of the other two.
+  // `extents` are in elements, the contiguous axis first. `pitches` are those of the other two.
   Failure encode(const void* data, int element_bytes, const i64 (&extents)[3],
                  const i64 (&pitches)[2], int box_lines) {
     static const auto function = [] {
@@ -110,7 +110,7 @@ struct TensorMap {
   }
 };
 
-// Four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.
+// Loads four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.
 template <bool Transposed>
 FW_DEVICE void load_matrices(u32 (&r)[4], const u8* row) {
   FW_ATOM(using Atom =
@@ -160,7 +160,7 @@ struct Plain<e5m2, e5m2> : cute::SM89_16x8x32_F32E5M2E5M2F32_TN {};
 }  // namespace atom
 #endif
 
-// d += a * b, for 16 rows, 8 columns and 32 bytes of depth. Lane 4 * g + t has columns 2 * t and
+// d += a * b, for 16 rows, 8 columns and 32 bytes of K. Lane 4 * g + t has columns 2 * t and
 // 2 * t + 1, of row g in d[0] and d[1], and of row g + 8 in d[2] and d[3].
 template <class A, class B, class T>
 FW_DEVICE void mma(T (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
@@ -170,7 +170,7 @@ FW_DEVICE void mma(T (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 #if __CUDA_ARCH__ >= 1200
-// With a scale of type S for each `Block` elements of depth, the first in the lowest byte.
+// The same with a scale of type S for each `Block` elements of K, the first in the lowest byte.
 // Lane 4 * g + t gives those of column g, and of row g + 8 * (t % 2).
 template <class A, class B, class S, int Block>
 FW_DEVICE void scaled_mma(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 of_a, u32 of_b) {

@@ -29,9 +29,9 @@ FW_DEVICE void transpose_in_quad(T* columns, int lane) {
 // A thread's elements in one of its rows, or in all of them if the body reduces down the rows.
 // Its rows are 8 apart. Columns are counted as the body counts them: `kStretch` for each sum.
 template <class Schedule, class T = Tiling<Schedule>,
-          int Rows = Schedule::kAllRows ? T::kWarpRows / 8 : 1>
-struct TilePatch : Chunks<Rows * T::kWarpCols / 4 * Schedule::kStretch> {
-  static constexpr int kRows = Rows, kRowSums = T::kWarpCols / 4;
+          int Rows = Schedule::kAllRows ? T::kWarpM / 8 : 1>
+struct TilePatch : Chunks<Rows * T::kWarpN / 4 * Schedule::kStretch> {
+  static constexpr int kRows = Rows, kRowSums = T::kWarpN / 4;
   static constexpr int kChunk = 8 * Schedule::kStretch, kPerRow = kRowSums * Schedule::kStretch;
   static constexpr int kElements = Rows * kPerRow;
 
@@ -86,24 +86,25 @@ struct TilePatch : Chunks<Rows * T::kWarpCols / 4 * Schedule::kStretch> {
   }
 
   template <class Kind, int Warps, class V>
-  FW_DEVICE V fold_warps(V own) const {
+  FW_DEVICE V reduce_warps(V own) const {
     if constexpr (Warps > 1) {
-      const int warp = threadIdx.x / kWarp, threads = T::kTeamWarps * kWarp;
+      const int warp = threadIdx.x / kWarp, threads = T::kGroupWarps * kWarp;
       if (place.lane < 4) exchange[warp][place.lane] = to_bits(own);
-      ptx::synchronise(1 + place.team, threads);
-      own = fold<Kind, Warps>([&](int i) {
+      ptx::synchronise(1 + place.group, threads);
+      own = reduce_terms<Kind, Warps>([&](int i) {
         return from_bits<V>(Bits<V>(exchange[warp / Warps * Warps + i][place.lane % 4]));
       });
-      ptx::synchronise(1 + place.team, threads);
+      ptx::synchronise(1 + place.group, threads);
     }
     return own;
   }
 
-  // Over each block, with a term for each `Every` columns: in the thread, the warp, then the team.
+  // Reduces each block, with a term for each `Every` columns: in the thread, the warp, then across
+  // warps.
   template <class Kind, int Height, int Width, int Every, class X>
   FW_DEVICE auto reduce_block(const X& terms) const {
     constexpr int kSpan = least(Width, kChunk), kCount = kPerRow / kSpan;
-    // Of a block, a thread has so many rows, and so many columns of each.
+    // The rows of a block that one thread has, and its columns in each of them.
     constexpr int kDown = least(ceil_div(Height, 8), Rows), kAcross = greatest(Width / 4, kSpan);
     Values<ElementOf<X>, Rows * kCount> totals;
     FW_UNROLL
@@ -113,13 +114,13 @@ struct TilePatch : Chunks<Rows * T::kWarpCols / 4 * Schedule::kStretch> {
         totals.each[at] = totals.each[first];
         continue;
       }
-      auto total = fold<Kind, kDown * kAcross / Every>([&](int i) {
+      auto total = reduce_terms<Kind, kDown * kAcross / Every>([&](int i) {
         const int down = i * Every / kAcross, across = i * Every % kAcross;
         return pick<kElements>(terms, (row + down) * kPerRow + col + across);
       });
-      total = fold_lanes<Kind, 1, least(Width / kSpan, 4)>(total);
-      total = fold_lanes<Kind, 4, 4 * least(Height, 8)>(total);
-      totals.each[at] = fold_warps<Kind, Height / T::kWarpRows>(total);
+      total = reduce_lanes<Kind, 1, least(Width / kSpan, 4)>(total);
+      total = reduce_lanes<Kind, 4, 4 * least(Height, 8)>(total);
+      totals.each[at] = reduce_warps<Kind, Height / T::kWarpM>(total);
     }
     return totals;
   }
@@ -128,29 +129,29 @@ struct TilePatch : Chunks<Rows * T::kWarpCols / 4 * Schedule::kStretch> {
   template <class Kind, bool OverRows, bool OverCols, int Every, class X>
   FW_DEVICE auto partial(const X& terms) const {
     const auto nothing = Kind::template identity<ElementOf<X>>();
-    return reduce_block<Kind, OverRows ? T::kWarpRows : 1, OverCols ? 4 * kPerRow : Every, Every>(
+    return reduce_block<Kind, OverRows ? T::kWarpM : 1, OverCols ? 4 * kPerRow : Every, Every>(
         ops::select(inside<Every>(), terms, nothing));
   }
 };
 
 // The loop over a thread's rows stays a loop, so that a body is compiled once. Registers cannot be
-// indexed, so each turn moves the next row's sums to the front.
+// indexed, so each iteration moves the next row's sums to the front.
 template <class Body, class T = Tiling<Body>>
 FW_DEVICE void run_epilogue(const Body& body, Shared<Body>& shared, const Tile& tile, Place place,
                             typename T::Sums& sums) {
   using Patch = TilePatch<typename Body::Schedule>;
-  constexpr int kSlots = T::kWarpRows / 8, kRowSums = Patch::kRowSums;
+  constexpr int kSlots = T::kWarpM / 8, kRowSums = Patch::kRowSums;
   const auto sum = [&](int slot, int part, int i) -> auto& {
     return sums[slot / 2][part][i / 2][slot % 2 * 2 + i % 2];
   };
-  const int warp_row = tile.row + place.down * T::kWarpRows;
-  const int warp_col = tile.across * T::kPartCols + place.across * T::kWarpCols;
+  const int warp_row = tile.row + place.down * T::kWarpM;
+  const int warp_col = tile.across * T::kPartN + place.across * T::kWarpN;
 
   Patch at;
   at.batch = tile.batch, at.row_end = tile.row_end, at.place = place, at.exchange = shared.exchange;
   at.first_col = (warp_col + place.lane % 4 * 8) * u32(Body::kStretch);
-  at.width = u32(body.cols()) * Body::kStretch;
-  at.row_tile = warp_row / T::kWarpRows, at.col_tile = tile.across;
+  at.width = u32(body.n()) * Body::kStretch;
+  at.row_tile = warp_row / T::kWarpM, at.col_tile = tile.across;
 #pragma unroll 1
   for (int slot = 0; slot < kSlots; slot += Patch::kRows) {
     if (!Body::kAllRows && warp_row + 8 * slot >= tile.row_end) break;

@@ -1,7 +1,7 @@
-// The GEMM skeleton: persistent blocks in which one warpgroup loads and two multiply.
+// The GEMM skeleton: persistent CTAs with one producer warpgroup and two consumer warpgroups.
 //
-// Those two share a tile, or play ping-pong with a tile each, so that one's epilogue hides behind
-// the other's mainloop. The Hopper twin is this same code around another MMA instruction.
+// The consumers share a tile (cooperative), or take a tile each (ping-pong), so that one's epilogue
+// hides behind the other's mainloop. The Hopper twin is this code around another MMA instruction.
 #pragma once
 
 #include <fusewright/epilogue.cuh>
@@ -18,26 +18,28 @@ FW_DEVICE void multiply_tiles(const Body& body, Shared<Body>& shared) {
     __syncwarp();
     if (place.lane == 0) barrier.arrive();
   };
-  Cursor<Body::kStages> at;
+  PipelineState<Body::kStages> state;
   u32 taken = 0;
   for (Scheduler<Body> tiles(body); tiles.next(); ++taken) {
     const Tile& tile = tiles.tile;
-    if (taken % T::kTeams != place.team) {
-      at.advance(tile.steps);
+    if (taken % T::kThreadGroups != place.group) {
+      state.advance(tile.steps);
       continue;
     }
-    // A parity only tells neighbouring phases apart, so a team must not look at stages early.
-    if constexpr (Body::kPingPong) shared.turn[place.team].wait((taken / 2 + 1 - place.team) & 1);
+    // A parity only tells neighbouring phases apart, so a consumer must not wait on a stage early.
+    if constexpr (Body::kPingPong) {
+      shared.order[place.group].wait((taken / 2 + 1 - place.group) & 1);
+    }
     typename T::Sums sums = {};
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, at.advance()) {
-      shared.full[at.stage].wait(at.parity);
-      Mainloop<Body>(shared, at.stage, place).add_to(sums);
+    for (int step = 0; step < tile.steps; ++step, state.advance()) {
+      shared.full[state.stage].wait(state.parity);
+      Mainloop<Body>(shared, state.stage, place).add_to(sums);
       // The arrival alone does not wait for `ldmatrix`, which TMA's next write could overtake.
       fence_async_proxy();
-      arrive_as_warp(shared.empty[at.stage]);
+      arrive_as_warp(shared.empty[state.stage]);
     }
-    if constexpr (Body::kPingPong) arrive_as_warp(shared.turn[1 - place.team]);
+    if constexpr (Body::kPingPong) arrive_as_warp(shared.order[1 - place.group]);
     run_epilogue(body, shared, tile, place, sums);
   }
 }
@@ -46,31 +48,31 @@ template <class Body>
 struct Gemm {
   using T = Tiling<Body>;
   using Given = Parameters<Body>;
-  static constexpr int kThreads = kMultiplyingThreads + kWarpgroup, kBlocksPerSm = 1;
+  static constexpr int kThreads = kConsumerThreads + kWarpgroup, kCtasPerSm = 1;
 
   static FW_DEVICE void run(const Given& given) {
     auto& shared = *reinterpret_cast<Shared<Body>*>(dynamic_shared_memory());
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < Body::kStages; ++stage) {
-        shared.full[stage].init(1 + T::kScaled * kScaleWarps * kWarp);
-        shared.empty[stage].init(T::kTeamWarps);
+        shared.full[stage].init(T::kScaled ? 1 + kScaleWarps * kWarp : 1);
+        shared.empty[stage].init(T::kGroupWarps);
       }
-      for (Barrier& turn : shared.turn) turn.init(T::kTeamWarps);
+      for (Barrier& order : shared.order) order.init(T::kGroupWarps);
       fence_async_proxy();
     }
     __syncthreads();
     ptx::follow_previous_kernel();
 
-    // A block starts with 168 registers a thread, and these add up to the same.
-    if (const int loader = int(threadIdx.x) - kMultiplyingThreads; loader >= 0) {
+    // A CTA starts with 168 registers a thread, and the new counts add up to the same.
+    if (const int producer = int(threadIdx.x) - kConsumerThreads; producer >= 0) {
       yield_registers<T::kScaled ? 56 : 40>();
-      if (loader == 0) load_operands(given, shared);
+      if (producer == 0) load_operands(given, shared);
       if constexpr (T::kScaled) {
-        if (loader >= kWarp) load_scales(given.body, shared, loader - kWarp);
+        if (producer >= kWarp) load_scales(given.body, shared, producer - kWarp);
       }
     } else {
       take_registers<T::kScaled ? 224 : 232>();
-      if constexpr (Body::kFills) given.body.fill(Spread<kMultiplyingThreads>());
+      if constexpr (Body::kFills) given.body.fill(Spread<kConsumerThreads>());
       multiply_tiles(given.body, shared);
     }
   }
@@ -79,14 +81,14 @@ struct Gemm {
     static_assert(sizeof(Shared<Body>) == Body::kSharedBytes, "the schedule counts other bytes");
     Given given;
     given.body = body;
-    Failure failure = given.a.encode(body.a(), body.rows(), body.depth(), body.batches());
+    Failure failure = given.a.encode(body.a(), body.m(), body.k(), body.batches());
     for (int part = 0; part < Body::kParts && !failure; ++part) {
       failure =
-          given.b[part].encode(body.b().each[part], body.cols(), body.depth(), body.batches());
+          given.b[part].encode(body.b().each[part], body.n(), body.k(), body.batches());
     }
     if (failure) return failure;
-    const i64 blocks = least(Scheduler<Body>::most_tiles(body), device.sm_count);
-    return launch(&given, blocks, kThreads, sizeof(Shared<Body>), device);
+    const i64 ctas = least(Scheduler<Body>::most_tiles(body), device.sm_count);
+    return launch(&given, ctas, kThreads, sizeof(Shared<Body>), device);
   }
 };
 

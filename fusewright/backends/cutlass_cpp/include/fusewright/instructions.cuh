@@ -59,7 +59,7 @@ FW_DEVICE f32 widen(e4m3 x) {
   return widen(f16{u16(pair)});
 }
 
-// Blackwell only.
+// Only Blackwell has this conversion.
 FW_DEVICE u32 round_to_e2m1(f32 low, f32 high) {
   u32 pair;
   asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %2, %1; cvt.u32.u8 %0, pair; }"

@@ -14,10 +14,10 @@ struct Device {
   cudaStream_t stream;
 };
 
-// Null, or what went wrong.
+// The message of what went wrong, or null.
 using Failure = const char*;
 
-// Of this library's one kernel.
+// Launches this library's one kernel.
 Failure launch(void* parameters, i64 blocks, int threads, int shared_bytes, Device device);
 
 }  // namespace fw
@@ -25,7 +25,7 @@ Failure launch(void* parameters, i64 blocks, int threads, int shared_bytes, Devi
 #ifdef __CUDACC__
 
 #define FUSEWRIGHT_EXPORT(...)                                                                   \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__::kThreads, __VA_ARGS__::kBlocksPerSm) \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__::kThreads, __VA_ARGS__::kCtasPerSm) \
       fused_kernel(const __grid_constant__ __VA_ARGS__::Given given) {                           \
     __VA_ARGS__::run(given);                                                                     \
   }

@@ -1,4 +1,4 @@
-// Filling the ring of stages: one thread drives the copy engine, and three warps bring scales.
+// The producer: one thread fills the pipeline by TMA, and three warps load scales.
 #pragma once
 
 #include <fusewright/memory.cuh>
@@ -12,8 +12,8 @@ struct Matrix {
   i64 pitch, batch_pitch;
 };
 
-// `Lines` rows of A or columns of B. A stage holds a K-major operand as one box with a line for
-// each of those. It holds another as boxes of 64 of them, with a line for each step of depth.
+// `Lines` rows of A or columns of B. A stage holds a K-major operand as one TMA box, with a line
+// for each of those. It holds an MN-major operand as boxes 64 wide, with a line for each K.
 template <class Element, int Lines, bool KMajor>
 struct Operand {
   static constexpr int kPerLine = kLineBytes / sizeof(Element);
@@ -21,9 +21,9 @@ struct Operand {
   TensorMap map;
   bool batched;
 
-  Failure encode(Matrix matrix, i64 lines, i64 depth, i64 batches) {
+  Failure encode(Matrix matrix, i64 lines, i64 k, i64 batches) {
     batched = matrix.batch_pitch != 0;
-    const i64 extents[] = {KMajor ? depth : lines, KMajor ? lines : depth, batched ? batches : 1};
+    const i64 extents[] = {KMajor ? k : lines, KMajor ? lines : k, batched ? batches : 1};
     return map.encode(matrix.data, sizeof(Element), extents, {matrix.pitch, matrix.batch_pitch},
                       KMajor ? Lines : kPerLine);
   }
@@ -45,27 +45,27 @@ template <class Body>
 struct Parameters {
   using T = Tiling<Body>;
 
-  Operand<typename Body::ElementA, T::kRows, Body::kKMajorA> a;
-  Operand<typename Body::ElementB, T::kPartCols, Body::kKMajorB> b[T::kParts];
+  Operand<typename Body::ElementA, T::kM, Body::kKMajorA> a;
+  Operand<typename Body::ElementB, T::kPartN, Body::kKMajorB> b[T::kParts];
   Body body;
 };
 
 template <class Body>
 FW_DEVICE void load_operands(const Parameters<Body>& given, Shared<Body>& shared) {
   using T = Tiling<Body>;
-  Cursor<Body::kStages> at;
+  PipelineState<Body::kStages> state;
   for (Scheduler<Body> tiles(given.body); tiles.next();) {
     const Tile& tile = tiles.tile;
-    for (int step = 0; step < tile.steps; ++step, at.advance()) {
-      auto& stage = shared.stages[at.stage];
-      Barrier& full = shared.full[at.stage];
-      shared.empty[at.stage].wait(at.parity ^ 1);
+    for (int step = 0; step < tile.steps; ++step, state.advance()) {
+      auto& stage = shared.stages[state.stage];
+      Barrier& full = shared.full[state.stage];
+      shared.empty[state.stage].wait(state.parity ^ 1);
       full.arrive_expecting(sizeof(stage));
       given.a.load(stage.a, full, tile.row, step, tile.batch);
       FW_UNROLL
       for (int part = 0; part < T::kParts; ++part) {
-        given.b[part].load(stage.b + part * T::kPartCols * kLineBytes, full,
-                           tile.across * T::kPartCols, step, tile.batch);
+        given.b[part].load(stage.b + part * T::kPartN * kLineBytes, full,
+                           tile.across * T::kPartN, step, tile.batch);
       }
     }
   }
@@ -91,41 +91,41 @@ FW_DEVICE void load_scales(const Body& body, Shared<Body>& shared, int thread) {
   using T = Tiling<Body>;
   constexpr int kThreads = kScaleWarps * kWarp, kWords = T::kScaleWords;
   constexpr int kCountA = T::kScaleLinesA * kWords, kCountB = T::kScaleLinesB * kWords;
-  constexpr int kTurnsA = ceil_div(kCountA, kThreads),
-                kTurns = kTurnsA + ceil_div(kCountB, kThreads);
+  constexpr int kRoundsA = ceil_div(kCountA, kThreads),
+                kRounds = kRoundsA + ceil_div(kCountB, kThreads);
 
-  Cursor<Body::kStages> at;
+  PipelineState<Body::kStages> state;
   for (Scheduler<Body> tiles(body); tiles.next();) {
     const Tile& tile = tiles.tile;
-    for (int step = 0; step < tile.steps; ++step, at.advance()) {
-      const auto words = tabulate<kTurns>([&](int turn) -> u32 {
-        const u32 entry = thread + (turn < kTurnsA ? turn : turn - kTurnsA) * kThreads;
-        const u32 depth = step * T::kDepth + entry % kWords * (T::kDepth / kWords);
+    for (int step = 0; step < tile.steps; ++step, state.advance()) {
+      const auto words = tabulate<kRounds>([&](int round) -> u32 {
+        const u32 entry = thread + (round < kRoundsA ? round : round - kRoundsA) * kThreads;
+        const u32 k = step * T::kTileK + entry % kWords * (T::kTileK / kWords);
         if constexpr (kCountA != 0) {
           const int row = tile.row + entry / kWords;
-          if (turn < kTurnsA && entry < kCountA && row < tile.row_end) {
-            return body.scale_a(tile.batch, row, depth);
+          if (round < kRoundsA && entry < kCountA && row < tile.row_end) {
+            return body.scale_a(tile.batch, row, k);
           }
         }
         if constexpr (kCountB != 0) {
           const u32 line = entry / kWords * Body::kScaleGrainB;
-          const u32 col = tile.across * T::kPartCols + line % T::kPartCols;
-          if (turn >= kTurnsA && entry < kCountB && col < body.cols()) {
-            return body.scale_b(line / T::kPartCols, tile.batch, col, depth);
+          const u32 col = tile.across * T::kPartN + line % T::kPartN;
+          if (round >= kRoundsA && entry < kCountB && col < body.n()) {
+            return body.scale_b(line / T::kPartN, tile.batch, col, k);
           }
         }
         return 0;
       });
-      shared.empty[at.stage].wait(at.parity ^ 1);
-      u32* staged = shared.scales[at.stage][0];
+      shared.empty[state.stage].wait(state.parity ^ 1);
+      u32* staged = shared.scales[state.stage][0];
       FW_UNROLL
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const bool of_a = turn < kTurnsA;
-        const int entry = thread + (of_a ? turn : turn - kTurnsA) * kThreads;
+      for (int round = 0; round < kRounds; ++round) {
+        const bool of_a = round < kRoundsA;
+        const int entry = thread + (of_a ? round : round - kRoundsA) * kThreads;
         if (entry < (of_a ? kCountA : kCountB))
-          staged[(of_a ? 0 : kCountA) + entry] = words.each[turn];
+          staged[(of_a ? 0 : kCountA) + entry] = words.each[round];
       }
-      shared.full[at.stage].arrive();
+      shared.full[state.stage].arrive();
     }
   }
 }

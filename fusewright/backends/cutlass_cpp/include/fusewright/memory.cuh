@@ -1,4 +1,4 @@
-// Loads and stores of a body. They take any strides and alignment, and move dense runs in bulk.
+// Loads and stores of a body. They take any strides and alignment, and move dense runs as vectors.
 //
 // An access is made of runs of `Count` elements, `step` apart, that start at `offsets`. Its mask
 // has a value for each element, and within a run never turns from false to true. A run moves
@@ -75,7 +75,7 @@ FW_DEVICE auto all_of(const First& first, const Rest&... rest) {
   }
 }
 
-// What is masked reads as zero.
+// A masked element reads as zero.
 template <int Count = 1, int Bytes = 0, class T, class Offsets, class Mask>
 FW_DEVICE auto load(const T* base, const Offsets& offsets, const Mask& mask, i64 step = 0) {
   constexpr int kElements = kLength<Mask>, kRuns = kElements / Count;
@@ -119,7 +119,7 @@ FW_DEVICE void store(T* base, const Offsets& offsets, const X& x, const Mask& ma
   }
 }
 
-// A small job that belongs to no row or tile, dealt to the first `Threads` of every block.
+// A small job that belongs to no row or tile, shared by the first `Threads` of every CTA.
 template <int Threads>
 struct Spread {
   template <class F>

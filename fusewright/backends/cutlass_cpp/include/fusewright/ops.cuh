@@ -16,7 +16,7 @@ FW_DEVICE Bits<T> to_bits(T x) {
   else return std::make_unsigned_t<T>(x);
 }
 
-// From the lowest of `bits`.
+// Makes a value from the lowest of `bits`.
 template <class T>
 FW_DEVICE T from_bits(Bits<T> bits) {
   if constexpr (std::is_class_v<T>) return T{decltype(T::bits)(bits)};
@@ -35,7 +35,7 @@ FW_DEVICE auto widened(T x) {
   else return +x;
 }
 
-// From a wide type. A float is rounded to the integers that saturate, and truncated to the others.
+// Casts from a wide type. A float is rounded to a saturating integer type, and truncated to others.
 template <class To, class From>
 FW_DEVICE To converted(From x) {
   if constexpr (kSame<To, bool>) {
@@ -55,7 +55,7 @@ FW_DEVICE To converted(From x) {
   }
 }
 
-// In two steps: LLVM turns a select of 0 into a shift that ignores the count's high word.
+// Shifts in two steps: LLVM turns a select of 0 into a shift that ignores the count's high word.
 template <class T>
 FW_DEVICE T shl(T a, T b) {
   const auto count = least<Bits<T>>(b, 8 * sizeof(T));
@@ -236,18 +236,18 @@ struct Max {
   }
 };
 
-// Of term(0) to term(Count - 1).
+// Reduces term(0) to term(Count - 1).
 template <class Kind, int Count, class F>
-FW_DEVICE auto fold(F term) {
+FW_DEVICE auto reduce_terms(F term) {
   auto total = term(0);
   FW_UNROLL
   for (int i = 1; i < Count; ++i) total = Kind::of(total, term(i));
   return total;
 }
 
-// The same for a count that is only known now, of terms that may be `Values`.
+// The same for a count that is only known at run time. The terms may be `Values`.
 template <class Kind, class F>
-FW_DEVICE auto fold(i64 count, F term) {
+FW_DEVICE auto reduce_terms(i64 count, F term) {
   using T = ElementOf<decltype(term(0))>;
   auto total = map([](T) { return Kind::template identity<T>(); }, decltype(term(0)){});
 #pragma unroll 8
@@ -257,9 +257,9 @@ FW_DEVICE auto fold(i64 count, F term) {
   return total;
 }
 
-// Over the lanes whose numbers differ only in the bits from `First` up to `Last`.
+// Reduces over the lanes whose numbers differ only in the bits from `First` up to `Last`.
 template <class Kind, int First, int Last, class T>
-FW_DEVICE T fold_lanes(T value) {
+FW_DEVICE T reduce_lanes(T value) {
   FW_UNROLL
   for (int bit = First; bit < Last; bit *= 2) {
     value = Kind::of(value, T(__shfl_xor_sync(~0u, value, bit)));

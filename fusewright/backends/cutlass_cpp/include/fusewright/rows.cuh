@@ -1,7 +1,7 @@
-// The row skeleton: a team of threads takes a row in chunks of neighbouring columns.
+// The row skeleton: a group of threads takes a row in chunks of neighbouring columns.
 //
 // A row that reductions tie together stays in registers if it fits, and is otherwise read once for
-// each pass. Any other row is cut into parts, which go to different blocks.
+// each pass. Any other row is cut into parts, which go to different CTAs.
 #pragma once
 
 #include <fusewright/launch.cuh>
@@ -18,7 +18,7 @@ struct RowPatch : Chunks<Schedule::kUnroll * Schedule::kChunk> {
   Column first, width;
 
   FW_DEVICE Column column(int i) const {
-    return first + i / kChunk * (Schedule::kTeam * kChunk) + i % kChunk;
+    return first + i / kChunk * (Schedule::kThreadsPerRow * kChunk) + i % kChunk;
   }
 
   template <int Every>
@@ -38,28 +38,28 @@ struct RowPatch : Chunks<Schedule::kUnroll * Schedule::kChunk> {
   FW_DEVICE auto share(const X& terms) const {
     constexpr int kStep = least(Every, kChunk), kTerms = kColumns / kStep;
     const auto exists = inside<kStep>();
-    return fold<Kind, kTerms>([&](int i) {
+    return reduce_terms<Kind, kTerms>([&](int i) {
       const bool counts = exists.each[i] && (Every == kStep || column(i * kStep) % Every == 0);
       return counts ? pick<kTerms>(terms, i) : Kind::template identity<ElementOf<X>>();
     });
   }
 
-  // Over each block of `Width` columns: within the thread, and then across lanes.
+  // Reduces each block of `Width` columns: within the thread, and then across lanes.
   template <class Kind, int Width, int Every, class X>
   FW_DEVICE auto reduce_block(const X& terms) const {
     constexpr int kStep = least(Every, kChunk), kSpan = least(Width, kChunk);
     return tabulate<kColumns / kSpan>([&](int block) {
-      const auto own = fold<Kind, kSpan / kStep>(
+      const auto own = reduce_terms<Kind, kSpan / kStep>(
           [&](int i) { return pick<kColumns>(terms, block * kSpan + i * kStep); });
-      return fold_lanes<Kind, Every / kStep, Width / kSpan>(own);
+      return reduce_lanes<Kind, Every / kStep, Width / kSpan>(own);
     });
   }
 };
 
 template <class Schedule>
 struct RowGrid {
-  static constexpr int kThreads = Schedule::kTeam * Schedule::kRowsPerBlock;
-  static constexpr int kAtOnce = Schedule::kTeam * Schedule::kUnroll * Schedule::kChunk;
+  static constexpr int kThreads = Schedule::kThreadsPerRow * Schedule::kRowsPerCta;
+  static constexpr int kAtOnce = Schedule::kThreadsPerRow * Schedule::kUnroll * Schedule::kChunk;
 
   i64 rows, cols;
 
@@ -67,32 +67,32 @@ struct RowGrid {
     return Schedule::kTied ? 1 : greatest<i64>(ceil_div(cols, kAtOnce), 1);
   }
 
-  FW_ANYWHERE i64 jobs() const { return ceil_div(rows, Schedule::kRowsPerBlock) * parts(); }
+  FW_ANYWHERE i64 jobs() const { return ceil_div(rows, Schedule::kRowsPerCta) * parts(); }
 };
 
-// What a body is given. Outside `each_row` it is for no row in particular.
+// The threads of one row, which a body is given. Outside `each_row` they have no row.
 template <class Schedule>
-class Team {
+class ThreadGroup {
   using Grid = RowGrid<Schedule>;
   using Column = typename Schedule::Column;
-  static constexpr int kSize = Schedule::kTeam, kRows = Schedule::kRowsPerBlock;
+  static constexpr int kSize = Schedule::kThreadsPerRow, kRows = Schedule::kRowsPerCta;
 
   const Grid grid;
   const int member = Schedule::kTransposed ? threadIdx.x / kRows : threadIdx.x % kSize;
   const int number = Schedule::kTransposed ? threadIdx.x % kRows : threadIdx.x / kSize;
   Column part = 0;
 
-  // Every member gets the same bits.
+  // Reduces across the group. Every member gets the same bits.
   template <class Kind, class T>
   FW_DEVICE T total(T own) const {
     constexpr int kLanes = Schedule::kTransposed ? 1 : least(kSize, kWarp),
                   kShares = kSize / kLanes;
-    own = fold_lanes<Kind, 1, kLanes>(own);
+    own = reduce_lanes<Kind, 1, kLanes>(own);
     if constexpr (kShares > 1) {
       __shared__ T shares[kShares][kRows];
       if (member % kLanes == 0) shares[member / kLanes][number] = own;
       __syncthreads();
-      own = fold<Kind, kShares>([&](int i) { return shares[i][number]; });
+      own = reduce_terms<Kind, kShares>([&](int i) { return shares[i][number]; });
       __syncthreads();
     }
     return own;
@@ -106,10 +106,10 @@ class Team {
   const Spread<Grid::kThreads> spread = {};
 
   u64 row = 0;
-  // A team past the last row repeats it, and must store nothing.
+  // A group past the last row repeats it, and must store nothing.
   bool exists = true;
 
-  FW_DEVICE explicit Team(Grid grid) : grid(grid) {}
+  FW_DEVICE explicit ThreadGroup(Grid grid) : grid(grid) {}
 
   FW_DEVICE bool leads_launch() const { return blockIdx.x == 0 && threadIdx.x == 0; }
 
@@ -126,7 +126,7 @@ class Team {
     }
   }
 
-  // This thread's share of the row, or of the block's part of it, where that is one patch.
+  // This thread's share of the row, or of the CTA's part of it, where that is one patch.
   FW_DEVICE RowPatch<Schedule> patch() const { return patch_from(part * Grid::kAtOnce); }
 
   template <class F>
@@ -150,7 +150,7 @@ class Team {
     return total<Kind>(own);
   }
 
-  // Over axes that are not the columns, such as a GEMM's partials.
+  // Reduces over axes that are not the columns, such as a GEMM's partials.
   template <class Kind, class F>
   FW_DEVICE auto reduce_over(i64 count, F term) const {
     auto own = Kind::template identity<decltype(term(0))>();
@@ -163,17 +163,17 @@ class Team {
 template <class Body>
 struct Rows {
   using Given = Body;
-  // 0 leaves the trade between registers and blocks to the compiler.
-  static constexpr int kThreads = RowGrid<Body>::kThreads, kBlocksPerSm = 0;
+  // 0 leaves the trade between registers and occupancy to the compiler.
+  static constexpr int kThreads = RowGrid<Body>::kThreads, kCtasPerSm = 0;
 
   static FW_DEVICE void run(const Body& body) {
     ptx::follow_previous_kernel();
-    Team<typename Body::Schedule> team({body.rows(), body.cols()});
-    body.run(team);
+    ThreadGroup<typename Body::Schedule> threads({body.rows(), body.cols()});
+    body.run(threads);
   }
 
   static Failure start(Body body, Device device) {
-    // Work that all rows share is done once by each block, so then there should be few.
+    // Work that all rows share is done once by each CTA, so then there should be few CTAs.
     const i64 most = Body::kPersistent ? device.sm_count * 1024 / kThreads : INT32_MAX;
     const i64 jobs = RowGrid<Body>{body.rows(), body.cols()}.jobs();
     return launch(&body, least(jobs, most), kThreads, 0, device);

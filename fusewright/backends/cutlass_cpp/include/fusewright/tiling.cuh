@@ -1,47 +1,47 @@
-// How a GEMM's tile is dealt to warps, and what a block keeps in shared memory.
+// How a GEMM's tile is divided among warps, and what a CTA keeps in shared memory.
 #pragma once
 
 #include <fusewright/atoms.cuh>
 
 namespace fw {
 
-constexpr int kWarpgroup = 128, kMultiplyingThreads = 2 * kWarpgroup;
+constexpr int kWarpgroup = 128, kConsumerThreads = 2 * kWarpgroup;
 
-// Warps that bring scales, beside the one that drives the copy engine.
+// Producer warps that load scales, beside the one that issues TMA.
 constexpr int kScaleWarps = 3;
 
-// Of a thread that multiplies: its lane, its team, and its warp's place in the tile.
+// A consumer thread's lane, its thread group, and its warp's place in the tile.
 struct Place {
-  int lane, team, down, across;
+  int lane, group, down, across;
 };
 
 template <class Body>
 struct Tiling {
-  static constexpr int kRows = Body::kTileRows, kCols = Body::kTileCols, kParts = Body::kParts;
-  static constexpr int kPartCols = kCols / kParts;
-  static constexpr int kDepth = kLineBytes / sizeof(typename Body::ElementA);
+  static constexpr int kM = Body::kTileM, kN = Body::kTileN, kParts = Body::kParts;
+  static constexpr int kPartN = kN / kParts;
+  static constexpr int kTileK = kLineBytes / sizeof(typename Body::ElementA);
 
-  // In ping-pong each warpgroup is a team with tiles of its own. Otherwise both are one team.
-  static constexpr int kTeams = Body::kPingPong ? 2 : 1;
-  static constexpr int kTeamWarps = kMultiplyingThreads / kWarp / kTeams;
+  // In ping-pong each warpgroup is a thread group with its own tiles. Otherwise both form one.
+  static constexpr int kThreadGroups = Body::kPingPong ? 2 : 1;
+  static constexpr int kGroupWarps = kConsumerThreads / kWarp / kThreadGroups;
   // A warp has the same columns of every part, so that they meet in one thread.
-  static constexpr int kWarpCols = Body::kWarpCols;
-  static constexpr int kWarpsDown = kTeamWarps * kWarpCols / kPartCols;
-  static constexpr int kWarpRows = kRows / kWarpsDown;
+  static constexpr int kWarpN = Body::kWarpN;
+  static constexpr int kWarpsDown = kGroupWarps * kWarpN / kPartN;
+  static constexpr int kWarpM = kM / kWarpsDown;
 
   // A stage has scales for each row of A, and for each `kScaleGrainB` columns of B.
   static constexpr bool kScaled = Body::kScalesA || Body::kScaleGrainB != 0;
-  static constexpr int kScaleWords = Body::kScaleWords, kScaleLinesA = Body::kScalesA ? kRows : 0;
+  static constexpr int kScaleWords = Body::kScaleWords, kScaleLinesA = Body::kScalesA ? kM : 0;
   static constexpr int kScaleLinesB =
-      Body::kScaleGrainB ? kCols / greatest(Body::kScaleGrainB, 1) : 0;
+      Body::kScaleGrainB ? kN / greatest(Body::kScaleGrainB, 1) : 0;
 
-  // A thread's sums: for each 16 rows, each part and each 8 columns, what an MMA leaves it.
-  using Sums = typename Body::Accumulator[kWarpRows / 16][kParts][kWarpCols / 8][4];
+  // A thread's accumulators: an MMA fragment for each 16 rows, each part and each 8 columns.
+  using Sums = typename Body::Accumulator[kWarpM / 16][kParts][kWarpN / 8][4];
 
   static FW_DEVICE Place place() {
-    const int warp = threadIdx.x / kWarp, in_team = warp % kTeamWarps;
-    return {int(threadIdx.x % kWarp), warp / kTeamWarps, in_team % kWarpsDown,
-            in_team / kWarpsDown};
+    const int warp = threadIdx.x / kWarp, in_group = warp % kGroupWarps;
+    return {int(threadIdx.x % kWarp), warp / kGroupWarps, in_group % kWarpsDown,
+            in_group / kWarpsDown};
   }
 };
 
@@ -51,18 +51,18 @@ struct Shared {
   static constexpr int kStages = Body::kStages;
 
   struct Stage {
-    u8 a[T::kRows * kLineBytes], b[T::kCols * kLineBytes];
+    u8 a[T::kM * kLineBytes], b[T::kN * kLineBytes];
   } stages[kStages];
-  // Those of A's lines, then those of B's.
+  // The scales of A's rows, and then those of B's columns.
   u32 scales[kStages][greatest(T::kScaleLinesA + T::kScaleLinesB, 1)][T::kScaleWords];
-  Barrier full[kStages], empty[kStages], turn[2];
+  Barrier full[kStages], empty[kStages], order[2];  // `order` is ping-pong's ordered barrier.
   // The epilogue's only buffer, for blocks that span warps: a value for each lane of a quad.
-  u64 exchange[kMultiplyingThreads / kWarp][4];
+  u64 exchange[kConsumerThreads / kWarp][4];
 };
 
-// A position in the ring of stages.
+// A position in the pipeline: a stage, and the parity of its barriers' phase.
 template <int Stages>
-struct Cursor {
+struct PipelineState {
   int stage = 0, parity = 0;
 
   FW_DEVICE void advance(u32 steps = 1) {

@@ -29,7 +29,7 @@ FW_DEVICE void scaled_mma(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 of
   for (int block = 0; block < (kFp4 ? 64 : 32) / Block; ++block) {
     f32 sums[4] = {};
     if constexpr (kFp4) {
-      // A register has 8 elements of depth, so a block is in all lanes of a quad or in two.
+      // A register has 8 elements of K, so a block is in all lanes of a quad or in two.
       const bool late = block * Block >= 32, mine = Block == 32 || t / 2 == block % 2;
       const u32 upper = late ? a[2] : a[0], lower = late ? a[3] : a[1];
       const u32 b = mine ? (late ? b1 : b0) : 0;

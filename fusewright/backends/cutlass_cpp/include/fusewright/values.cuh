@@ -27,7 +27,7 @@ struct Shape<Values<T, N>> {
 template <class X>
 using ElementOf = typename Shape<X>::Element;
 
-// 0 for a scalar.
+// The number of values, which is 0 for a scalar.
 template <class X>
 constexpr int kLength = Shape<X>::kLength;
 
@@ -104,7 +104,7 @@ FW_DEVICE auto digit(const X& flat, i64 after, i64 extent) {
 // What the patches of both skeletons have: whole chunks of neighbouring columns, `Count` in all.
 template <int Count>
 struct Chunks {
-  // One part of each pair, whose parts are `Step` columns apart.
+  // Takes one part of each pair, whose parts are `Step` columns apart.
   template <int Part, int Step, class X>
   static FW_DEVICE auto unpair(const X& x) {
     if constexpr (Step == 1) {
