@@ -15,7 +15,7 @@ from benchmarks.check import errors
 from benchmarks.report import OURS
 from benchmarks.suite import Job, lowered
 from benchmarks.workload import Function, Peer, Workload
-from fusewright.driver.trials import Trials
+from fusewright.driver.benchmark_inputs import BenchmarkInputs
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 
 DEVICE = "cuda"
@@ -80,7 +80,7 @@ def gain_of_tuning(job: Job) -> float:
     workload = job.workload
     inputs = _rotating(workload)
     tuner = workload.ours.lower(*inputs[0])._tuner()
-    list(tuner.race(torch.cuda.get_device_name(), Trials(inputs[0], {})))
+    list(tuner.measure(torch.cuda.get_device_name(), BenchmarkInputs(inputs[0], {})))
     contenders = {"untuned": tuner.op({}), "tuned": tuner.op(tuner.winners)}
     result = {OURS: contenders["tuned"](*inputs[0])}
     _require_right(errors(workload, inputs[0], workload.oracle, result)[OURS], workload)

@@ -1,57 +1,22 @@
 """The examples in the manual run, and its links lead somewhere."""
 
 import re
-import runpy
-import shlex
 
 import pytest
+from manual import RELEASED_PAGES, examples, run_blocks
 from support import ROOT
 
-from fusewright import cli
-from fusewright.ir.parser import parse_graph
-
-pytestmark = pytest.mark.usefixtures("one_variant")
-
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG = ("conformance", "tune")
-"""Commands that take minutes or a GPU. Other tests run them on less."""
+RELEASED = [example.values for example in examples(RELEASED_PAGES)]
+"""`test_release.py` runs these, and once is enough."""
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-
-
-def pages_with(language):
-    return [pytest.param(page, id=page.stem) for page in PAGES if blocks(page, language)]
-
-
-@pytest.mark.parametrize("page", pages_with("python"))
-def test_python(page, tmp_path):
-    """As a script, since `torch.compile` looks a function's globals up by its module's name."""
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks(page, "python")), "utf-8")
-    assert "fw" in runpy.run_path(str(script), run_name="page")
-
-
-@pytest.mark.parametrize("page", pages_with("text"))
-def test_graph_text(page):
-    assert all(parse_graph(text).results for text in blocks(page, "text"))
-
-
-@pytest.mark.parametrize("page", pages_with("sh"))
-def test_commands(page, monkeypatch):
+@pytest.mark.parametrize(
+    ("language", "texts"), [new for new in examples(PAGES) if new.values not in RELEASED]
+)
+def test_examples(language, texts, tmp_path, monkeypatch, one_variant):
     monkeypatch.chdir(ROOT)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        words = shlex.split(line, comments=True)
-        if words[0] == "make":
-            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
-        elif "fusewright" in words:
-            arguments = words[words.index("fusewright") + 1 :]
-            assert cli._parser().parse_args(arguments).action
-            assert arguments[0] in LONG or cli.main(arguments) == 0
-        else:
-            assert words[:2] == ["pip", "install"]
-            assert (ROOT / words[2].partition("[")[0] / "pyproject.toml").exists()
+    run_blocks(language, texts, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

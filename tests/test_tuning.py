@@ -11,8 +11,8 @@ from support import ROOT, WITHOUT_COMPILER, bf16, output_of, python, swiglu, swi
 import fusewright as fw
 from fusewright.cli import main
 from fusewright.conformance.case import assert_close
+from fusewright.driver.benchmark_inputs import same_layout_copy
 from fusewright.driver.simulated import Simulated
-from fusewright.driver.trials import twin
 from fusewright.driver.tuning import CANDIDATES, Tuner
 from fusewright.ir.regions import Region
 from fusewright.runtime import records
@@ -32,7 +32,7 @@ def tune(fused, *args, gpu="CPU", winner=5, gain=0.5):
     """Returns the schedule that the timer favours for the first kernel."""
     lowered = fused.lower(*args)
     tuner = Tuner(lowered._program, lowered._context, lowered._symbols, lambda program: program)
-    favourite = next(iter(tuner.contests.values())).candidates[winner].schedule
+    favourite = next(iter(tuner.tasks.values())).candidates[winner].schedule
 
     def timer(programs, rounds):
         return [1 - gain * (p.kernels[0].variants[0].schedule == favourite) for p in programs]
@@ -77,6 +77,17 @@ def test_a_record_with_a_dynamic_k_holds_for_its_octave_of_k_only():
         usual = schedule_run(untuned, x, w)
         assert usual != ours
         assert schedule_run(tuned, x, w) == (ours if m > 64 and 64 < k <= 128 else usual)
+
+
+def test_a_function_whose_partials_depend_on_its_sizes_is_tuned():
+    def column_sums(x, w):
+        return (x @ w.T).sum(0)
+
+    args = bf16(300, 64), bf16(256, 64)
+    tune(fw.fuse(column_sums), *args)
+    lowered = fw.fuse(column_sums).lower(*args)
+    assert lowered.explain().count("as tuned on CPU") == len(lowered.kernels) == 2
+    assert_close(Simulated(lowered)(*args), column_sums(*(t.double() for t in args)))
 
 
 def test_a_gain_within_the_noise_keeps_the_untuned_choice():
@@ -134,6 +145,20 @@ def test_a_version_1_record_of_swap_ab_applies_although_its_stages_are_sized_ane
     assert {"stages"} <= differences(schedule, stored_schedule("64")) <= {"stages", "subtile"}
 
 
+def test_tuning_again_overrides_a_version_1_record_with_another_key():
+    def narrow(x, w):
+        return fw.quantize(x @ w.T, fw.MXFP8)
+
+    def tuned():
+        (kernel,) = fw.fuse(narrow).lower(*args)._program.kernels
+        return [variant.schedule for variant in kernel.variants if variant.gpu]
+
+    args = bf16(3000, 256), bf16(256, 256)
+    shutil.copytree(ROOT / "tests/fixtures/release/tuning", records.folder())
+    (old,), new = tuned(), tune(fw.fuse(narrow), *args, gpu="sm90", winner=9)
+    assert tuned() == [new] != [old]
+
+
 def test_a_version_2_record_still_applies():
     tuned = tuned_by("tuning-v2", fw.fuse(swiglu, dynamic=DYNAMIC_K))
     schedule = tuned[Region(m=(33, 64), k=(2049, 4096))]
@@ -176,10 +201,10 @@ def test_tuning_needs_tensors_on_a_gpu():
         fw.fuse(swiglu).tune(bf16(4, 64), bf16(8, 64))
 
 
-def test_a_trial_copy_has_the_same_strides_and_alignment():
+def test_a_copy_for_timing_has_the_same_strides_and_alignment():
     base = bf16(9, 20)
     for view in (base[1:, 3::2], base.T, base[:1, 1:].expand(4, 19)):
-        copy = twin(view)
+        copy = same_layout_copy(view)
         assert torch.equal(copy, view)
         assert (copy.stride(), copy.data_ptr() % 16) == (view.stride(), view.data_ptr() % 16)
         assert copy.untyped_storage().data_ptr() != base.untyped_storage().data_ptr()

@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.backends.reference import run_graph
 from fusewright.backends.released import templates_of
+from fusewright.driver.benchmark_inputs import BenchmarkInputs
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.registry import REFERENCE, backend_for, device_of, find_backend
-from fusewright.driver.trials import Trials
 from fusewright.frontend.active import ACTIVE
 from fusewright.frontend.aliasing import Aliasing
 from fusewright.frontend.dims import Dim
@@ -56,7 +56,7 @@ class Options:
     backend: str | None = None
     pinned: Mapping[str, object] = field(default_factory=dict)
     quiet: bool = False
-    """Whether many specialisations are expected."""
+    """True if many specialisations are expected, so that they get no warning."""
     reassociate: bool = False
 
 
@@ -65,10 +65,14 @@ class _Trace:
     graph: Graph
     interface: Interface
     aliasing: Aliasing
+    as_released: Callable[[], Graph] | None
+    example: dict[str, int]
+    """The values of the symbols in the call that was traced."""
     compiled: dict[str, Compiled] = field(default_factory=dict)
+    """The kernels that have been built, by target."""
 
     def match(self, call: Call) -> dict[str, int]:
-        """Kernels take any strides, but another major order deserves kernels of its own."""
+        """The call's symbols. Kernels take any strides, but a new major order gets a new trace."""
         symbols = match(call, self.interface)
         for buffer in self.interface.arguments:
             t, major = call.tensors.get(buffer.name), buffer.major
@@ -80,7 +84,7 @@ class _Trace:
         return symbols
 
     def changed_axes(self, call: Call) -> set[tuple[str, int]]:
-        """Those that were fixed at other sizes, if the call is otherwise of the same kind."""
+        """The axes that this trace fixed at other sizes, if `call` has the same constants."""
         constants = self.interface.constants.items()
         if any(k in call.tensors or repr(call.values.get(k)) != repr(v) for k, v in constants):
             return set()
@@ -178,13 +182,14 @@ class Fused(Dispatcher):
         changed = {axis for known in self._traces for axis in known.changed_axes(call)}
         # A fused function that this one calls must join the trace, and not become a custom op.
         with _disable_current_modes():
-            found = _Trace(*trace(self._fn, call.bound, self._options.dynamic, changed))
-        for name, constant in found.interface.constants.items():
+            traced = trace(self._fn, call.bound, self._options.dynamic, changed)
+        for name, constant in traced.interface.constants.items():
             if repr(constant) != repr(call.values[name]):
                 raise FusewrightError(
                     f"{self._name} changes its argument `{name}`, and its Python code only runs "
                     f"when it is traced. Change a copy, such as `list({name})`, and return that."
                 )
+        found = _Trace(*traced, example=match(call, traced.interface))
         self._traces.append(found)
         if len(self._traces) == _QUIET_SPECIALISATIONS + 1 and not self._options.quiet:
             origin = user_origin()
@@ -194,7 +199,7 @@ class Fused(Dispatcher):
                 UserWarning,
                 *((origin.path, origin.line) if origin else (__file__, 0)),
             )
-        return found, match(call, found.interface)
+        return found, found.example
 
     def _lower(self, found: _Trace, symbols: dict[str, int], name: str) -> Lowered:
         target, options = find_target(name), self._options
@@ -207,7 +212,7 @@ class Fused(Dispatcher):
             options.pinned,
             options.reassociate,
         )
-        return Lowered(found.graph, found.interface, context, symbols)
+        return Lowered(found.graph, found.interface, context, symbols, found.as_released)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Plan the kernels for arguments like these, which may be on the CPU or on "meta".
@@ -241,7 +246,7 @@ class Fused(Dispatcher):
     def tune(self, /, *args: Any, **kwargs: Any) -> str:
         """Time candidate schedules on copies of these CUDA tensors, and return a report.
 
-        The fastest are recorded beside the cache, for this card and about this many rows.
+        The fastest are recorded beside the cache, for this GPU and about this many rows.
         """
         device = Call(self._name, self._signature, args, kwargs).device()
         if device.type != "cuda":
@@ -253,18 +258,18 @@ class Fused(Dispatcher):
             if torch.cuda.is_current_stream_capturing():
                 raise FusewrightError("Tuning cannot run during CUDA graph capture. Tune first.")
             tuner = self._lower_call(args, kwargs, None)._tuner()
-            report = tuner.run(torch.cuda.get_device_name(), Trials(args, kwargs))
+            report = tuner.run(torch.cuda.get_device_name(), BenchmarkInputs(args, kwargs))
             self._runners.clear()
             for known in self._traces:
                 for target in known.compiled:
-                    known.compiled[target] = self._lower(known, {}, target).compile()
+                    known.compiled[target] = self._lower(known, known.example, target).compile()
         return report
 
     def _op_metadata(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpMetadata:
         with self._lock:
             found, _ = self._trace(Call(self._name, self._signature, args, kwargs))
-        content = f"{self._options}\n{format_graph(found.graph)}"
-        return OpMetadata(found.interface, result_buffers(found.graph), content)
+        fingerprint = f"{self._options}\n{format_graph(found.graph)}"
+        return OpMetadata(found.interface, result_buffers(found.graph), fingerprint)
 
     def _inlined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         """While another function is traced, only a call on real tensors runs by itself."""
@@ -315,7 +320,7 @@ def freeze(frozen: bool = True) -> None:
 
 
 def library_op(fn: Callable[..., Any]) -> Fused:
-    """One of our own fused functions, which serves every shape and format of a whole program."""
+    """Fuse a function of our own. It serves a whole program, so it may specialise often."""
     return Fused(fn, Options(quiet=True))
 
 
@@ -332,7 +337,7 @@ def fuse(
     `reassociate` lets a norm's scale move past the rounding and the matmul that follow it.
     `batch_invariant` makes the bits of a row independent of how many rows there are.
     `dynamic={"x": [-1]}` keeps axes symbolic that would otherwise be fixed when compiling.
-    `backend` insists on one: "cute" or "triton" for CUDA tensors, "reference" for CPU tensors.
+    `backend` insists on one, such as "triton" for CUDA tensors or "reference" for CPU tensors.
     """
     if backend not in (None, REFERENCE):
         find_backend(str(backend))

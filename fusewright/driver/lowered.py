@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from fusewright.driver import progress
+from fusewright.driver.dump import dump_folder, write_dump
+from fusewright.driver.earlier_kernels import EarlierKernels
 from fusewright.driver.explain import explain
 from fusewright.driver.pool.batch import build_all
+from fusewright.driver.recorded import with_records
 from fusewright.driver.self_tests import make_self_test
-from fusewright.driver.tuning import Tuner, with_records
+from fusewright.driver.tuning import Tuner
 from fusewright.ir.backend import JitBackend, NativeBackend
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph
@@ -25,7 +28,7 @@ from fusewright.ir.regions import LARGEST
 from fusewright.ir.target import Target
 from fusewright.passes import run_passes
 from fusewright.passes.context import Context
-from fusewright.runtime import cache
+from fusewright.runtime import cache, records
 from fusewright.runtime.compiled import Compiled, InProcess
 from fusewright.runtime.plan import Plan, make_plan
 from fusewright.runtime.self_test import SelfTest
@@ -34,28 +37,11 @@ from fusewright.runtime.self_test import SelfTest
 @dataclass(frozen=True)
 class EmittedKernel:
     source: str
-    """Of the variant for many rows."""
+    """The source of the variant that serves the largest sizes."""
 
 
-class _Dump:
-    """The folder that FUSEWRIGHT_DUMP gives one graph, if it is set."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.folder = None
-        if root := os.environ.get("FUSEWRIGHT_DUMP"):
-            name, text = re.sub(r"\W+", "_", graph.name).strip("_"), format_graph(graph)
-            self.folder = Path(root, f"{name}-{cache.digest(text.encode())[:8]}")
-
-    def write(self, name: str, text: str) -> None:
-        assert self.folder is not None
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / name).write_text(text, encoding="utf-8")
-        except OSError as problem:
-            raise FusewrightError(
-                f"Cannot write to {self.folder}: {problem.strerror}. "
-                "Set FUSEWRIGHT_DUMP to a folder that you can write to."
-            ) from problem
+_SelfTests: TypeAlias = dict[str, Callable[[], SelfTest]]
+"""Makes the self-test of each of a plan's kernels, under the plan's name for that kernel."""
 
 
 def _recipe(backend: NativeBackend, source: str, target: Target) -> cache.Recipe:
@@ -72,22 +58,34 @@ class Lowered:
     """The kernels of one function for one target. Making this needs no GPU and no compiler."""
 
     def __init__(
-        self, graph: Graph, interface: Interface, context: Context, symbols: dict[str, int]
+        self,
+        graph: Graph,
+        interface: Interface,
+        context: Context,
+        symbols: dict[str, int],
+        as_released: Callable[[], Graph] | None = None,
     ) -> None:
+        """`as_released` makes the graph as the release traced it, to find its tuning records."""
         self._graph, self._interface = graph, interface
         self._context, self._symbols = context, symbols
-        dump = _Dump(graph)
-        if dump.folder:
-            dump.write("0-trace.txt", format_graph(graph, origins=True))
+        if dump := dump_folder(graph):
+            write_dump(dump / "0-trace.txt", format_graph(graph, origins=True))
         for number, (name, ir) in enumerate(run_passes(graph, context), start=1):
-            if dump.folder:
-                dump.write(f"{number}-{name}.txt", format_ir(ir, origins=True))
+            if dump:
+                write_dump(dump / f"{number}-{name}.txt", format_ir(ir, origins=True))
         assert isinstance(ir, Program)
-        self._program = with_records(ir, context)
-        for number, kernel in enumerate(self._program.kernels if dump.folder else ()):
+        self._program = ir
+        if os.path.isdir(records.folder()):
+            earlier = EarlierKernels([graph, as_released()] if as_released else [graph], context)
+            self._program = with_records(ir, context, earlier)
+        if dump:
+            self._dump_sources(dump)
+
+    def _dump_sources(self, folder: Path) -> None:
+        for number, kernel in enumerate(self._program.kernels):
             for choice, variant in enumerate(kernel.variants):
-                name = f"kernel{number}-variant{choice}{context.backend.source_suffix}"
-                dump.write(name, self._source(kernel, variant))
+                name = f"kernel{number}-variant{choice}{self._context.backend.source_suffix}"
+                write_dump(folder / name, self._source(kernel, variant))
 
     def _source(self, kernel: Kernel, variant: Variant) -> str:
         """The source of a variant, or of the first of its steps if it is split."""
@@ -97,7 +95,7 @@ class Lowered:
 
     @functools.cached_property
     def kernels(self) -> list[EmittedKernel]:
-        """In launch order."""
+        """The function's kernels, in launch order."""
         return [EmittedKernel(self._source(k, k.untuned(LARGEST))) for k in self._program.kernels]
 
     def explain(self) -> str:
@@ -113,8 +111,8 @@ class Lowered:
         return self._tuner().build_all()
 
     def _tuner(self) -> Tuner:
-        build_all = functools.partial(self._compile_all, patience=0)
-        return Tuner(self._program, self._context, self._symbols, self._compile, build_all)
+        prebuild = functools.partial(self._compile_all, patience=0)
+        return Tuner(self._program, self._context, self._symbols, self._compile, prebuild)
 
     def _compile(self, program: Program) -> Compiled:
         (compiled,) = self._compile_all([program], progress.PATIENCE)
@@ -122,28 +120,44 @@ class Lowered:
 
     def _compile_all(self, programs: Sequence[Program], patience: float) -> list[Compiled]:
         """Build all their variants in one batch, with a progress bar after `patience` seconds."""
-        backend, target = self._context.backend, self._context.target
-        bar = functools.partial(progress.Progress, self._program.name, patience=patience)
+        backend = self._context.backend
+        bar = functools.partial(
+            progress.Progress, f"building {self._program.name}", patience=patience
+        )
         if isinstance(backend, JitBackend):
-            plans = [self._plan(program, lambda source: source) for program in programs]
-            sources = dict.fromkeys(source for _, self_tests in plans for source in self_tests)
-            functions = {}
-            with bar(len(sources)) as shown:
-                for source in sources:
-                    functions[source] = backend.load(source, target)
-                    shown.update()
-            device = backend.device()
-            return [
-                InProcess(
-                    plan, {s: functions[s] for s in self_tests}, self_tests, backend.name, device
-                )
-                for plan, self_tests in plans
-            ]
-        if not isinstance(backend, NativeBackend):
-            raise FusewrightError(
-                f"The backend {backend.name!r} can only emit source. Give it `fingerprint`, "
-                "`toolchain` and `build`, or else `device` and `load`."
-            )
+            return self._load_all(backend, programs, bar)
+        if isinstance(backend, NativeBackend):
+            return self._build_all(backend, programs, bar)
+        raise FusewrightError(
+            f"The backend {backend.name!r} can only emit source. Give it `fingerprint`, "
+            "`toolchain` and `build`, or else `device` and `load`."
+        )
+
+    def _load_all(
+        self,
+        backend: JitBackend,
+        programs: Sequence[Program],
+        bar: Callable[[int], progress.Progress],
+    ) -> list[Compiled]:
+        plans = [self._plan(program, lambda source: source) for program in programs]
+        sources = dict.fromkeys(source for _, tests in plans for source in tests)
+        loaded = {}
+        with bar(len(sources)) as shown:
+            for source in sources:
+                loaded[source] = backend.load(source, self._context.target)
+                shown.update()
+        return [
+            InProcess(plan, {s: loaded[s] for s in tests}, tests, backend.name, backend.device())
+            for plan, tests in plans
+        ]
+
+    def _build_all(
+        self,
+        backend: NativeBackend,
+        programs: Sequence[Program],
+        bar: Callable[[int], progress.Progress],
+    ) -> list[Compiled]:
+        target = self._context.target
         recipes: dict[str, cache.Recipe] = {}
 
         def key_of(source: str) -> str:
@@ -156,16 +170,14 @@ class Lowered:
             with bar(len(missing)) as shown:
                 build_all(missing, backend, target, shown.update)
         return [
-            Compiled(plan, {key: cache.library_of(recipes[key]) for key in self_tests}, self_tests)
-            for plan, self_tests in plans
+            Compiled(plan, {key: cache.library_of(recipes[key]) for key in tests}, tests)
+            for plan, tests in plans
         ]
 
-    def _plan(
-        self, program: Program, name_of: Callable[[str], str]
-    ) -> tuple[Plan, dict[str, Callable[[], SelfTest]]]:
-        """With a self-test for each distinct source, under the name that the plan knows it by."""
+    def _plan(self, program: Program, name_of: Callable[[str], str]) -> tuple[Plan, _SelfTests]:
+        """`name_of` gives the name by which the plan is to know the kernel with some source."""
         target = self._context.target
-        self_tests: dict[str, Callable[[], SelfTest]] = {}
+        self_tests: _SelfTests = {}
 
         def constants(kernel: Kernel) -> dict[str, int]:
             return self._context.template(kernel).constants()

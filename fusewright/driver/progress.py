@@ -1,4 +1,4 @@
-"""The progress bar of a long build."""
+"""The progress bar of a long build, or of tuning."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ PATIENCE = 5.0
 
 
 class Progress(tqdm):  # type: ignore[type-arg]
-    """Leaves the process as it was: tqdm's own lock would fix `multiprocessing`'s start method."""
+    """A tqdm with a lock of threads, since its own would fix `multiprocessing`'s start method."""
 
     monitor_interval = 0
     _lock = threading.RLock()
 
-    def __init__(self, name: str, total: int, patience: float, **options: Any) -> None:
+    def __init__(self, title: str, total: int, patience: float, **options: Any) -> None:
         super().__init__(
-            desc=f"building {name}",
+            desc=title,
             total=total,
             unit="kernel",
             delay=patience,

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 from fusewright.frontend.aliasing import Choice
 from fusewright.frontend.solver import Solver
+from fusewright.ir.graph import Node
 
 ACTIVE: ContextVar[ActiveTrace | None] = ContextVar("ACTIVE", default=None)
 
@@ -17,6 +18,8 @@ class ActiveTrace:
         self.choices: list[Choice] = []
         self.offsets_have_start: dict[Hashable, bool] = {}
         """How the offsets of groups have been read, so that all their uses agree."""
+        self.released_values: dict[Node, Node] = {}
+        """For each value whose arithmetic has been corrected, what the release computed."""
 
     def __enter__(self) -> ActiveTrace:
         self._token = ACTIVE.set(self)

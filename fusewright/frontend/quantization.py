@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright.frontend import build, layouts
+from fusewright.frontend import build, layouts, released_quantizer
 from fusewright.frontend.dims import Dim, dim, size_of
 from fusewright.frontend.formats import FP4, LARGEST, Format
 from fusewright.frontend.library import maximum, minimum, where
@@ -27,7 +27,11 @@ _FP32_TINY, _FP32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float
 
 def finite_global_scale(value: Tensor | float) -> Tensor | float:
     """The usual `448 * 6 / amax` is infinite for zeros, and then counts as the largest float."""
-    return minimum(value, _FP32_MAX) if isinstance(value, Tensor) else min(value, _FP32_MAX)
+    if not isinstance(value, Tensor):
+        return min(value, _FP32_MAX)
+    finite = minimum(value, _FP32_MAX)
+    released_quantizer.note(finite, value)
+    return finite
 
 
 def block_lengths(rank: int, fmt: Format) -> list[int | None]:
@@ -155,6 +159,7 @@ def _scales(amax: Tensor, fmt: Format, global_scale: Operand | None) -> tuple[Te
     """The scales to store, and what to multiply their blocks by."""
     if fmt.rule == "exact":
         scales = _exact_scales(amax, fmt, global_scale)
+        released_quantizer.note_exact_scales(scales, amax, fmt, global_scale)
         return scales, reciprocal(scales, fmt, global_scale)
     exponent = _exponent(_capped(_floored(amax, fmt), fmt, global_scale), fmt)
     exponent = where(amax < math.inf, exponent, NAN_EXPONENT)
@@ -162,6 +167,7 @@ def _scales(amax: Tensor, fmt: Format, global_scale: Operand | None) -> tuple[Te
     inverse = inverse + _nan_unless_finite(amax)
     if global_scale is not None:
         inverse = _zero_if_infinite(inverse * global_scale)
+    released_quantizer.note_exponent(exponent, inverse, amax, fmt, global_scale)
     if fmt.scale_dtype == torch.float32:
         return _power_of_two(exponent), inverse
     return exponent.to(torch.uint8).view(fmt.scale_dtype), inverse
@@ -183,7 +189,10 @@ def _zero_if_infinite(factor: Tensor) -> Tensor:
 def reciprocal(scales: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
     """A scale of 0, or one that is too small to divide by, gives elements of 0."""
     numerator = 1.0 if global_scale is None else global_scale
-    return _zero_if_infinite(apply("div", numerator, scale_value(scales, fmt)))
+    value = scale_value(scales, fmt)
+    factor = _zero_if_infinite(apply("div", numerator, value))
+    released_quantizer.note_reciprocal(factor, value, global_scale)
+    return factor
 
 
 def quantized(

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -30,6 +30,14 @@ from fusewright.torch_types import from_torch, is_constant, major_axis
 
 Axes: TypeAlias = Collection[tuple[str, int]]
 """Each is an argument's name and one of its axes."""
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    interface: Interface
+    aliasing: Aliasing
+    as_released: Callable[[], Graph] | None
+    """Makes the graph that release 0.1.0 traced, if that differs. See `released_quantizer`."""
 
 
 class _Tracer:
@@ -130,7 +138,7 @@ def trace(
     bound: inspect.BoundArguments,
     dynamic: Mapping[str, Sequence[int]],
     changed: Axes = (),
-) -> tuple[Graph, Interface, Aliasing]:
+) -> Trace:
     """The `changed` axes stay symbolic where kernels lose little speed by that."""
     tracer = _Tracer(dynamic, changed)
     proxies = inspect.BoundArguments(bound.signature, bound.arguments.copy())
@@ -155,6 +163,9 @@ def trace(
             node = replace(node, attrs={**node.attrs, "strides": needed})
         return _resized(node, final)
 
+    def as_released(unfinished: Graph = graph) -> Graph:
+        return unfinished.substituted(active.released_values).rewritten(finished)
+
     graph = graph.rewritten(finished)
     verify_graph(graph)
 
@@ -169,4 +180,5 @@ def trace(
     interface = Interface(
         name, bound.signature, tracer.constants, arguments, guards, written, returns
     )
-    return graph, interface, Aliasing(active.choices, tracer.contents, tracer.returned, final)
+    aliasing = Aliasing(active.choices, tracer.contents, tracer.returned, final)
+    return Trace(graph, interface, aliasing, as_released if active.released_values else None)

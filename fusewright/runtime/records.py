@@ -75,17 +75,14 @@ def _parse(path: Path) -> Record:
 
 
 def read(key: str) -> list[Record]:
-    """The records of one kernel, those that limit the most sizes first.
-
-    A record that cannot be read only costs speed, so it gets a warning and not an error.
-    """
+    """One kernel's records. One that cannot be read only costs speed, so it gets a warning."""
     records = []
     for path in sorted((folder() / key).glob("*.json")):
         try:
             records.append(_parse(path))
         except (OSError, ValueError, RecursionError) as problem:
             warnings.warn(f"Ignoring {path}: {problem}. Tune again to replace it.", stacklevel=2)
-    return sorted(records, key=lambda record: -len(record.region.limits))
+    return records
 
 
 def write(key: str, record: TuningRecord) -> None:

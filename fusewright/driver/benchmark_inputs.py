@@ -1,4 +1,4 @@
-"""Timing versions of a function on one call's arguments, without touching those."""
+"""Timing versions of a function on copies of one call's arguments."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from fusewright.ir.kernels import ALIGNMENT
 from fusewright.pytrees import leaves, map_leaves
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 
-_MOST_SETS = 32
+_MOST_COPIES = 32
 _MICROSECONDS_PER_GRAPH = 1000
-"""Much less would mostly time the graph's own launch."""
+"""The least work in one CUDA graph. With much less, its own launch would dominate the time."""
 
 
 def _length(tensor: torch.Tensor) -> int:
@@ -24,7 +24,7 @@ def _length(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def twin(value: Any) -> Any:
+def same_layout_copy(value: Any) -> Any:
     """A copy of a tensor with its strides and its alignment, which a launch depends on."""
     if not isinstance(value, torch.Tensor) or not value.numel():
         return value
@@ -37,23 +37,23 @@ def twin(value: Any) -> Any:
     return empty.set_(copy.untyped_storage(), skip // size, value.shape, value.stride())
 
 
-class Trials:
-    """Copies of the arguments take turns, so that none is found in the L2 just by repeating."""
+class BenchmarkInputs:
+    """A `Timer` that rotates through copies of the arguments, so that none stays in the L2."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         given = list(args), dict(kwargs)
         length = sum(_length(leaf) for leaf in leaves(given) if isinstance(leaf, torch.Tensor))
-        count = min(sets_to_exceed_cache(length), _MOST_SETS)
-        self.sets = [map_leaves(given, twin) for _ in range(count)]
+        count = min(sets_to_exceed_cache(length), _MOST_COPIES)
+        self.sets = [map_leaves(given, same_layout_copy) for _ in range(count)]
 
-    def _medians(self, ops: Sequence[Callable[..., Any]], laps: int, rounds: int) -> list[float]:
+    def _medians(self, ops: Sequence[Callable[..., Any]], passes: int, repeats: int) -> list[float]:
         def run(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
             op(*args, **kwargs)
 
-        contenders = {number: functools.partial(run, op) for number, op in enumerate(ops)}
-        return list(map(statistics.median, race(contenders, self.sets * laps, rounds).values()))
+        runs = {number: functools.partial(run, op) for number, op in enumerate(ops)}
+        return list(map(statistics.median, race(runs, self.sets * passes, repeats).values()))
 
-    def __call__(self, ops: Sequence[Callable[..., Any]], rounds: int) -> list[float]:
+    def __call__(self, ops: Sequence[Callable[..., Any]], repeats: int) -> list[float]:
         (each,) = self._medians(ops[:1], 1, 1)
-        laps = round(_MICROSECONDS_PER_GRAPH / max(each, 5) / len(self.sets))
-        return self._medians(ops, max(laps, 1), rounds)
+        passes = round(_MICROSECONDS_PER_GRAPH / max(each, 5) / len(self.sets))
+        return self._medians(ops, max(passes, 1), repeats)
