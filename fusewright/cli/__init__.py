@@ -27,6 +27,8 @@ from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
 from fusewright.runtime.cache import cache_folder
 
+_RETIRED_PASSES = {"partition": ["fuse"], "fuse_blocks": []}
+"""Names that `opt` has offered, with the passes that now do their work."""
 _LONGEST_TIMEOUT = 2_000_000
 """In seconds. The system counts a wait in 32 bits of milliseconds."""
 
@@ -65,7 +67,8 @@ def _tune(options: argparse.Namespace) -> int:
 
 def _opt(options: argparse.Namespace) -> int:
     graph, target = read_graph(options.file), find_target(options.target)
-    names = [name.strip() for name in options.passes.split(",") if name.strip()]
+    given = filter(None, map(str.strip, options.passes.split(",")))
+    names = [name for each in given for name in _RETIRED_PASSES.get(each, [each])]
     backend = backend_for(target)
     context = Context(
         backend, target, templates_of(backend, target), reassociate=options.reassociate
