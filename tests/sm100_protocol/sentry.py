@@ -45,7 +45,7 @@ class Checked:
     def _configuration(self):
         """The problem of the check at first use. One persistent block takes all of its tiles."""
         lowered, skeleton = self.lowered, self.skeleton
-        constants = lowered._context.backend.constants(self.kernel, lowered._context.target)
+        constants = lowered._context.template(self.kernel).constants()
         problem = lowered._program, self.kernel, self.variant, lowered._symbols, constants.values()
         arguments = list(enumerate(make_self_test(*problem).arguments))
         maps = [
