@@ -134,5 +134,9 @@ def scatter_rows(
     at = where(wanted, position, -1).node
     source = build.cast(source, dst.place.dtype)
     source = source if source.dtype == place.dtype else build.bitcast(source, place.dtype)
+    # One KV head into a cache of one head is no broadcast, which would keep it out of an epilogue.
+    for given_size, size in zip(source.shape[::-1], place.shape[:0:-1], strict=False):
+        if given_size == 1:
+            solver.unify(size, 1)
     source = build.stretch(dst.solver, source, (*at.shape, *place.shape[1:]))
     dst.contents.scatter(place, build.node("scatter", [at, source], place.dtype, place.shape))

@@ -15,6 +15,7 @@ from fusewright.conformance.cases import (
     heads,
     mainloops,
     norms,
+    projections,
     reductions,
     rows,
     scaled,
@@ -28,6 +29,15 @@ _ROWS = rows, norms, formats, extremes, attention
 
 CASES = {
     case.name: case
-    for module in (*_GEMMS, swap_ab, block_scaled, *_ROWS, corners, checkpoints, splits)
+    for module in (
+        *_GEMMS,
+        projections,
+        swap_ab,
+        block_scaled,
+        *_ROWS,
+        corners,
+        checkpoints,
+        splits,
+    )
     for case in module.CASES
 }

@@ -174,7 +174,9 @@ class _Offer:
                 try:
                     groups.append(self._read(outputs, selected))
                 except (Refusal, Refused) as refusal:
-                    failure = failure or refusal
+                    # If the selects could be read, it is their refusal that matters.
+                    if failure is None or (heads and isinstance(refusal, Refused)):
+                        failure = refusal
         if failure and not groups:
             raise failure
         best = min(groups, key=_cost)
