@@ -69,4 +69,4 @@ def demo() -> int:
         print(*(_timed(batch, w) for batch in batches), sep="\n")
     else:
         print("There is no Hopper GPU here, so the SM90 kernel was not run and nothing was timed.")
-    return int(verdict != "right")
+    return 0 if verdict == "right" else 1

@@ -19,6 +19,8 @@ class PytreeNode:
     """Every subclass, under the name that bundles store."""
     constant: ClassVar[bool] = False
     """True if an instance is one compile-time value. Otherwise each part is an argument."""
+    shared_parts: tuple[str, ...] = ()
+    """The parts that other values also use, as a slice may, so that a call must not write them."""
 
     def __init_subclass__(cls) -> None:
         PytreeNode.classes.setdefault(cls.__name__, cls)

@@ -194,5 +194,8 @@ def test_an_argument_may_be_called_target():
     optional = fw.fuse(lambda x, target="sum": x.sum(-1) if target == "sum" else x.amax(-1))
     assert Simulated(optional.lower(x, target="max"))(x, "max").equal(x.float().amax(-1))
     assert "for sm100" in optional.lower(x, target="sm100").explain()
-    with pytest.raises(fw.FusewrightError, match="no target 'sm1000'"):
-        doubled.lower(x, target="sm1000")
+    any_keywords = fw.fuse(lambda x, **others: x * (2 + len(others)))
+    assert Simulated(any_keywords.lower(x, target=None))(x).equal(x.float() * 2)
+    for op in (doubled, any_keywords):
+        with pytest.raises(fw.FusewrightError, match="no target 'sm1000'"):
+            op.lower(x, target="sm1000")

@@ -183,3 +183,9 @@ def test_under_torch_compile():
     x, weight = data(2, 70, 96), data(96)
     compiled = torch.compile(rmsnorm_fp4quant, backend="aot_eager", fullgraph=True)
     check_norm(x, weight, fw.NVFP4, "swizzled", *compiled(x, weight, is_sf_swizzled_layout=True))
+
+
+def test_a_granularity_of_zero_is_an_error():
+    a, scale = torch.ones(4, 128).to(torch.float8_e4m3fn), torch.ones(4, 1)
+    with pytest.raises(fw.FusewrightError, match="is not a block"):
+        flashinfer.gemm_fp8_nt_groupwise(a, a, scale, scale, "K", scale_granularity_mnk=(1, 0, 128))

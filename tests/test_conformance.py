@@ -12,7 +12,7 @@ from support import NOT_RUN, sampled
 import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
-from fusewright.conformance.isolation import Isolated, NoResult, isolated
+from fusewright.conformance.isolation import Isolated, NoResult
 from fusewright.conformance.suite import Job, gpu_target, run_case
 from fusewright.driver.simulated import Simulated
 
@@ -38,8 +38,8 @@ def test_on_sm90(name):
 
 
 def test_a_call_that_hangs_or_dies_costs_only_its_process():
-    assert isolated(60, divmod, 7, 2) == (3, 1)
     with contextlib.closing(Isolated()) as process:
+        assert process.call(60, divmod, 7, 2) == (3, 1)
         assert process.call(60, os.getpid) == process.call(60, os.getpid) != os.getpid()
         with pytest.raises(NoResult, match=r"no result in 0\.2 s"):
             process.call(0.2, time.sleep, 60)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from support import bf16, on_program, on_reference
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright as fw
 from fusewright.conformance.case import assert_close
@@ -142,6 +143,22 @@ def test_writing_to_a_slice_leaves_the_rest_alone():
         assert q.dequantize()[:, 0].tolist() == [1024] * rows + [1] * (8 - rows)
     with pytest.raises(fw.FusewrightError, match="shares scales"):
         op(fw.quantize(torch.ones(8, 64), fw.FP8_TENSOR), torch.ones(2, 64))
+
+
+def test_an_argument_that_shares_its_scales_can_be_read_and_not_written():
+    fill, read = (
+        fw.fuse(lambda q, x: q.copy_(fw.quantize(x, q.format))),
+        fw.fuse(lambda q: q.dequantize()),
+    )
+    q, x = fw.quantize(torch.ones(4, 64), fw.FP8_ROW), torch.full((4, 32), 8.0)
+    # A whole tensor with the slice's shapes and strides makes the next call a warm one.
+    fill(fw.Quantized(q.data.clone()[:, :32], q.scale.clone(), fw.FP8_ROW), x)
+    with pytest.raises(fw.FusewrightError, match=r"`q_scale` is written.*outside this slice"):
+        fill(q[:, :32], x)
+    part = q[:, :32]
+    with pytest.raises(fw.FusewrightError, match="outside this slice"):
+        make_fx(lambda x: fill(part, x))(x)
+    assert q.dequantize().equal(torch.ones(4, 64)) and read(q[:, :32]).equal(torch.ones(4, 32))
 
 
 @BOTH

@@ -30,7 +30,7 @@ from fusewright.runtime.cache import cache_folder
 _RETIRED_PASSES = {"partition": ["fuse"], "fuse_blocks": []}
 """Names that `opt` has offered, with the passes that now do their work."""
 _LONGEST_TIMEOUT = 2_000_000
-"""In seconds. The system counts a wait in 32 bits of milliseconds."""
+"""The limit in seconds, since the system counts a wait in 32 bits of milliseconds."""
 
 
 def _explain(options: argparse.Namespace) -> int:
@@ -95,7 +95,7 @@ def _conformance(options: argparse.Namespace) -> int:
         print(f"{name}: {outcome}" + (f"\n  {details}" if details else ""), flush=True)
         outcomes[outcome] += 1
     print("; ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
-    return int(suite.FAILED in outcomes)
+    return 1 if suite.FAILED in outcomes else 0
 
 
 def _seconds(text: str) -> float:

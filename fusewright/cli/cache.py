@@ -15,10 +15,10 @@ from fusewright.runtime import cache, records
 
 
 def _counted(count: int, what: str) -> str:
-    return f"{count} {what}{'s' * (count != 1)}"
+    return f"1 {what}" if count == 1 else f"{count} {what}s"
 
 
-def _length(folder: Path) -> int:
+def _bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
@@ -46,7 +46,7 @@ def _entries() -> list[Path]:
 def summary() -> str:
     entries, tuned = _entries(), list(records.folder().glob("*/*.json"))
     return (
-        f"{_counted(len(entries), 'kernel')} in {sum(map(_length, entries)) / 1e6:.1f} MB and "
+        f"{_counted(len(entries), 'kernel')} in {sum(map(_bytes_in, entries)) / 1e6:.1f} MB and "
         f"{_counted(len(tuned), 'tuning record')}, in {cache.cache_folder()}"
     )
 
@@ -56,7 +56,7 @@ def list_cache() -> int:
     for changed, entry in sorted((entry.stat().st_mtime, entry) for entry in _entries()):
         when = datetime.datetime.fromtimestamp(changed).isoformat(" ", "minutes")
         files = " ".join(sorted(path.name for path in entry.glob("kernel.*")))
-        print(f"{entry.name}  {when}  {_length(entry) // 1000:5} kB  {files}")
+        print(f"{entry.name}  {when}  {_bytes_in(entry) // 1000:5} kB  {files}")
     print(summary())
     return 0
 
@@ -64,7 +64,9 @@ def list_cache() -> int:
 @_reading()
 def clear_cache(tuning: bool) -> int:
     entries, verdicts = _entries(), cache.cache_folder() / "checks"
-    folders = [*entries, verdicts, batch.folder(), *([records.folder()] if tuning else [])]
+    folders = [*entries, verdicts, batch.folder()]
+    if tuning:
+        folders.append(records.folder())
     try:
         for folder in filter(Path.exists, folders):
             shutil.rmtree(folder)

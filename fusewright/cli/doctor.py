@@ -47,12 +47,12 @@ def _gpus() -> Iterator[_Finding]:
         yield _Finding("GPU", f"{why}. Compiling and the CPU reference still work.", True)
         return
     for index in range(torch.cuda.device_count()):
-        card, name = torch.cuda.get_device_name(index), target_name(torch.device("cuda", index))
+        gpu, name = torch.cuda.get_device_name(index), target_name(torch.device("cuda", index))
         try:
             backend = backend_for(find_target(name)).name
-            yield _Finding(f"GPU {index}", f"{card}, {name}, by the {backend} backend")
+            yield _Finding(f"GPU {index}", f"{gpu}, {name}, by the {backend} backend")
         except FusewrightError as problem:
-            yield _Finding(f"GPU {index}", f"{card}. {problem.message}", True)
+            yield _Finding(f"GPU {index}", f"{gpu}. {problem.message}", True)
     try:
         cuda_runtime()
         yield _Finding("CUDA runtime", "found")
@@ -88,7 +88,7 @@ def _cache() -> Iterator[_Finding]:
 
 
 def doctor() -> int:
-    """Little of this is needed everywhere, so what is missing is no failure."""
+    """Print the findings. No machine needs everything, so a missing part is not a failure."""
     software = (
         f"{__version__}, on Python {platform.python_version()} and PyTorch {torch.__version__}"
     )
@@ -99,5 +99,5 @@ def doctor() -> int:
         *_toolchains(),
         *_cache(),
     ):
-        print(f"{subject:20} {'missing: ' * missing}{text}")
+        print(f"{subject:20} missing: {text}" if missing else f"{subject:20} {text}")
     return 0

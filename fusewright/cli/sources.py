@@ -33,7 +33,7 @@ _TENSOR = re.compile(r"(\w+)\[\s*((?:\d+\s*(?:[,x]\s*\d+\s*)*)?)\](\.m?T)?")
 
 @contextlib.contextmanager
 def _running_user_code() -> Iterator[None]:
-    """Report an exception of the user's code by its line. One of ours keeps its traceback."""
+    """Report an exception in the user's code by its line. A bug of ours keeps its traceback."""
     try:
         yield
     except FusewrightError:
@@ -50,7 +50,7 @@ def _running_user_code() -> Iterator[None]:
 
 
 def _members(where: str) -> Mapping[str, Any]:
-    """Of a file or a module."""
+    """The global names of a Python file or of a module."""
     if where.endswith(".py"):
         if not os.path.isfile(where):
             raise FusewrightError(f"There is no file {where}. Check the path.")
@@ -122,7 +122,7 @@ def lower_source(reference: str, arguments: Sequence[str], target: str) -> Lower
 
 
 def _filled(value: Any) -> Any:
-    """On the GPU. Floats are random, since zeros run faster, and integers are valid indices."""
+    """A GPU tensor for a meta one: random floats, as zeros run faster, or integer zeros."""
     if not isinstance(value, torch.Tensor):
         return value
     tensor = torch.zeros_like(value, device="cuda")

@@ -61,7 +61,7 @@ def _scale_shape(x: torch.Tensor, block_size: int, layout: str) -> tuple[int, ..
 
 
 def _with_rows_of(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """An output may be a matrix though `x` has more axes."""
+    """`out` with the leading axes of `x`, since callers may pass it flattened to a matrix."""
     if x.ndim > out.ndim == 2 and len(out) == math.prod(x.shape[:-1]):
         return torch.unflatten(out, 0, x.shape[:-1])
     return out
@@ -70,7 +70,7 @@ def _with_rows_of(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 def _scale_place(
     x: torch.Tensor, buffer: torch.Tensor, fmt: Format, block_size: int, layout: str
 ) -> torch.Tensor:
-    """FlashInfer writes a buffer's bytes. Engines pass int32 words, and more than are needed."""
+    """The view of `buffer` that takes the scales. Engines pass int32 words, and spare room."""
     words = buffer.dtype == torch.int32 and buffer.stride()[-1:] == (1,)
     if words or (buffer.itemsize == 1 and buffer.dtype not in (fmt.scale_dtype, torch.uint8)):
         buffer = buffer.view(torch.uint8)
@@ -160,6 +160,7 @@ def _multiply_into(a: Quantized, b: Quantized, out: Any) -> None:
 def _groupwise(
     name: str, data: torch.Tensor, scale: torch.Tensor, block: tuple[int, int], mode: str | None
 ) -> Quantized:
+    fmt = Format(data.dtype, block)
     counts = tuple(map(ceil_div, data.shape[-2:], block))
     if mode is None and counts[0] == counts[1] > 1:
         raise FusewrightError(
@@ -167,15 +168,16 @@ def _groupwise(
             'Give `scale_major_mode="K"` or "MN".'
         )
     transposed = mode == "MN" or (mode is None and scale.shape[-2:] != counts)
-    return Quantized(data, scale.mT if transposed else scale, Format(data.dtype, block))
+    return Quantized(data, scale.mT if transposed else scale, fmt)
 
 
 def _trtllm_modes(
     a_scale: torch.Tensor, b_scale: torch.Tensor, mode: str | None
 ) -> tuple[str | None, str | None]:
-    """That kernel ignores the mode, and reads memory: A's scales with M dense, and B's with K.
+    """The modes of A's and B's scales for TensorRT-LLM's kernel, which ignores `mode`.
 
-    Callers pass either that memory or its transposed view, so shapes decide unless they are square.
+    It reads A's scales as M-major and B's as K-major. Callers pass either that memory or its
+    transposed view, so the shapes decide unless they are square.
     """
     a_mode = "MN" if mode == "MN" and a_scale.stride(-1) == 1 else "K"
     b_mode = "MN" if b_scale.stride(-2) == 1 else "K"
@@ -213,14 +215,14 @@ def gemm_fp8_nt_groupwise(
                 f"`{name}` has {data.ndim} axes and `{name}_scale` has {scale.ndim}. Give two "
                 "matrices, or two batches of them."
             )
-    rows, cols, depth = scale_granularity_mnk
+    m, n, k = scale_granularity_mnk
     modes = scale_major_mode, scale_major_mode
     if backend == "trtllm":
         modes = _trtllm_modes(a_scale, b_scale, scale_major_mode)
     elif backend == "cutile" and scale_major_mode is None:
         modes = "K", "K"
-    left = _groupwise("a", a, a_scale, (rows, depth), modes[0])
-    right = _groupwise("b", b, b_scale, (cols, depth), modes[1])
+    left = _groupwise("a", a, a_scale, (m, k), modes[0])
+    right = _groupwise("b", b, b_scale, (n, k), modes[1])
     if out is None:
         out = a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype or torch.bfloat16)
     _multiply_into(left, right, out)

@@ -24,13 +24,13 @@ Function: TypeAlias = Callable[..., Any]
 Pinned: TypeAlias = Mapping[str, object]
 
 M = "M"
-"""In a shape, stands for each of the case's `sizes` in turn."""
+"""An entry of a shape that takes each of the case's `sizes` in turn."""
 
 MANY_ROWS = 20_000
-"""Enough for each block of a GEMM to take several tiles."""
+"""Enough rows for each CTA of a GEMM to take several tiles."""
 
 _ARITHMETIC_ERROR = 1e-5
-"""Allowed for fp32 arithmetic, relative to the largest expected magnitude in the tensor."""
+"""The error that fp32 arithmetic may add, relative to the tensor's largest magnitude."""
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,17 @@ class Data:
     dtype: torch.dtype = torch.bfloat16
     scale: float = 1.0
     whole: bool = False
-    """Small whole numbers, so that sums are exact and a rounding inside cannot go either way."""
+    """True for small whole numbers, so that sums are exact and no rounding can go either way."""
     view: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     plant: Mapping[Any, float] = field(default_factory=dict)
     fill: Callable[[list[int], torch.Generator], torch.Tensor] | None = None
-    """Other values than normally distributed ones."""
+    """Makes the values, where they are not to be normally distributed."""
 
     def _shape_at(self, size: int) -> list[int]:
         return [size if extent == M else int(extent) for extent in self.shape]
 
     def meta(self, size: int) -> torch.Tensor:
-        if self.fill:  # It decides the shape.
+        if self.fill:  # Its values may have another shape.
             return self.make(size, torch.Generator()).to("meta")
         return torch.empty(self._shape_at(size), dtype=self.dtype, device="meta")
 
@@ -75,10 +75,10 @@ class Case:
     name: str
     fn: Function
     expect: Function
-    """Gets float64 and int64 tensors, and writes in place what `fn` does."""
+    """The oracle. It gets float64 and int64 tensors, and makes the same writes as `fn`."""
     args: Sequence[Data | float | int]
     dtypes: Sequence[torch.dtype | None] = (torch.float32,)
-    """Of the results. A quantised one has None."""
+    """The type of each result, or None for a quantised one."""
     kernels: int = 1
     sizes: Sequence[int] = (777, 1, 130)
     """The function is compiled for the first, and must run them all."""
@@ -88,18 +88,22 @@ class Case:
     """The arguments in other layouts, for the same compiled function."""
 
     def lower(self, target: str, backend: str | None = None) -> Lowered:
-        """The pins and the count of kernels are CuTe's on Hopper. Others need only be right."""
+        """Only CuTe on Hopper is held to the count of kernels. Others need only be right."""
         name = backend_for(find_target(target), backend).name
-        cute, also = name == "cute", ["pingpong"] * (name == "cutlass_cpp")
-        pinned = {key: pin for key, pin in self.pinned.items() if cute or key in (*also, SPLIT_PIN)}
-        if cute and target != "sm90":
-            pinned, cute = sm100_pins(pinned), False
+        pinned = self._pins_for(name, target)
         fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=pinned))
         lowered = fused.lower(*self.examples(), target=target)
-        assert len(lowered.kernels) == self.kernels or not cute, (
-            f"expected {self.kernels}:\n{lowered.explain()}"
-        )
+        if (name, target) == ("cute", "sm90"):
+            count = len(lowered.kernels)
+            assert count == self.kernels, f"expected {self.kernels}:\n{lowered.explain()}"
         return lowered
+
+    def _pins_for(self, backend: str, target: str) -> Pinned:
+        """A case pins a schedule of CuTe's for Hopper. Others take as much of it as they have."""
+        if backend == "cute":
+            return self.pinned if target == "sm90" else sm100_pins(self.pinned)
+        known = (SPLIT_PIN, "pingpong") if backend == "cutlass_cpp" else (SPLIT_PIN,)
+        return {key: pin for key, pin in self.pinned.items() if key in known}
 
     def examples(self) -> list[Any]:
         """Meta tensors like the arguments at the first size, which is all that lowering needs."""
@@ -114,7 +118,7 @@ class Case:
         """Raise AssertionError unless `op` is right, and on a GPU gives the same bits twice."""
         for args in (self.args, *([self.also] if self.also else [])):
             for size in self.sizes:
-                # The reference has no blocks, so it gains nothing from so many.
+                # The CPU has no persistent CTAs, so it gains nothing from so many rows.
                 size = size // 32 if size == MANY_ROWS and device == "cpu" else size
                 bases = self.bases(args, size)
                 exact = _each(bases, lambda t: t.to(_exact_type(t), copy=True))
@@ -141,7 +145,7 @@ class Case:
 
 
 def sm100_pins(pinned: Pinned) -> dict[str, object]:
-    """The nearest schedule: 128 rows unless swapped, and a cluster only along them."""
+    """The nearest SM100 schedule: an M of 128 unless it is swap-AB, and clusters only along M."""
     pins: dict[str, Any] = {
         key: pin for key, pin in pinned.items() if key not in ("pingpong", "ctas_per_sm")
     }
@@ -159,7 +163,7 @@ def sm100_pins(pinned: Pinned) -> dict[str, object]:
 
 
 def _on_cpu(value: Any) -> list[torch.Tensor]:
-    """A value's tensors, with their strides."""
+    """The tensors of a value, copied to the CPU with their strides."""
     parts = [value.data, value.scale] if isinstance(value, Quantized) else [value]
     tensors = (t.view(torch.uint8) if t.dtype == FP4 else t for t in parts if torch.is_tensor(t))
     return [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import signal
 from collections.abc import Callable
@@ -73,9 +72,3 @@ class Isolated:
             process.kill()
             process.join()
             connection.close()
-
-
-def isolated(seconds: float, function: Callable[..., _Result], *args: Any) -> _Result:
-    """One call in a process of its own."""
-    with contextlib.closing(Isolated()) as process:
-        return process.call(seconds, function, *args)

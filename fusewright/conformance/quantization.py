@@ -47,7 +47,7 @@ def values_of(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def unswizzle(flat: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    """As a matrix, with its padding."""
+    """Swizzled scales as a matrix, with their padding."""
     down, across = -(-rows // 128), -(-cols // 4)
     return flat.view(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(down * 128, across * 4)
 
@@ -78,7 +78,7 @@ class Quantization:
         return torch.as_tensor(self.global_scale).float().clamp(max=_FP32.max)
 
     def _scale_for(self, amax: torch.Tensor) -> torch.Tensor:
-        """NaN stands for any scale that is not finite."""
+        """The scale of blocks with this amax. NaN stands for any scale that is not finite."""
         fmt, largest = self.format, float(magnitudes(self.format.element)[-1])
         if self.static is not None:
             return torch.full_like(amax, self.static).double()

@@ -41,7 +41,7 @@ def gpu_target() -> str | None:
 
 
 def run_case(case: Case, job: Job) -> str:
-    """Say what was done. A wrong result raises AssertionError."""
+    """Run one case, and return a phrase that says how far. A wrong result raises."""
     if job.backend == REFERENCE:
         case.check(Fused(case.fn, Options(dynamic=case.dynamic, backend=REFERENCE)), "cpu")
         case.check(Simulated(case.lower(job.target)), "cpu")
@@ -72,8 +72,8 @@ def _attempt(name: str, job: Job) -> tuple[str, str]:
         return FAILED, traceback.format_exc()
 
 
-def _among_others(name: str, job: Job) -> tuple[str, str]:
-    """Other jobs have the other cores, and their progress bars would garble the report."""
+def _attempt_in_worker(name: str, job: Job) -> tuple[str, str]:
+    """Run a case in a worker: on one core, and with no progress bar to garble the report."""
     torch.set_num_threads(1)
     progress.PATIENCE = math.inf
     return _attempt(name, job)
@@ -81,7 +81,7 @@ def _among_others(name: str, job: Job) -> tuple[str, str]:
 
 def _in_process(process: Isolated, name: str, job: Job, seconds: float) -> tuple[str, str]:
     try:
-        outcome, details = process.call(seconds, _among_others, name, job)
+        outcome, details = process.call(seconds, _attempt_in_worker, name, job)
     except NoResult as problem:
         return FAILED, str(problem)
     if outcome == FAILED:

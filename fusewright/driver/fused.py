@@ -218,11 +218,14 @@ class Fused(Dispatcher):
         """Plan the kernels for arguments like these, which may be on the CPU or on "meta".
 
         `target=` names a GPU, and defaults to the arguments' GPU, or else to "sm90". If the
-        function has a `target` of its own, the keyword is that one unless it names a GPU.
+        function has a parameter `target`, the keyword goes to that unless it names a GPU.
         """
         others = {name: value for name, value in kwargs.items() if name != "target"}
         target = kwargs.get("target")
-        names_gpu = isinstance(target, str) and target in TARGETS and self._binds(args, others)
+        if "target" in self._signature.parameters:
+            names_gpu = isinstance(target, str) and target in TARGETS and self._binds(args, others)
+        else:
+            names_gpu = isinstance(target, str | None)
         if self._binds(args, kwargs) and not names_gpu:
             return self._lower_call(args, kwargs, None)
         return self._lower_call(args, others, target)

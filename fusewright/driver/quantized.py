@@ -29,7 +29,7 @@ def _check_options(format: object, layout: object, global_scale: Any) -> None:
         raise FusewrightError("`global_scale` must be one number. Give a float or a tensor of one.")
 
 
-def _number(global_scale: Any) -> Any:
+def _global_scale(global_scale: Any) -> Any:
     if isinstance(global_scale, Tensor):
         return quantization.finite_global_scale(global_scale.reshape(()).float())
     return None if global_scale is None else quantization.finite_global_scale(float(global_scale))
@@ -41,9 +41,6 @@ class Quantized(PytreeNode):
     With `widths`, each range of that many rows has one scale, as q, k and v do in fused weights.
     Those scales are copied out, into one for each row.
     """
-
-    _shares_scales = False
-    """True of a slice that cuts a block, whose scale the rest of that block still needs."""
 
     def __init__(
         self,
@@ -100,16 +97,16 @@ class Quantized(PytreeNode):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Of the values. FP4 data is half as wide."""
+        """The shape of the values. FP4 `data` is half as wide, since a byte holds two."""
         return tuple(self._oriented(stored.unpacked(self._data.shape, self.format)))
 
     def _oriented(self, axes: Sequence[Any]) -> list[Any]:
-        """From the stored order to that of the values, or back."""
+        """Reorder `axes` from the stored order to that of the values, or back."""
         return [*axes[:-2], axes[-1], axes[-2]] if self._transposed else list(axes)
 
     def _with(self, **changes: Any) -> Quantized:
         changed = self.from_parts({**self.parts(), **changes})
-        changed._shares_scales = self._shares_scales
+        changed.shared_parts = self.shared_parts
         return changed
 
     @property
@@ -130,7 +127,7 @@ class Quantized(PytreeNode):
         if not isinstance(self._data, Tensor):
             return _dequantize(self)
         values = quantization.elements(self._data, self.format)
-        divisor = _number(self.global_scale)
+        divisor = _global_scale(self.global_scale)
         result = quantization.dequantized(values, self._scales(), self.format, divisor)
         return result.mT if self._transposed else result
 
@@ -139,7 +136,7 @@ class Quantized(PytreeNode):
         return quantization.scale_shape(shape, self.format)
 
     def _scales(self) -> Any:
-        """One for each block. Only traced ones can be read out of the swizzled layout."""
+        """One scale for each block. The swizzled layout can only be undone while tracing."""
         if is_real(self._scale):
             return self._scale.reshape(self._block_counts())
         return layouts.read_back(self._scale, self.layout, self._block_counts())
@@ -158,7 +155,8 @@ class Quantized(PytreeNode):
         transposed = self._transposed and not block_index.is_integer(keys[-2])
         data = _indexed(self._data, picked.data)
         part = self._with(data=data, scale=scale, format=picked.format, transposed=transposed)
-        part._shares_scales |= picked.shares_scales
+        if picked.shares_scales:
+            part.shared_parts = ("scale",)
         return part
 
     def __setitem__(self, key: Any, source: Quantized) -> None:
@@ -172,12 +170,17 @@ class Quantized(PytreeNode):
         return (self[row] for row in range(self.shape[0]))
 
     @property
+    def _shares_scales(self) -> bool:
+        """True of a slice that cuts a block, whose scale the rest of that block still needs."""
+        return "scale" in self.shared_parts
+
+    @property
     def _arrangement(self) -> tuple[Format, bool, bool]:
-        """The row and column layouts differ only in strides."""
+        """What a copy's two sides must share. The row and column layouts differ only in strides."""
         return self.format, self._transposed, self.layout == "swizzled"
 
     def copy_(self, source: Quantized) -> Quantized:
-        """Write another's elements and scales into this one's tensors."""
+        """Write the elements and the scales of `source` into this value's tensors."""
         if self._shares_scales:
             raise FusewrightError(
                 "This slice shares scales with elements outside it, which a copy would change. "
@@ -212,7 +215,7 @@ def _indexed(part: Any, key: tuple[Any, ...]) -> Any:
 
 
 def _multiply(make: Callable[..., Node], a: Any, b: Any, *more: Any) -> Tensor:
-    """Global scales divide the product."""
+    """The product that `make` builds, divided by the global scales of its operands."""
     solver, nodes = unwrap(*(x._data if isinstance(x, Quantized) else x for x in (a, b)), *more)
     factors = [
         quantization.factor(x._data, x._scale, x.format, x.layout, x._transposed)
@@ -223,7 +226,7 @@ def _multiply(make: Callable[..., Node], a: Any, b: Any, *more: Any) -> Tensor:
     product = Tensor(solver, make(solver, *factors, *nodes[2:]))
     for x in (a, b):
         if isinstance(x, Quantized) and x.global_scale is not None:
-            product = product * (1 / _number(x.global_scale))
+            product = product * (1 / _global_scale(x.global_scale))
     return product
 
 
@@ -258,7 +261,7 @@ def quantize(
         static = Tensor(solver, unwrap(x, scale)[1][1])
         if static.dtype != format.scale_dtype:
             static = static.to(format.scale_dtype)
-    data, scales = quantization.quantized(x, format, static, _number(global_scale))
+    data, scales = quantization.quantized(x, format, static, _global_scale(global_scale))
     parts = {"data": data, "scale": layouts.laid_out(scales, layout), "global_scale": global_scale}
     return Quantized.from_parts({**parts, "format": format, "layout": layout, "transposed": False})
 

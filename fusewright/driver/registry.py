@@ -20,7 +20,7 @@ _BUILT_IN: dict[str, Backend] = {"cute": CuteBackend()}
 
 
 def _of_this_checkout() -> list[EntryPoint]:
-    """A source tree may be run without being installed, or have changed since."""
+    """The entry points in pyproject.toml, since a source tree may be run without an install."""
     try:
         text = (Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8")
         project = tomllib.loads(text)["project"]
@@ -54,12 +54,12 @@ def find_backend(name: str) -> Backend:
 
 
 def device_of(backend: Backend) -> str:
-    """The type of device whose tensors its kernels take."""
+    """The type of device whose tensors the backend's kernels take."""
     return backend.device() if isinstance(backend, JitBackend) else "cuda"
 
 
 def _defaults() -> Iterator[Backend]:
-    """Ours, the native ones first. Another package's is only ever used by name."""
+    """Our own backends, the native ones first. Another package's is only used by name."""
     yield from _BUILT_IN.values()
     ours = (name for name, point in _installed().items() if point.module.startswith(f"{_GROUP}."))
     yield from sorted(map(find_backend, ours), key=lambda b: not isinstance(b, NativeBackend))

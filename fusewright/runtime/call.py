@@ -16,13 +16,18 @@ from fusewright.runtime.transforms import reject_transformed
 from fusewright.torch_types import is_constant
 
 
-def _placeholder(given: list[Any], position: int) -> Any:
-    """A `Slot` with the argument's position. A `PytreeNode`'s parts are appended to `given`."""
+def _placeholder(given: list[Any], position: int, shared: set[int]) -> Any:
+    """A `Slot` with the argument's position.
+
+    The parts of a `PytreeNode` are appended to `given`, and the positions of its shared parts are
+    added to `shared`.
+    """
     value = given[position]
     if not isinstance(value, PytreeNode) or value.constant:
         return Slot("argument", position)
     first, parts = len(given), value.parts()
     given += parts.values()
+    shared.update(first + i for i, key in enumerate(parts) if key in value.shared_parts)
     return value.from_parts({key: Slot("argument", first + i) for i, key in enumerate(parts)})
 
 
@@ -35,7 +40,8 @@ class Call:
         kwargs: Mapping[str, Any],
     ) -> None:
         given = [*args, *kwargs.values()]
-        slots = [_placeholder(given, position) for position in range(len(given))]
+        shared: set[int] = set()
+        slots = [_placeholder(given, position, shared) for position in range(len(given))]
         try:
             self.bound = signature.bind(
                 *slots[: len(args)], **dict(zip(kwargs, slots[len(args) :], strict=True))
@@ -62,6 +68,8 @@ class Call:
 
         map_arguments(self.bound, record)
         self.tensors = {k: v for k, v in self.values.items() if isinstance(v, torch.Tensor)}
+        self.shared = {name for name, position in self.positions.items() if position in shared}
+        """The arguments that values outside this call also use."""
 
     def device(self) -> torch.device:
         devices = {tensor.device: name for name, tensor in self.tensors.items()}

@@ -25,7 +25,7 @@ from fusewright.runtime.self_test import SelfTest
 
 
 class Compiled(Dispatcher):
-    """Call it like the function, on CUDA tensors. It never compiles."""
+    """Users call this like the function, on CUDA tensors. It never compiles anything."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Compiled(Dispatcher):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is pickled as the files of its bundle, so that it opens on another machine."""
+        """Pickle the files of the bundle, so that the pickle opens on another machine."""
         with tempfile.TemporaryDirectory() as folder:
             self.save(folder)
             return _unpickled, ({path.name: path.read_bytes() for path in Path(folder).iterdir()},)
@@ -91,7 +91,7 @@ class Compiled(Dispatcher):
 
 
 class InProcess(Compiled):
-    """Its kernels are functions that a backend made in this process, and no libraries."""
+    """A function whose kernels a JIT backend made in this process, so that it has no libraries."""
 
     def __init__(
         self,

@@ -54,7 +54,8 @@ def _nodes_to_dicts(tree: Any) -> Any:
     def to_dict(leaf: Any) -> Any:
         if not _is_node(leaf):
             return leaf
-        return {_CLASS: type(leaf).__name__, "parts": _nodes_to_dicts(leaf.parts())}
+        parts = _nodes_to_dicts(leaf.parts())
+        return {_CLASS: type(leaf).__name__, "parts": parts, "shared": leaf.shared_parts}
 
     return pytree.tree_map(to_dict, tree, is_leaf=_is_node)
 
@@ -64,7 +65,10 @@ def _filled(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
     def fill(leaf: Any) -> Any:
         if _is_node_as_dict(leaf):
-            return PytreeNode.classes[leaf[_CLASS]].from_parts(_filled(leaf["parts"], tensors))
+            node = PytreeNode.classes[leaf[_CLASS]].from_parts(_filled(leaf["parts"], tensors))
+            if leaf["shared"]:
+                node.shared_parts = leaf["shared"]
+            return node
         return tensors[leaf.key] if isinstance(leaf, Slot) else leaf
 
     return pytree.tree_map(fill, template, is_leaf=_is_node_as_dict)

@@ -92,7 +92,7 @@ class Dispatcher:
                 elif isinstance(v, float):
                     facts.append(float)
                 elif isinstance(v, PytreeNode) and not v.constant:
-                    facts.append(kind)
+                    facts += kind, v.shared_parts
                     values += v.parts().values()
                 else:
                     facts += kind, repr(v)

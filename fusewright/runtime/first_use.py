@@ -47,7 +47,7 @@ def _recall(record: Path) -> str | None:
 
 
 def _remember(record: Path, verdict: str) -> None:
-    """Where the cache is read-only, as it may be beside a bundle, each process checks again."""
+    """Store the verdict if we can. With a read-only cache, each process runs the test again."""
     with contextlib.suppress(OSError):
         replace_file(record, msgspec.json.encode(_Outcome(verdict)))
 
@@ -68,21 +68,21 @@ def _check(
 ) -> None:
     """Raise unless the kernel that `code` identifies is right on this kind of device."""
     on_gpu = device.type == "cuda"
-    card = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
-    key = digest(f"{self_test.VERSION}\n{card}\n".encode() + code)[:32]
+    name = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
+    key = digest(f"{self_test.VERSION}\n{name}\n".encode() + code)[:32]
     record = cache_folder() / "checks" / f"{key}.json"
     if (verdict := _recall(record)) is None:
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
             if on_gpu and torch.cuda.is_current_stream_capturing():
                 raise FusewrightError(
-                    f"A kernel has not been checked on {card} yet, and cannot be during CUDA graph "
+                    f"A kernel has not been checked on {name} yet, and cannot be during CUDA graph "
                     "capture. Warm up: call the function once before capturing."
                 )
             verdict = _verdict(function, make(), device)
         _remember(record, verdict)
     if verdict != _PASSED:
         raise FusewrightError(
-            f"A kernel disagrees with the reference on {card}, so it was not used. In {verdict}. "
+            f"A kernel disagrees with the reference on {name}, so it was not used. In {verdict}. "
             f"Please report this. To check again, delete {record}; to use the kernel anyway, set "
             f"{_SWITCH}=0."
         )

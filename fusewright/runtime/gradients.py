@@ -27,31 +27,31 @@ def _(name: str, gradient: torch.Tensor) -> torch.Tensor:
 class _DependsOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, name: str, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.name, ctx.likes = name, [(t.shape, t.dtype) for t in (output, *inputs)]
+        ctx.name, ctx.types = name, [(t.shape, t.dtype) for t in (output, *inputs)]
         ctx.mark_dirty(output)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         never = _no_gradient(ctx.name, gradient)
-        own, *others = (never.to(dtype).expand(shape) for shape, dtype in ctx.likes)
+        own, *others = (never.to(dtype).expand(shape) for shape, dtype in ctx.types)
         return own, None, *others
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def _base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
 def stays_leaf(output: torch.Tensor) -> bool:
-    """As integers do, and a parameter that was written to."""
-    whole = _whole(output)
-    return not whole.is_floating_point() or (whole.is_leaf and whole.requires_grad)
+    """Whether `output` cannot join autograd's graph, being an integer or a written parameter."""
+    base = _base(output)
+    return not base.is_floating_point() or (base.is_leaf and base.requires_grad)
 
 
 def forbid_backward(
     name: str, inputs: Sequence[torch.Tensor], outputs: Iterable[torch.Tensor]
 ) -> None:
-    """`inputs` are those that require gradients."""
+    """Make a backward pass from `outputs` to `inputs`, which require gradients, an error."""
     for output in outputs:
         if not stays_leaf(output):
-            _DependsOn.apply(_whole(output), name, *inputs)  # type: ignore[no-untyped-call]
+            _DependsOn.apply(_base(output), name, *inputs)  # type: ignore[no-untyped-call]

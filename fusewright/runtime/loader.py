@@ -1,4 +1,4 @@
-"""Shared libraries to functions, and devices to targets."""
+"""Loading a kernel's shared library, and naming the target that a device is."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FORK_SAFE = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def _import_ffi() -> ModuleType:
-    """Its import looks for GPUs. Done the default way, that would stop the process from forking."""
+    """Import TVM FFI, whose look for GPUs would by default stop the process from forking."""
     chosen = _FORK_SAFE in os.environ
     os.environ.setdefault(_FORK_SAFE, "1")
     try:

@@ -15,52 +15,57 @@ class _Footprint:
     """Where a tensor's bytes lie, relative to its pointer."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.item = tensor.element_size()
+        self.itemsize = tensor.element_size()
         pairs = zip(tensor.stride(), tensor.shape, strict=True)
-        self.steps = sorted((stride * self.item, size) for stride, size in pairs if size > 1)
-        self.length = self.span(self.steps) if tensor.numel() else 0
+        self.axes = sorted((stride * self.itemsize, size) for stride, size in pairs if size > 1)
+        """The stride in bytes and the size of each axis, innermost first."""
+        self.length = self._reach(self.axes) if tensor.numel() else 0
 
-    def span(self, steps: Sequence[tuple[int, int]]) -> int:
-        return self.item + sum(stride * (size - 1) for stride, size in steps)
+    def _reach(self, axes: Sequence[tuple[int, int]]) -> int:
+        """The bytes from the first element to the end of the last, along these axes."""
+        return self.itemsize + sum(stride * (size - 1) for stride, size in axes)
 
-    def repeats(self) -> bool:
-        return self.length > 0 and any(
-            s < self.span(self.steps[:i]) for i, (s, _) in enumerate(self.steps)
-        )
+    def overlaps_itself(self) -> bool:
+        inside = (stride < self._reach(self.axes[:i]) for i, (stride, _) in enumerate(self.axes))
+        return self.length > 0 and any(inside)
 
-    def width(self, period: int) -> int:
-        """The bytes covered when addresses are taken modulo `period`."""
-        return self.span([step for step in self.steps if step[0] % period])
+    def _reach_modulo(self, pitch: int) -> int:
+        return self._reach([(stride, size) for stride, size in self.axes if stride % pitch])
 
-    def meets(self, other: _Footprint, distance: int) -> bool:
-        """Column slices of one matrix interleave without meeting, which a common pitch shows."""
+    def may_overlap(self, other: _Footprint, distance: int) -> bool:
+        """False if the two are disjoint modulo some stride, as column slices of one matrix are."""
         return not any(
-            self.width(period) <= distance % period <= period - other.width(period)
-            for period, _ in self.steps + other.steps
-            if period
+            self._reach_modulo(pitch) <= distance % pitch <= pitch - other._reach_modulo(pitch)
+            for pitch, _ in self.axes + other.axes
+            if pitch
         )
 
 
 def overlap_check(written: Collection[str], call: Call) -> Callable[[Sequence[Any]], None]:
     """A test of a runner's values, for calls that differ from `call` only in their addresses."""
-    prints = {name: _Footprint(tensor) for name, tensor in call.tensors.items()}
+    footprints = {name: _Footprint(tensor) for name, tensor in call.tensors.items()}
     for name in written:
-        if prints[name].repeats():
+        if name in call.shared:
+            raise FusewrightError(
+                f"`{name}` is written in place, but elements outside this slice share it. Pass "
+                "whole blocks, or write only `.data`."
+            )
+        if footprints[name].overlaps_itself():
             raise FusewrightError(
                 f"`{name}` is written in place, but its elements share memory, as after `expand`. "
                 f"Pass `{name}.contiguous()`."
             )
     pairs = [
         (name, call.positions[name], ours, other, call.positions[other], theirs)
-        for name, ours in prints.items()
-        for other, theirs in prints.items()
+        for name, ours in footprints.items()
+        for other, theirs in footprints.items()
         if name in written and other != name and ours.length and theirs.length
     ]
 
     def check(values: Sequence[Any]) -> None:
         for name, i, ours, other, j, theirs in pairs:
             distance = values[j].data_ptr() - values[i].data_ptr()
-            if -theirs.length < distance < ours.length and ours.meets(theirs, distance):
+            if -theirs.length < distance < ours.length and ours.may_overlap(theirs, distance):
                 raise FusewrightError(
                     f"`{name}` is written in place, but overlaps `{other}`. Pass "
                     f"`{other}.clone()`, or read `{name}` itself inside the function."

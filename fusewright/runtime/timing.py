@@ -1,4 +1,4 @@
-"""Timing contenders against each other on a GPU whose clock drifts with its power draw."""
+"""Timing functions in turn, so that a GPU whose clock drifts treats them all alike."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ _Name = TypeVar("_Name", bound=Hashable)
 
 _CACHES_TO_EXCEED = 3
 _WARMING_ROUNDS = 2
-"""These only bring the card to its working temperature."""
+"""Rounds that only bring the GPU to its working temperature, and are not counted."""
 
 
 def sets_to_exceed_cache(length: int) -> int:
-    """How many sets of inputs of so many bytes must take turns for none to stay in the L2."""
+    """How many copies of `length` bytes of inputs to rotate through so that none stays in L2."""
     cache: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     return -(-_CACHES_TO_EXCEED * cache // max(length, 1))
 
@@ -24,7 +24,7 @@ def sets_to_exceed_cache(length: int) -> int:
 def race(
     contenders: Mapping[_Name, Callable[..., object]], calls: Sequence[Sequence[Any]], rounds: int
 ) -> dict[_Name, list[float]]:
-    """Microseconds a call in each round, which replays a CUDA graph of `calls` for everyone."""
+    """Each function's microseconds for a call, in each round of replaying a graph of `calls`."""
     graphs, pool = {}, torch.cuda.graph_pool_handle()
     for name, run in contenders.items():
         run(*calls[0])
