@@ -19,6 +19,7 @@ from fusewright.ir.kernels import (
     buffers_of,
     extent_of,
     reachable,
+    rebuild,
 )
 from fusewright.ir.sizes import Size
 from fusewright.passes.context import Context
@@ -61,7 +62,7 @@ def with_fill(kernel: Kernel, statement: Statement) -> Kernel:
     (store,) = renamed([statement.store], own)
     over = tuple(axis for (axis,) in own.values())
     fill = Fill(store.access, store.value, over, indirect=store.indirect)
-    return replace(kernel, stores=(*kernel.stores, fill))
+    return replace(kernel, stores=rebuild([*kernel.stores, fill]))
 
 
 class RowRule:
