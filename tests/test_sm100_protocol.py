@@ -35,13 +35,14 @@ def traced(mainloop):
     kernel = lowered._program.kernels[0]
     variant = kernel.variants[-1]
     if variant.schedule.swapped:
-        kernel = replace(kernel, ends=(1, 1))
+        kernel = replace(kernel, unpadded=(1, 1))
     else:
         variant = replace(variant, schedule=replace(variant.schedule, stages=2))
     source, module = lowered._source(kernel, variant), {}
     exec(source, module)
     names = inspect.signature(module["describe"]).parameters
-    return trace(module["describe"](*(600 if name in kernel.symbols else 0 for name in names)))
+    symbols = kernel.signature.symbols
+    return trace(module["describe"](*(600 if name in symbols else 0 for name in names)))
 
 
 def without(traces, warp, unwanted):
