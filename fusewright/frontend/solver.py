@@ -37,6 +37,8 @@ class Solver:
         """Axes of arguments that an earlier trace fixed at another size."""
         self.widths: list[Size] = []
         """Last axes of arguments along which kernels are faster for a fixed size."""
+        self._dependents: dict[str, set[str]] = {}
+        """For each free symbol, the bound ones whose values mention it."""
         self._values = 0
 
     def count(self, values: int = 1) -> None:
@@ -61,9 +63,13 @@ class Solver:
         return sizes.evaluate(size, self.hints)
 
     def _bind(self, name: str, value: Size) -> None:
-        self.count(len(self.bindings))
-        self.bindings = {k: sizes.substitute(v, {name: value}) for k, v in self.bindings.items()}
+        dependents = self._dependents.pop(name, set())
+        self.count(len(dependents))
+        for bound in dependents:
+            self.bindings[bound] = sizes.substitute(self.bindings[bound], {name: value})
         self.bindings[name] = value
+        for symbol in sizes.symbols(value):
+            self._dependents.setdefault(symbol, set()).update(dependents, [name])
 
     def _free(self, size: Size) -> list[str]:
         """Its symbols, those to give up first."""

@@ -18,7 +18,7 @@ from fusewright.ir.program import Program
 from fusewright.passes.context import Context
 from fusewright.passes.fusion.axes import AxisPool
 from fusewright.passes.fusion.barriers import limit_recomputation, store_operands
-from fusewright.passes.fusion.gemm.rule import gemm_group, runs_bare
+from fusewright.passes.fusion.gemm.rule import gemm_group, objection_to_bare
 from fusewright.passes.fusion.gemm.siblings import with_siblings_joined, with_single_values_joined
 from fusewright.passes.fusion.memory import Memory, Readers, result_buffers
 from fusewright.passes.fusion.order import in_order
@@ -32,21 +32,19 @@ from fusewright.passes.fusion.traffic import cheapest_to_store
 __all__ = ["fuse", "result_buffers"]
 
 _CHEAPER = "a later kernel would read more to compute it again"
-_LEAST_SAVING = 1 << 17
-"""The bytes that row work must save by storing one more value, which may take another launch."""
 
 
-def _with_sums(graph: Graph, context: Context) -> Graph:
+def _with_sums(graph: Graph, context: Context) -> tuple[Graph, dict[Node, str]]:
     inputs = set(graph.inputs)
 
-    def supported(product: Node) -> bool:
+    def objection_to(product: Node) -> str | None:
         roots = (*product.operands, *product.attrs.values())
         viewed = postorder(roots, lambda node: node.operands if node.op in VIEWS else ())
         memory = Memory(Graph(graph.name, tuple(x for x in viewed if x in inputs), ()))
         store_operands([product], memory)
-        return runs_bare(product, memory, context.declines)
+        return objection_to_bare(product, memory, context.declines)
 
-    return with_matmul_sums(graph, supported)
+    return with_matmul_sums(graph, objection_to)
 
 
 def _store_row_work(stage: Stage, epilogue: Container[Node], memory: Memory) -> None:
@@ -60,7 +58,7 @@ def _store_row_work(stage: Stage, epilogue: Container[Node], memory: Memory) -> 
         postorder(filter(is_row_work, ends), lambda node: [*filter(is_row_work, node.operands)])
     )
     needed = {x: _CHEAPER for x in made if any(user not in made for user in stage.users[x])}
-    for node in cheapest_to_store(needed, made, memory.holds, stage.results, _LEAST_SAVING):
+    for node in cheapest_to_store(needed, made, memory.holds, stage.results, in_epilogue=False):
         memory.store(node, _CHEAPER, Readers.LATER_STAGES)
 
 
@@ -87,7 +85,7 @@ def _overwritten(graph: Graph, memory: Memory) -> set[Buffer]:
 
 
 def fuse(graph: Graph, context: Context) -> Program:
-    graph = _with_sums(inlined(graph), context)
+    graph, declined_sums = _with_sums(inlined(graph), context)
     memory, pool = Memory(graph), AxisPool()
     outputs = [
         *map(Output, graph.results, memory.results),
@@ -102,7 +100,9 @@ def fuse(graph: Graph, context: Context) -> Program:
     _store_row_work(stages[0], (), memory)
     groups = []
     for stage in stages[1:]:
-        groups.append((stage, group := gemm_group(stage, memory, pool, context.declines)))
+        objection = declined_sums.get(stage.products[0])
+        group = gemm_group(stage, memory, pool, context.declines, objection)
+        groups.append((stage, group))
         _store_row_work(stage, group.members, memory)
     gemms: list[Kernel] = [*with_siblings_joined(groups, context.declines)]
 

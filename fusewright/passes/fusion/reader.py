@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -93,16 +93,30 @@ def _groups_by_counting(group: Node) -> Node:
     return Node("reduce", (terms,), I64, (rows,), {"kind": "sum", "axes": (1,)})
 
 
+def store_refused(readers: Iterable[Reader], memory: Memory, *, likeliest: bool = False) -> None:
+    """Store the values that `readers` could not read.
+
+    A concatenation splits axes, which can make a reshape unreadable. With `likeliest`, reshapes are
+    spared if any concatenation is stored, and the code must then be read again.
+    """
+    refused = {node: why for reader in readers for node, why in reader.refusals.items()}
+    concats = [node for node in refused if node.op == "concat"] if likeliest else []
+    for node in concats or refused:
+        memory.store(node, refused[node])
+
+
 class Reader:
     """Turns outputs into statements, which share the code for the elements that they share.
 
-    A value that cannot be read at some index is stored and loaded instead, and reading goes on.
+    A value that cannot be read at some index is loaded instead, and reading goes on.
     """
 
     def __init__(self, memory: Memory, pool: AxisPool, loads: Callable[[Node], bool]) -> None:
         self.memory, self.pool = memory, pool
         self.loads = loads
         """Whether a value is loaded here, and not computed."""
+        self.refusals: dict[Node, str] = {}
+        """The values that the code loads because they could not be read, with the reason."""
         self.loops: dict[Value, Loop] = {}
         self._values: dict[Element, Value] = {}
         self._blocked: dict[Element, Refine] = {}
@@ -206,7 +220,8 @@ class Reader:
         return self.load(node, index)
 
     def refused(self, node: Node, refusal: Refusal) -> None:
-        self.memory.store(node, refusal.reason)
+        """Called before `node` is loaded, because it cannot be computed at some index."""
+        self.refusals.setdefault(node, refusal.reason)
 
     def load(self, node: Node, index: Shape) -> Step:
         return Step((), lambda: Load(_access(self.memory.buffer(node), node.shape, index)))

@@ -76,11 +76,17 @@ def _terms(addends: list[_Addend], total: Node, uses: Mapping[Node, int]) -> lis
     return [*scaled[:1], *plain][:MOST_PRODUCTS]
 
 
-def with_matmul_sums(graph: Graph, supported: Callable[[Node], bool]) -> Graph:
-    """Turn the matmuls of each sum into one `matmul_sum`, if the backend has a kernel for it."""
+def with_matmul_sums(
+    graph: Graph, objection_to: Callable[[Node], str | None]
+) -> tuple[Graph, dict[Node, str]]:
+    """Turn the matmuls of each sum into one `matmul_sum`, if the backend has a kernel for it.
+
+    Also returns the matmuls of the sums that it has none for, with its objection.
+    """
     sums = [node for node in graph.nodes if node.op in ("add", "sub") and node.dtype == F32]
     inner = {x for node in sums for x in node.operands if _is_inner_sum(x, node, graph.uses)}
     replacements: dict[Node, Node] = {}
+    declined: dict[Node, str] = {}
     for total in (node for node in sums if node not in inner):
         addends = _addends(total, graph.uses)
         terms = _terms(addends, total, graph.uses)
@@ -90,9 +96,11 @@ def with_matmul_sums(graph: Graph, supported: Callable[[Node], bool]) -> Graph:
         operands = tuple(operand for term in terms for operand in term.matmul.operands)
         attrs = {"factor": terms[0].factor} if terms[0].factor else {}
         result = replace(total, op="matmul_sum", operands=operands, attrs=attrs)
-        if supported(result):
-            taken = {term.addend for term in terms}
-            for value, negated in (addend for addend in addends if addend not in taken):
-                result = replace(total, op="sub" if negated else "add", operands=(result, value))
-            replacements[total] = result
-    return graph.substituted(replacements)
+        if objection := objection_to(result):
+            declined |= {term.matmul: objection for term in terms}
+            continue
+        taken = {term.addend for term in terms}
+        for value, negated in (addend for addend in addends if addend not in taken):
+            result = replace(total, op="sub" if negated else "add", operands=(result, value))
+        replacements[total] = result
+    return graph.substituted(replacements), declined

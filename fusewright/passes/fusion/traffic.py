@@ -16,6 +16,9 @@ from fusewright.ir.ops import VIEWS
 from fusewright.passes.fusion.memory import is_view
 from fusewright.passes.fusion.sums import PRODUCTS
 
+_LEAST_SAVING = 1 << 17
+"""The bytes that row work must save by storing one more value, which may take another launch."""
+
 _LONGEST_RECOMPUTED_CHAIN = 64
 """In ops. Without a limit, each stage of a long chain could repeat all the stages before it."""
 
@@ -40,22 +43,26 @@ def cheapest_to_store(
     made: Container[Node],
     in_memory: Callable[[Node], bool],
     results: Container[Node],
-    overhead: int = 0,
+    *,
+    in_epilogue: bool,
 ) -> dict[Node, str]:
     """The values among `made` to store so that `needed` follow, each with a user's reason.
 
-    Storing a value costs `overhead` bytes more than it moves, and `results` are stored anyway.
-    Of equal cuts this takes the latest, which computes least again.
+    `results` are stored anyway. Of equal cuts this takes the latest, which computes least again.
     """
     loaded: dict[Node, int | None] = {}
+    overhead = 0 if in_epilogue else _LEAST_SAVING
+
+    def cannot_repeat(node: Node) -> bool:
+        return node.op in PRODUCTS or (in_epilogue and node.op == "reduce" and node in made)
 
     def sources(node: Node) -> Sequence[Node]:
         loaded[node] = _loaded_bytes(node, in_memory)
-        return () if loaded[node] is not None or node.op in PRODUCTS else node.operands
+        return () if loaded[node] is not None or cannot_repeat(node) else node.operands
 
     def price(node: Node) -> int | None:
         # A view comes with its operand. A product's slice is the exception, as it may be less.
-        storable = node in made and (node.op not in VIEWS or (node.op == "slice" and not overhead))
+        storable = node in made and (node.op not in VIEWS or (node.op == "slice" and in_epilogue))
         if loaded[node] is not None or not storable:
             return loaded[node]
         return _bytes(node) * (1 if node in results else 2) + overhead
@@ -74,7 +81,7 @@ def cheapest_to_store(
         flow.add_edges_from(((operand, "out"), (node, "in")) for operand in operands)
         chain[node] = 1 + max((chain[operand] for operand in operands), default=0)
         too_long = chain[node] > _LONGEST_RECOMPUTED_CHAIN and cost and not is_view(node)
-        if loaded[node] is not None or node.op in PRODUCTS or too_long:
+        if loaded[node] is not None or cannot_repeat(node) or too_long:
             flow.add_edge("memory", (node, "in"))
     _, (before, after) = nx.minimum_cut(flow, "memory", "users", flow_func=nx.flow.dinitz)
 

@@ -42,10 +42,16 @@ Groups: TypeAlias = tuple[Axes, Axes, Axes]
 """The axes of the batch, of M and of N."""
 
 LETTERS = "bmn"
+_MOST_ACCUMULATORS = 12
+"""Enough for four parts, each read whole and as two neighbours. More is not worth offering."""
 
 _MIXES_TILES = "its user broadcasts it, or mixes elements of different tiles"
 _NOT_BLOCKS = "its user's blocks are not runs of its rows and columns"
 _PADS = "its user pads it to something other than whole blocks"
+
+
+class PartialsRefusal(Refusal):
+    """The reductions across tiles are all that is wrong."""
 
 
 class Footprint(NamedTuple):
@@ -230,9 +236,11 @@ def epilogue_of(statement: Statement, crosses_tiles: bool) -> Epilogue:
     blocks = {value: free[value] for value in body if isinstance(value, BlockReduce)}
     groups, renaming = _factored(own, blocks, accumulators_in([store]))
     if across and sum(len(renaming[axis.name]) for axis in own) < sum(map(len, groups)):
-        raise Refusal("it reduces one value of each block, and not every element")
+        raise PartialsRefusal("it reduces one value of each block, and not every element")
 
     (store,) = renamed([store], renaming)
+    if len(accumulators_in([store])) > _MOST_ACCUMULATORS:
+        raise Refusal(f"its user combines more than {_MOST_ACCUMULATORS} of its columns")
     if blocks:
         (store,) = with_neighbours_shared((store,), groups[2])
     for read in accumulators_in([store]):

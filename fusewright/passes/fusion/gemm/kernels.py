@@ -20,7 +20,7 @@ from fusewright.passes.fusion.statements import Statement
 
 Declines: TypeAlias = Callable[[Kernel], str | None]
 
-_MOST_STATEMENTS = 32
+MOST_STATEMENTS = 32
 _MOST_SEGMENTS = 8
 _HALF = Axis("half", 2)
 
@@ -63,8 +63,8 @@ def components(
 
     With `halves`, two columns that cannot be parts of a tile may be the halves of a head instead.
     """
-    if len(statements) > _MOST_STATEMENTS:
-        reason = f"an epilogue has at most {_MOST_STATEMENTS} stores"
+    if len(statements) > MOST_STATEMENTS:
+        reason = f"an epilogue has at most {MOST_STATEMENTS} stores"
         raise Refused(Refusal(reason), statements)
 
     def crosses(statement: Statement) -> bool:

@@ -30,7 +30,7 @@ from fusewright.ir.kernels import (
 from fusewright.ir.ops import REDUCTIONS
 from fusewright.ir.sizes import Size
 from fusewright.passes.fusion.gemm.accumulators import Accumulator
-from fusewright.passes.fusion.gemm.epilogue import LETTERS, Epilogue, with_mask
+from fusewright.passes.fusion.gemm.epilogue import LETTERS, Epilogue, PartialsRefusal, with_mask
 from fusewright.passes.fusion.gemm.reader import group_axis, offsets_of
 from fusewright.passes.fusion.indices import Renaming, bounds, combined, unify
 from fusewright.passes.fusion.memory import Refusal
@@ -38,10 +38,6 @@ from fusewright.passes.fusion.statements import Masked, renamed, substituted
 
 _K_LETTERS = "kjih"
 _GROUP_NAMES = "batch", "rows", "columns"
-
-
-class PartialsRefusal(Refusal):
-    """The reductions across tiles are all that is wrong."""
 
 
 def _in_parts(wide: Epilogue, gated: Epilogue) -> list[Epilogue]:

@@ -8,9 +8,11 @@ from fusewright.ir.graph import Node, postorder
 from fusewright.ir.kernels import Buffer, Kernel, Load, Store, Value, buffers_of
 from fusewright.passes.fusion.axes import AxisPool
 from fusewright.passes.fusion.memory import Memory, Readers, Refusal
-from fusewright.passes.fusion.reader import Reader
+from fusewright.passes.fusion.reader import Reader, store_refused
 from fusewright.passes.fusion.row.rule import RowRule, is_fill
 from fusewright.passes.fusion.statements import Output, Statement
+
+_MOST_READINGS = 3
 
 
 class RowWork:
@@ -29,11 +31,12 @@ class RowWork:
         self._written.update(buffers_of(stores))
         pending, done = [*outputs, *self._missing(stores)], []
         while pending:
-            known = self.memory.revision
-            accepted, refused = self._read(pending)
-            if self.memory.revision != known:
-                # Code that was read before a value was stored still computes it.
-                accepted, refused = self._read(pending)
+            # Code that was read before a value was stored still computes it, so it is read again.
+            for reading in range(_MOST_READINGS):
+                known = self.memory.revision
+                accepted, refused = self._read(pending, last=reading == _MOST_READINGS - 1)
+                if self.memory.revision == known:
+                    break
             for output, refusal in refused.items():
                 self._close(output, refusal)
             done += accepted
@@ -60,7 +63,9 @@ class RowWork:
         reader.loops = self.rule.nests.loops
         return reader
 
-    def _read(self, outputs: Sequence[Output]) -> tuple[list[Statement], dict[Output, Refusal]]:
+    def _read(
+        self, outputs: Sequence[Output], last: bool
+    ) -> tuple[list[Statement], dict[Output, Refusal]]:
         """The statements that the row skeleton takes, and the outputs that it refuses."""
         readers: dict[tuple[int, Hashable], Reader] = {}
         statements: list[Statement] = []
@@ -74,6 +79,7 @@ class RowWork:
                 statements += list(readers[key].statements(output))
             except Refusal as refusal:
                 refused[output] = refusal
+        store_refused(readers.values(), self.memory, likeliest=not last)
         for nest, members in self.rule.nests.of(statements).items():
             try:
                 self.rule.alone(nest)
