@@ -161,4 +161,4 @@ def test_the_kernels_of_a_function_share_a_budget_of_builds():
 
     weights = [meta(n, k) for k, n in itertools.pairwise((4096, 6144, 5120, 14336, 4096))]
     kernels = fw.fuse(layer).lower(meta(16, 4096), *weights)._program.kernels
-    assert [len(kernel.variants) for kernel in kernels] == [6, 6, 6, 6]
+    assert [len(kernel.variants) for kernel in kernels] == [8, 8, 8, 8]

@@ -21,13 +21,15 @@ from fusewright.ir.backend import Cell, CostModel
 from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.regions import Extents, Range, Region
 
-_BUILDS, _FEWEST_VARIANTS, _MOST_VARIANTS = 24, 6, 12
+_BUILDS, _FEWEST_VARIANTS, _MOST_VARIANTS = 32, 8, 12
+_POWER_OF_TWO = 0.5
+"""How often a size is exactly that, beside all the others of its octave."""
 
 
 def variants_for_each(kernels: int) -> int:
     """Each variant adds a build to the first call, so a program's kernels share a budget.
 
-    By the cost model, a GEMM with six variants is about 1% slower on average than with twelve.
+    By the cost model, a GEMM with eight variants is under 1% slower on average than with twelve.
     """
     return min(max(_BUILDS // max(kernels, 1), _FEWEST_VARIANTS), _MOST_VARIANTS)
 
@@ -43,8 +45,9 @@ class _Grid:
 
     @staticmethod
     def _octaves(axis: Sequence[Cell]) -> NDArray[Any]:
-        """A size is as likely to lie in one octave as in another."""
-        return np.diff(np.log2([1, *(max(cell.last or cell.typical, 2) for cell in axis)]))
+        """A size is as likely to lie in one octave as in another, and is often a power of two."""
+        ends = np.log2([1, *(max(cell.last or cell.typical, 2) for cell in axis)])
+        return np.diff(ends) + _POWER_OF_TWO * np.diff(np.floor(ends))
 
     def price(self, model: CostModel, variants: Sequence[Variant]) -> NDArray[Any]:
         """A row of cycles for each variant."""

@@ -7,6 +7,7 @@ nothing outlives the caller, however that ends.
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -129,11 +130,15 @@ def main() -> None:
     sys.path[:] = setup.imports.path
     for name in setup.imports.blocked:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    gc.disable()
     # What fails here fails again in a worker, which can tell the caller.
     with contextlib.suppress(Exception):
         backend = pkgutil.resolve_name(setup.imports.backend)()
         if hasattr(backend, "preload"):
             backend.preload(setup.folder, setup.cores)
+    # A worker whose collector walked the compiler's objects would have to copy their pages.
+    gc.freeze()
+    gc.enable()
     _serve(control, setup.imports.backend)
     # Unloading a compiler takes a while, and the caller may be waiting.
     os._exit(0)
