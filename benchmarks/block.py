@@ -18,6 +18,8 @@ BLOCKS = ((4096, 4096, 14336), (8192, 1024, 3072), (16, 4096, 14336))
 HIDDEN, HEAD, WIDTHS, PLACES = 4096, 128, (4096, 1024, 1024), 8192
 """Of Qwen3-8B."""
 EPS = 1e-6
+PAGES, PAGE = 1024, 16
+_BARE = "cuBLAS, GEMM alone"
 
 
 def block(attended: Any, x: Any, out: Any, gain: Any, gate_up: Any, down: Any) -> Any:
@@ -76,6 +78,15 @@ def qkv(x: Any, w: Any, gains: Any, table: Any, positions: Any) -> Any:
     return q.to(x.dtype), k.to(x.dtype), v.to(x.dtype)
 
 
+@fw.fuse
+def qkv_into_cache(x: Any, w: Any, gains: Any, table: Any, positions: Any, *paging: Any) -> Any:
+    slots, *caches = paging
+    q, k, v = qkv(x, w, gains, table, positions)
+    for cache, rows in zip(caches, (k, v.unflatten(-1, (-1, HEAD))), strict=True):
+        fw.scatter_rows(cache.flatten(0, 1), slots, rows)
+    return q
+
+
 def torch_qkv(x: Any, w: Any, gains: Any, table: Any, positions: Any) -> Any:
     *turning, v = (x @ w.T).split(WIDTHS, dim=-1)
     cos, sin = table[positions][:, None].chunk(2, dim=-1)
@@ -107,11 +118,29 @@ def _qkv(tokens: int) -> Workload:
 
     peers = {
         "Inductor": inductor(torch_qkv),
-        "cuBLAS, GEMM alone": Peer(lambda: bare, bare, warm=False),
+        _BARE: Peer(lambda: bare, bare, warm=False),
     }
     label = f"{tokens}x{sum(WIDTHS)}x{HIDDEN}"
     return Workload(
         "qkv", label, inputs, qkv, lambda *args: _joined(torch_qkv(*args)), peers, view=_joined
+    )
+
+
+def _qkv_into_cache(tokens: int) -> Workload:
+    """Only q is checked here. The conformance cases check the cache."""
+    plain = _qkv(tokens)
+
+    def inputs(device: str) -> list[torch.Tensor]:
+        slots = torch.randperm(PAGES * PAGE, device=device)[:tokens]
+        caches = (normal(device, PAGES, PAGE, width // HEAD, HEAD) for width in WIDTHS[1:])
+        return [*plain.inputs(device), slots, *caches]
+
+    def q_of(*args: torch.Tensor) -> torch.Tensor:
+        return _joined(torch_qkv(*args[:5])[0])
+
+    peers = {_BARE: plain.peers[_BARE]}
+    return replace(
+        plain, row="qkv-cache", inputs=inputs, ours=qkv_into_cache, oracle=q_of, peers=peers
     )
 
 
@@ -120,4 +149,5 @@ WORKLOADS = [
     *_STRICT,
     *(replace(w, row="block-reassociated", ours=fw.fuse(block, reassociate=True)) for w in _STRICT),
     *map(_qkv, (4096, 16)),
+    *map(_qkv_into_cache, (4096, 16)),
 ]

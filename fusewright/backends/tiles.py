@@ -22,8 +22,10 @@ from fusewright.ir.kernels import (
 )
 from fusewright.ir.sizes import Size
 
-BLOCK_SIDES = (2, 4, 8, 16, 32, 64, 128)
+BLOCK_SIDES = (2, 4, 8, 16, 32, 64, 128, 256)
 """The extents along M or N of the blocks that an epilogue may work on."""
+_LONGEST_SIDE = 128
+"""The limit along M, and along N unless a skeleton says that it holds wider blocks."""
 QUAD_COLUMNS = 8
 """The columns of an MMA fragment that four neighbouring lanes hold between them."""
 _MOST_PARTS = 4
@@ -72,7 +74,7 @@ def declines_segmented_b(kernel: GemmKernel) -> str | None:
     return None
 
 
-def declines_epilogue(kernel: GemmKernel) -> str | None:
+def declines_epilogue(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str | None:
     """Why no tile holds what the epilogue needs at once."""
     dots = kernel.segments[0].dots if kernel.segments else kernel.dots
     if len(dots) > _MOST_PARTS:
@@ -82,16 +84,17 @@ def declines_epilogue(kernel: GemmKernel) -> str | None:
         return "its user combines columns within blocks, which cannot be loaded into one tile"
     m, n = largest_block(kernel)
     odd = any(0 in block_shape(kernel, node) for node in kernel.find(BlockReduce))
-    if odd or set(_pair_widths(kernel)) - set(BLOCK_SIDES) or n * kernel.parts > _WIDEST_TILE:
+    large = m > _LONGEST_SIDE or n > widest or n * kernel.parts > _WIDEST_TILE
+    if odd or large or set(_pair_widths(kernel)) - set(BLOCK_SIDES):
         return "its user's blocks do not each lie in one tile"
     if m > 1 and kernel.offsets:
         return "its user's blocks span rows, which may be of different groups"
     return None
 
 
-def declines_fragments(kernel: GemmKernel) -> str | None:
+def declines_fragments(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str | None:
     """Why the epilogue cannot run on MMA fragments, one subtile at a time."""
-    if objection := declines_epilogue(kernel):
+    if objection := declines_epilogue(kernel, widest):
         return objection
     if any(2 < sizes.estimate(width) <= QUAD_COLUMNS for width in _pair_widths(kernel)):
         return "its user pairs columns that different threads hold"

@@ -140,18 +140,36 @@ class _Binder:
                 strides[axis], step = step, step * self.value(axis.extent)
         return strides, step
 
+    def before_buffer(self, argument: Argument) -> dict[Axis, int]:
+        """The steps along axes that lie before the buffer: a segment is indexed by all of N."""
+        origin, skipped = {**self.symbols, **{axis.name: 0 for axis in argument.axes}}, {}
+        for index in argument.access.index:
+            moving = [axis for axis in argument.axes if axis.name in sizes.symbols(index)]
+            if moving and (start := sizes.evaluate(index, origin)) < 0:
+                step = self.value(sizes.coefficient(index, moving[0].name))
+                skipped[moving[0]] = sizes.ceil_div(-start, step)
+        return skipped
+
     def repack(self, argument: Argument, source: _Address, actual: Mapping[Axis, int]) -> _Address:
         """Copy a load's elements to the workspace, in the order of its groups."""
         assert argument.copy is not None
         strides, length = self.laid_out(argument, None)
-        copy = self.reserve(length * argument.access.buffer.dtype.size)
+        element = argument.access.buffer.dtype.size
+        copy = self.reserve(length * element)
         order = [axis for group in reversed(argument.groups) for axis in group]
-        extents = [self.value(argument.copied[argument.axes.index(axis)]) for axis in order]
+        skipped = self.before_buffer(argument)
+        ends = dict(zip(argument.axes, map(self.value, argument.copied), strict=True))
+        extents = [ends[axis] - skipped.get(axis, 0) for axis in order]
+
+        def pointer(origin: _Address, steps: Mapping[Axis, int]) -> _Pointer:
+            skip = sum(count * steps[axis] for axis, count in skipped.items())
+            return Pointer(_Address(origin.base, origin.offset + skip * element), steps)
+
         if all(extents):
             # A copy kernel has one load, one store, and a symbol for the extent of each axis.
             symbols = {axis.name: extent for axis, extent in zip(order, extents, strict=True)}
             signature = Signature((tuple(order), tuple(order)), tuple(symbols))
-            pointers: list[_Pointer] = [Pointer(source, actual), Pointer(copy, strides)]
+            pointers = [pointer(source, actual), pointer(copy, strides)]
             self.steps.append((argument.copy, signature.pack(pointers, symbols)))
         return copy
 

@@ -15,6 +15,7 @@ from fusewright.backends.cute.device import (
     loader,
     mainloop,
     memory,
+    operands,
     ops,
     scheduler,
     sm100,
@@ -25,7 +26,7 @@ from fusewright.backends.cute.device import (
 
 MODULES = (
     *(barriers, gemm, issuer, loader, mainloop, memory, scheduler, sm100, swapped),
-    *(tensor_memory, tma_feeds),
+    *(operands, tensor_memory, tma_feeds),
 )
 PEER = 1 << 24
 UNORDERED = """

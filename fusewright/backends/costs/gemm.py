@@ -59,7 +59,9 @@ class GemmWork:
     def layouts(self, variant: Variant) -> list[Layout | None]:
         return [variant.layouts[self.kernel.accesses.index(op)] for op in self.operands]
 
-    def _is_copied(self, op: MemoryOp, layout: Layout) -> bool:
+    def is_copied(self, op: MemoryOp, layout: Layout | None) -> bool:
+        if layout is None:
+            return False
         if (key := (op, layout.alignment)) not in self._copies:
             hoped = symbols(op.access.stride(layout.groups[1]) or 0)
             self._copies[key] = not (hoped or layout.expected(op.access))
@@ -73,7 +75,7 @@ class GemmWork:
     def padding(self, variant: Variant, at: Extents) -> Any:
         """Cycles to copy the operands that are not expected to fit their layouts."""
         sides = zip(self.operands, self.layouts(variant), self.operand_bytes(at), strict=True)
-        copied = [n for op, layout, n in sides if layout and self._is_copied(op, layout)]
+        copied = [n for op, layout, n in sides if self.is_copied(op, layout)]
         return LAUNCH + 2.2 * sum(copied) / self.bandwidth if copied else 0
 
     def by_threads(self, variant: Variant, tile: tuple[int, int]) -> float:

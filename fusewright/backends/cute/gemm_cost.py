@@ -11,14 +11,16 @@ from fusewright.backends.costs.gemm import BYTE_MACS_PER_CYCLE, GemmWork
 from fusewright.backends.cute.gemm_needs import Needs
 from fusewright.backends.cute.gemm_schedule import STAGE_ROW_BYTES, STRIP_ROWS, WGMMA_M, Schedule
 from fusewright.backends.cute.gemm_timing import Geometry, Rates, cycles
+from fusewright.backends.tiles import is_k_major
 from fusewright.ir.backend import Cell
 from fusewright.ir.kernels import (
     Reduce,
     Variant,
     columns_sharing,
+    extent_of,
 )
 from fusewright.ir.regions import Extents
-from fusewright.ir.sizes import ceil_div
+from fusewright.ir.sizes import ceil_div, estimate
 from fusewright.ir.target import Target
 
 _CACHE_LINE = 128
@@ -51,7 +53,7 @@ def _schedule_of(variant: Variant) -> Schedule:
 
 
 class HopperModel(GemmWork):
-    least_gain = 0.02, 200.0
+    least_gain = 0.015, 200.0
     rates = Rates()
 
     def __init__(self, needs: Needs, target: Target) -> None:
@@ -84,14 +86,24 @@ class HopperModel(GemmWork):
 
     def _lines(self, variant: Variant, side: int, lines: Any) -> Any:
         """Where M or N is the dense axis, a tile that splits cache lines loads half as fast."""
-        layout, weights = self.layouts(variant)[side], len(self.kernel.dots)
-        extent = _schedule_of(variant).tile[side] // (weights if side else 1)
-        k_major = layout and layout.groups[0] == self.kernel.k
-        return lines if k_major or extent * self.element % _CACHE_LINE == 0 else 2 * lines
+        extent = _schedule_of(variant).tile[side]
+        if side and not self.kernel.is_paired(self.kernel.dots[0]):
+            extent //= self.parts
+        whole_lines = self._is_k_major(variant, side) or extent * self.element % _CACHE_LINE == 0
+        return lines if whole_lines else 2 * lines
+
+    def _is_k_major(self, variant: Variant, side: int) -> bool:
+        layout = self.layouts(variant)[side]
+        return layout is not None and is_k_major(self.kernel, self.operands[side], layout)
 
     def _straddles(self, variant: Variant, at: Extents) -> Any:
-        k_major = any(p and p.groups[0] == self.kernel.k for p in self.layouts(variant))
-        return k_major and at.k * self.element % _CACHE_LINE != 0
+        """A copy is padded to whole cache lines. Of several products the longest counts."""
+        sides = enumerate(zip(self.operands, self.layouts(variant), strict=True))
+        in_place = (side for side, (op, layout) in sides if not self.is_copied(op, layout))
+        each = [estimate(extent_of(product.k)) for product in self.kernel.products]
+        k = max(each) if each[1:] else at.k
+        k_major = any(self._is_k_major(variant, side) for side in in_place)
+        return k_major and k * self.element % _CACHE_LINE != 0
 
     def _mainloop(self, variant: Variant, rows: Any) -> dict[str, Any]:
         schedule = _schedule_of(variant)

@@ -6,7 +6,7 @@ import math
 
 from fusewright.backends import tiles
 from fusewright.backends.cute.gemm_schedule import Schedule
-from fusewright.backends.vectors import contiguous_along, widest_alignment
+from fusewright.backends.vectors import contiguous_along, position_varies, widest_alignment
 from fusewright.ir import sizes
 from fusewright.ir.kernels import ALIGNMENT, Axes, GemmKernel, Layout, Load, MemoryOp, Side, Store
 from fusewright.ir.sizes import Size
@@ -22,14 +22,17 @@ def tile_columns(kernel: GemmKernel, op: MemoryOp) -> tuple[Axes, Size] | None:
         isinstance(op, Store) and cols[1:] and cols[-1].extent == 2 and not access.among(cols[-1:])
     ):
         cols, width = cols[:-1], sizes.blocks(width, 2)
-    plain = op not in kernel.mainloop_loads and not op.indirect
-    whole = bool(kernel.m and kernel.n) and {*kernel.m, *cols} <= set(kernel.strided(op))
-    return (cols, width) if plain and whole and access.stride(cols) == 1 else None
+    by_row = isinstance(op, Store) and not position_varies(kernel, op, kernel.n)
+    if op in kernel.mainloop_loads or (op.indirect and not by_row):
+        return None
+    varies = {*kernel.strided(op), *(a for a in kernel.m if position_varies(kernel, op, (a,)))}
+    whole = bool(kernel.m and kernel.n) and {*kernel.m, *cols} <= varies
+    return (cols, width) if whole and access.stride(cols) == 1 else None
 
 
 def tile_layout(kernel: GemmKernel, op: MemoryOp) -> Layout | None:
     """The layout of an epilogue's tile, if TMA can move it."""
-    if (found := tile_columns(kernel, op)) is None:
+    if op.indirect or (found := tile_columns(kernel, op)) is None:
         return None
     (cols, width), buffer = found, op.buffer
     groups = (cols, kernel.m, *tiles.batch_groups(kernel, op))

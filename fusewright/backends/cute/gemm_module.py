@@ -43,12 +43,16 @@ from fusewright.ir.target import Target
 
 class GemmModule(Module[GemmKernel]):
     skeleton = "sm90"
+    fixed_occupancy = True
     needs_of: type[Needs] = Needs
 
     def __init__(self, kernel: GemmKernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
         assert isinstance(variant.schedule, Schedule)
-        self.schedule, self.dots = variant.schedule, kernel.dots
+        self.schedule = variant.schedule
+        own = [segment.dots for segment in kernel.segments] if kernel.has_segmented_b else []
+        self.parts = list(zip(*own or [tuple(kernel.dots)], strict=True))
+        """For each part of a tile its dot, or its dot in each segment that has its own B."""
         self.needs = self.needs_of(kernel)
         self.imports = (
             f"from {DEVICE} import bulk, coalesced, direct, ops, partials, {self.skeleton}",
@@ -84,7 +88,7 @@ class GemmModule(Module[GemmKernel]):
             case Dot() if self.kernel.is_paired(node):
                 return "at.sum(0), at.sum(1)"
             case Dot():
-                return f"at.sum({self.dots.index(node)})"
+                return f"at.sum({[node in part for part in self.parts].index(True)})"
             case Load() if node.by_value:
                 return self.names[node]
             case Load():
@@ -105,7 +109,7 @@ class GemmModule(Module[GemmKernel]):
         if self.layouts[op] and op not in kernel.operand_axes:
             return f"bulk.{kind}({arguments})"
         if self.schedule.buffers and (count := coalesced_count(kernel, op)):
-            return f"coalesced.{kind}({arguments}, count={count})"
+            return f"coalesced.{'RowScatter' if op.indirect else kind}({arguments}, count={count})"
         axes = (*(() if kernel.offsets else kernel.batch), *kernel.m, *kernel.n)
         once = [axis.name for axis in axes if axis.name not in kernel.varies[op]]
         if isinstance(op, Store) and once:
@@ -135,7 +139,7 @@ class GemmModule(Module[GemmKernel]):
         given = [self.memory(store), f'"{value.kind}"', *functions]
         return f"partials.{kind}Partials({', '.join(given)})"
 
-    def operand(self, operand: Operand) -> str:
+    def operand(self, operand: Operand, *later_segments: Operand) -> str:
         load, scales = operand
         layout = self.layouts[load]
         assert layout is not None
@@ -152,7 +156,27 @@ class GemmModule(Module[GemmKernel]):
             if scales.swizzled:
                 given.append("swizzled=True")
             fields.append(f"scales=Scales({', '.join(given)})")
+        if later_segments:
+            memories = ", ".join(self.memory(each.load) for each in later_segments)
+            fields.append(f"later_segments=[{memories}]")
         return f"Operand({', '.join(fields)})"
+
+    def weights(self, product: int) -> list[str]:
+        """That product's B, for each part."""
+        return [self.operand(*(dot.products[product].b for dot in part)) for part in self.parts]
+
+    def later_products(self) -> list[str]:
+        """The fields of a sum of products."""
+        (_, *later), factor, fields = self.kernel.products, self.kernel.dots[0].factor, []
+        if later:
+            each = (
+                f"({group(k)}, {self.operand(a)}, [{', '.join(self.weights(number))}])"
+                for number, (a, _, k) in enumerate(later, start=1)
+            )
+            fields += items("later_products=[", each, "],")
+        if factor:
+            fields.append(f"factor={Scope(self.leaf, self.target, self.numbers).value(factor)},")
+        return fields
 
     def groups(self) -> list[str]:
         def ending_at(axes: Axes, end: Size) -> str:
@@ -163,7 +187,7 @@ class GemmModule(Module[GemmKernel]):
             f"batch={group(kernel.batch)}",
             f"rows={ending_at(kernel.m, kernel.m_extent)}",
             f"cols={ending_at(kernel.n, kernel.n_extent)}",
-            f"depth={group(kernel.k)}",
+            f"depth={group(kernel.products[0].k)}",
         ]
 
     def mainloop(self) -> list[str]:
@@ -185,7 +209,8 @@ class GemmModule(Module[GemmKernel]):
             f"shared_bytes={self.needs.shared_bytes(self.variant)},",
             *(f"{line}," for line in self.groups()),
             f"a={self.operand(kernel.products[0].a)},",
-            *items("b=[", map(self.operand, kernel.operands("b")), "],"),
+            *items("b=[", self.weights(0), "],"),
+            *self.later_products(),
             *items("outputs=[", (self.output(s) for s in kernel.stores if s not in fills), "],"),
         ]
         if inputs:

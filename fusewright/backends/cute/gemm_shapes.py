@@ -15,7 +15,6 @@ from fusewright.backends.tiles import largest_block, operand_layout, promotes, r
 from fusewright.ir.dtypes import I8
 from fusewright.ir.kernels import (
     GemmKernel,
-    extent_of,
 )
 from fusewright.ir.sizes import ceil_div
 
@@ -59,12 +58,13 @@ def open_schedule(
 def _row_step(kernel: GemmKernel, most_rows: int) -> int:
     """Each step is a copy of the mainloop, so those that are long or many take coarser ones."""
     # Where M is the dense axis, a tile that starts within a cache line loads at half the speed.
-    m_major = operand_layout(kernel, kernel.products[0].a.load).groups[0] != kernel.k
+    m_major = any(operand_layout(kernel, a.load).groups[0] != k for a, _, k in kernel.products)
     if m_major or reductions_over_m(kernel):
         return 64
     if kernel.offsets and most_rows > 128:
         return 32
-    coarse = most_rows > (32 if promotes(kernel) else 64 if kernel.offsets else 192)
+    long_mainloop = promotes(kernel) or len(kernel.products) > 1
+    coarse = most_rows > (32 if long_mainloop else 64 if kernel.offsets else 192)
     # An int8 MMA's N is a multiple of 16.
     return 16 if coarse or kernel.operand_dtype == I8 else 8
 
@@ -81,7 +81,7 @@ def _fewest_rows(kernel: GemmKernel, tile: tuple[int, int], step: int) -> int:
 def swapped_shapes(kernel: GemmKernel, tiles: Sequence[tuple[int, int]]) -> Iterator[Schedule]:
     if largest_block(kernel)[0] > 1:
         return
-    depth = extent_of(kernel.k) * kernel.operand_dtype.size
+    depth = kernel.k_extent * kernel.operand_dtype.size
     for tile, split in itertools.product(tiles, _SPLITS):
         step = _row_step(kernel, tile[0])
         too_short = isinstance(depth, int) and split > ceil_div(depth, STAGE_ROW_BYTES)

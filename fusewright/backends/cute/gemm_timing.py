@@ -121,6 +121,7 @@ class Rates:
 
     tile: float = 217
     instruction: float = 0.844
+    hidden_in_tail: float = 0.6
     wait: float = 99
     stored_byte: float = 0.0257
     exchange: float = 445
@@ -213,5 +214,7 @@ def cycles(g: Geometry, r: Rates, sm_count: int) -> Any:
     # CTAs that miss the L2 on the same lines at the same time wait for each other.
     reread = r.reread_byte * (g.reread_bytes - r.paired_reread * g.paired_bytes)
     busy = full_waves * full + last + reread / (full_waves + 1) ** r.later_waves
-    tail = epilogue + storing * in_last
+    # On idle SMs the next kernel starts early, and prefetches during this one's epilogue.
+    early = np.clip(sm_count / g.ctas - 1, 0, 1)
+    tail = epilogue + storing * in_last - early * r.hidden_in_tail * r.instruction * g.epilogue_work
     return _launch(g, r, sm_count) + _at_power_limit(g, r, busy, sm_count) + tail

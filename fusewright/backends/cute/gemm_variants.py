@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from fusewright.backends.cute.gemm_edges import (
     tile_layout,
 )
 from fusewright.backends.cute.gemm_needs import Needs
-from fusewright.backends.tiles import largest_block, operand_layout
+from fusewright.backends.tiles import largest_block, operand_layout, promotes
 from fusewright.backends.vectors import widest_alignment
 from fusewright.ir.kernels import (
     ALIGNMENT,
@@ -18,6 +19,7 @@ from fusewright.ir.kernels import (
     GemmKernel,
     Layout,
     Variant,
+    extent_of,
 )
 from fusewright.ir.sizes import estimate
 from fusewright.ir.target import Target
@@ -27,6 +29,33 @@ _ENOUGH_STAGES = 5
 _NARROW = 640
 """With no more columns than these, neighbouring CTAs do better to share A."""
 _NARROWEST_SWIZZLE = 32
+_NARROWEST_SEGMENT = 64
+
+
+def _segment_grain(kernel: GemmKernel) -> int:
+    """Where segments have their own B, a tile's columns must divide this. Otherwise it is 0."""
+    if not kernel.has_segmented_b:
+        return 0
+    return math.gcd(*(len(segment.columns) for segment in kernel.segments))
+
+
+def declines_mainloop(kernel: GemmKernel) -> str | None:
+    """Why Hopper's mainloops cannot take the kernel's products, or the weights of its segments."""
+    is_sum = len(kernel.products) > 1 or any(dot.factor for dot in kernel.dots)
+    if is_sum and (kernel.operand_dtype.size != 2 or promotes(kernel)):
+        return "only plain 16-bit products can share accumulators"
+    if len({dot.factor for dot in kernel.dots}) > 1:
+        return "the parts of a tile would need different factors"
+    if not kernel.has_segmented_b:
+        return None
+    if kernel.batch or any(b.scales for b in kernel.operands("b")):
+        return "weights with a batch or with block scales cannot be switched between tiles"
+    grain, inner = _segment_grain(kernel), estimate(extent_of(kernel.n[1:]))
+    own = all(dot.columns == s.columns for s in kernel.segments for dot in s.dots)
+    alike = len({len(segment.dots) for segment in kernel.segments}) == 1
+    if not (own and alike) or grain % _NARROWEST_SEGMENT or grain % inner:
+        return "no tile divides the columns of each of its weights"
+    return None
 
 
 def _loaders(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
@@ -35,6 +64,8 @@ def _loaders(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
         op: operand_layout(kernel, op) if op in kernel.operand_axes else tile_layout(kernel, op)
         for op in kernel.accesses
     }
+    if len(kernel.products) > 1 or kernel.has_segmented_b:
+        return {"": tuple(usual.values())}
     loose: dict[str, dict[object, Layout]] = {}
     for side in SIDES:
         ops = [operand.load for operand in kernel.operands(side)]
@@ -60,9 +91,12 @@ def _variants(needs: Needs, target: Target, *, may_spill: bool) -> Iterator[Vari
     narrowest = _NARROWEST_SWIZZLE / min(needs.tiles.values(), default=1)
     subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
     subtiles = [n for n in subtiles if not any(boundary % n for boundary in kernel.boundaries)]
+    grain = _segment_grain(kernel)
     for tiled, (threaded, layouts) in itertools.product(needs.shapes(), _loaders(kernel).items()):
         if estimate(kernel.n_extent) * needs.parts <= _NARROW:
             tiled = replace(tiled, band=1)
+        if grain * needs.parts % tiled.tile[1]:
+            continue
         if threaded and (tiled.cluster != (1, 1) or tiled.ctas_per_sm > 1 or tiled.warpgroups > 2):
             continue
         shapes = (

@@ -35,6 +35,8 @@ class Module(Generic[_Kernel]):
 
     skeleton: str
     imports: Sequence[str]
+    fixed_occupancy = False
+    """Whether the skeleton tells ptxas how many CTAs share an SM."""
 
     def __init__(self, kernel: _Kernel, variant: Variant, target: Target) -> None:
         self.kernel, self.variant, self.target = kernel, variant, target
@@ -89,6 +91,7 @@ class Module(Generic[_Kernel]):
             f"from {type(schedule).__module__} import {type(schedule).__name__}",
             "",
             f"SCHEDULE = {type(schedule).__name__}({format_schedule(schedule)})",
+            f"FIXED_OCCUPANCY = {self.fixed_occupancy}",
             *["", ""],
             *items("def describe(", names, "):"),
             *indent(self.description()),

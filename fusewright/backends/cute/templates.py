@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fusewright.backends import rows, tiles
 from fusewright.backends.cute.gemm_cost import HopperModel
 from fusewright.backends.cute.gemm_module import GemmModule
-from fusewright.backends.cute.gemm_variants import gemm_variants
+from fusewright.backends.cute.gemm_variants import declines_mainloop, gemm_variants
 from fusewright.backends.cute.row_module import RowModule
 from fusewright.backends.cute.row_variants import row_variants
 from fusewright.backends.cute.sm100_cost import Sm100Model
@@ -16,6 +16,9 @@ from fusewright.ir.backend import CostModel, Template
 from fusewright.ir.dtypes import I8
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.kernels import GemmKernel, Variant
+
+_WIDEST_BLOCK = 256
+"""On Hopper, the columns of the widest head that an epilogue can normalise or rotate."""
 
 
 class RowTemplate(rows.RowTemplate):
@@ -31,11 +34,8 @@ class Sm90Gemm(Template[GemmKernel]):
     model: type[HopperModel] = HopperModel
 
     def declines(self) -> str | None:
-        return (
-            tiles.declines_sum_of_products(self.kernel)
-            or tiles.declines_segmented_b(self.kernel)
-            or tiles.declines_fragments(self.kernel)
-        )
+        kernel = self.kernel
+        return declines_mainloop(kernel) or tiles.declines_fragments(kernel, _WIDEST_BLOCK)
 
     def candidates(self) -> Sequence[Variant]:
         return gemm_variants(self.module.needs_of(self.kernel), self.target)
@@ -49,6 +49,13 @@ class Sm90Gemm(Template[GemmKernel]):
 
 class Sm100Gemm(Sm90Gemm):
     module, model = Sm100Module, Sm100Model
+
+    def declines(self) -> str | None:
+        return (
+            tiles.declines_sum_of_products(self.kernel)
+            or tiles.declines_segmented_b(self.kernel)
+            or tiles.declines_fragments(self.kernel)
+        )
 
     def candidates(self) -> Sequence[Variant]:
         if self.target.name == "sm103" and self.kernel.operand_dtype == I8:

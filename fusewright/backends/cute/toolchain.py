@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -24,7 +25,7 @@ _DISTRIBUTION = "nvidia-cutlass-dsl"
 _INSTALL = "Install Fusewright with its `cute` extra, as with `pip install '.[cute]'` in its folder"
 _PACKAGE = Path(__file__).parents[2]
 _NO_SPILLS, _ALL_REGISTERS = "--warn-on-spills --warning-as-error", "--minnctapersm=1"
-"""Left to itself, ptxas may spill to fit one more block. A kernel that spills is built again."""
+"""Left to itself, ptxas may spill to fit one more CTA. A kernel that does is built again."""
 _DEVICE = Path(__file__).with_name("device")
 _USED_BY_BUILDS = (
     "cutlass.cute",
@@ -111,9 +112,11 @@ def _compile(source: Path, target: Target, output: Path) -> Path:
         # A JIT engine would load the DSL's runtime into this process, and we only export.
         return cute.compile(module.launch, *examples, stream, options=options, no_jit_engine=True)
 
-    try:
-        compiled = with_ptxas(_NO_SPILLS)
-    except CompilerDiagnosticError:
+    compiled = None
+    if not module.FIXED_OCCUPANCY:
+        with contextlib.suppress(CompilerDiagnosticError):
+            compiled = with_ptxas(_NO_SPILLS)
+    if compiled is None:
         compiled = with_ptxas(_ALL_REGISTERS)
     # The host code must run on other CPUs than the one that builds it.
     portable = "x86-64" if platform.machine() == "x86_64" else "generic"

@@ -1,7 +1,7 @@
 """A layer's whole QKV projection with its write to a paged cache, and sums of matmuls."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -152,6 +152,10 @@ def _two_products(a: Value, w: Value, b: Value, v: Value) -> Value:
     return a @ w.T + b @ v.T
 
 
+def _two_projections(x: Value, w: Value, v: Value) -> Any:
+    return x @ w.T, (x @ v.T).clamp(min=0)
+
+
 def _three_products(a: Value, w: Value, b: Value, v: Value, c: Value, u: Value) -> Any:
     y = a @ w.T - b @ v + c @ u.T
     return y, y.amax(-1)
@@ -160,7 +164,7 @@ def _three_products(a: Value, w: Value, b: Value, v: Value, c: Value, u: Value) 
 _LONG = [Data((M, 1000)), Data((N, 1000), scale=0.03)]
 _SECOND = [Data((M, 72)), Data((N, 72), scale=0.1)]
 
-_CASES = [
+CASES = [
     qkv_into_cache("bf16", (4, 2), 128, pinned=COOPERATIVE),
     qkv_into_cache("fp8", (3, 1), 128, cache=E4M3, pinned=PINGPONG),
     qkv_into_cache("pairs-swapped", (4, 2), 64, interleaved=True, pinned=SWAPPED, sizes=(40, 1)),
@@ -179,6 +183,27 @@ _CASES = [
         sizes=(40, 1),
     ),
     same(
+        "two-products-split-k",
+        lambda a, w, b, v: (a @ w.T) * 0.3 + b @ v.T,
+        [*_LONG, *_SECOND],
+        pinned={"swapped": True, "split": 3},
+        sizes=(40, 1),
+    ),
+    same(
+        "separate-weights-of-odd-k",
+        _two_projections,
+        [Data((M, 131)), Data((256, 131), scale=0.1), Data((128, 131), scale=0.1)],
+        2,
+    ),
+    same(
+        "separate-weights-n-major",
+        lambda x, w, v: _two_projections(x, w.T, v.T),
+        [X, Data((K, 384), scale=K**-0.5), Data((K, 128), scale=K**-0.5)],
+        2,
+        pinned={"tile": (128, 128), "cluster": (2, 1), "swapped": False},
+        sizes=MANY_TILES,
+    ),
+    same(
         "three-products-with-a-maximum",
         _three_products,
         [X, W, Data((M, 72)), Data((72, N), scale=0.1), Data((M, 8)), Data((N, 8))],
@@ -195,19 +220,3 @@ _CASES = [
     lora("plain", lambda y: y),
     lora("scaled-and-gated", _gated, 0.3),
 ]
-
-_DECOMPOSED = {
-    "qkv-cache-separate-weights": 2,
-    "qkv-cache-separate-weights-fp8": 2,
-    "qkv-cache-heads-of-256": 2,
-    "qkv-cache-heads-of-256-rotary-on-64": 3,
-    "two-products": 2,
-    "two-products-swapped": 2,
-    "three-products-with-a-maximum": 4,
-    "two-products-to-fp8": 2,
-    "lora-plain": 3,
-    "lora-scaled-and-gated": 3,
-}
-"""The kernels of the cases whose single kernel the CuTe backend declines."""
-
-CASES = [replace(case, kernels=_DECOMPOSED.get(case.name, case.kernels)) for case in _CASES]

@@ -263,8 +263,13 @@ class GemmKernel(Kernel):
         return (*self.batch, *mn, *k) if op.access.among(self.batch) else (*mn, *k)
 
     def copied_extents(self, load: MemoryOp) -> Shape:
-        """A padded group is copied as one flat range, which stops at its true end."""
+        """A padded group is copied as one flat range, which stops at its true end.
+
+        The copy of a load in a segment stops where the segment does.
+        """
         extents = {axis: axis.extent for axis in self.strided(load)}
+        if (columns := load.access.columns) and self.n[0] in extents:
+            extents[self.n[0]] = sizes.blocks(columns.stop, sizes.estimate(extent_of(self.n[1:])))
         for group, end in zip((self.m, self.n), self.unpadded or (), strict=False):
             if end != extent_of(group) and group[-1] in extents:
                 extents |= {**dict.fromkeys(group, 1), group[-1]: end}

@@ -36,7 +36,7 @@ from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
 from fusewright.ir.dtypes import I32, U8
 
 if TYPE_CHECKING:
-    from fusewright.backends.cute.device.loader import Side
+    from fusewright.backends.cute.device.operands import Side
 
 PER_WORD, CHUNK_LINES = 4, 128
 CHUNK_BYTES = PER_WORD * CHUNK_LINES

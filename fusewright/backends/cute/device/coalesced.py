@@ -7,7 +7,18 @@ from __future__ import annotations
 
 import cutlass.cute as cute
 
-from fusewright.backends.cute.device.control import WARP, Value, both, least, loop, ptx, split, when
+from fusewright.backends.cute.conventions import AT
+from fusewright.backends.cute.device.control import (
+    WARP,
+    Value,
+    both,
+    least,
+    loop,
+    ptx,
+    select,
+    split,
+    when,
+)
 from fusewright.backends.cute.device.epilogue import (
     Edge,
     Epilogue,
@@ -17,7 +28,13 @@ from fusewright.backends.cute.device.epilogue import (
     Subtile,
     Values,
 )
-from fusewright.backends.cute.device.memory import Memory, SharedMemory, load_words, store_words
+from fusewright.backends.cute.device.memory import (
+    Memory,
+    Point,
+    SharedMemory,
+    load_words,
+    store_words,
+)
 from fusewright.backends.cute.device.staging import Staging
 
 _CACHE_LINE = 128
@@ -43,6 +60,11 @@ class _Coalesced(Edge):
             fits = fits & ((memory.strides[axis] & (self.count - 1)) == 0)
         return fits
 
+    def _row(self, subtile: Subtile, own: Value) -> tuple[Point, Value]:
+        """Where that row of the strip lies in memory, and whether it exists."""
+        row = self.warp.first_rows[subtile.strip] + own
+        return self.warp.row_point(row), self.warp.has_row(row)
+
     def _walk(self, subtile: Subtile, count: int, most: int) -> None:
         """Move the subtile in accesses of `count` elements, and about `most` at a time."""
         warp, staging, cols = self.warp, self.staging, self.staging.cols
@@ -58,8 +80,7 @@ class _Coalesced(Edge):
             moves = []
             for skip in range(0, batch, at_once):
                 own = start + top + skip
-                row = warp.first_rows[subtile.strip] + own
-                point, has_row = warp.row_point(row), warp.has_row(row)
+                point, has_row = self._row(subtile, own)
                 moves += [
                     (
                         staging.locate(subtile, own, at),
@@ -127,3 +148,24 @@ class TileStore(_Coalesced, Output):
     def put(self, subtile: Subtile, values: Values) -> None:
         self.staging.write(subtile, values)
         self.transfer(subtile)
+
+
+class RowScatter(TileStore):
+    """Each row goes to its `position` along AT, unless that is negative."""
+
+    def __init__(self, memory: Memory, value: Function, position: Function, count: int) -> None:
+        super().__init__(memory, lambda at: (value(at), position(at)), count)
+
+    def _row(self, subtile: Subtile, own: Value) -> tuple[Point, Value]:
+        """The position comes from a lane whose fragment has the row."""
+        point, has_row = super()._row(subtile, own)
+        lanes = self.warp.fragment.lanes_per_row
+        number, line = split(own, WARP // lanes)
+        position, *others = (cute.arch.shuffle_sync(x, line * lanes) for x in self.positions)
+        for other, candidate in enumerate(others, start=1):
+            position = select(number == other, candidate, position)
+        return {**point, AT: position}, has_row & (position >= 0)
+
+    def put(self, subtile: Subtile, values: Values) -> None:
+        self.positions = [row[0][1] for row in values]
+        super().put(subtile, [[value for value, _ in row] for row in values])

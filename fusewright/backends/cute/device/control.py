@@ -77,6 +77,11 @@ def select(condition: Value, a: Value, b: Value) -> Value:
     return kind(cutlass.select_(condition, kind(a), kind(b)))
 
 
+def uniform(value: Value) -> Value:
+    """Lane 0's 32-bit `value`. Unlike arithmetic, ptxas does not redo this inside a later loop."""
+    return value if isinstance(value, int) else cute.arch.make_warp_uniform(value)
+
+
 def least(a: Value, b: Value) -> Value:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, a, b)
 

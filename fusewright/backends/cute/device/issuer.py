@@ -9,7 +9,7 @@ from fusewright.backends.cute.device.barriers import Barriers, Cursor, Ring
 from fusewright.backends.cute.device.block_scales import CHUNK_BYTES, CHUNK_COLUMNS, PER_WORD
 from fusewright.backends.cute.device.control import Value, ceil_div, loop, ptx
 from fusewright.backends.cute.device.descriptors import STEP_BYTES, operand_layout
-from fusewright.backends.cute.device.loader import Side
+from fusewright.backends.cute.device.operands import Side
 from fusewright.backends.cute.device.scheduler import Scheduler
 from fusewright.backends.cute.device.tcgen05 import LANES, Mma, matrix_descriptor
 from fusewright.backends.cute.device.tensor_memory import TensorMemory

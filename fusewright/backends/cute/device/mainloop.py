@@ -14,7 +14,7 @@ from cutlass import Float32
 from fusewright.backends.cute.device.barriers import Cursor, Ring
 from fusewright.backends.cute.device.control import Value, select
 from fusewright.backends.cute.device.epilogue import Fragment, Subtile, Values
-from fusewright.backends.cute.device.loader import Side
+from fusewright.backends.cute.device.operands import Side
 from fusewright.backends.cute.device.scheduler import Tile
 
 

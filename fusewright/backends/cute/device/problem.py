@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -38,6 +39,8 @@ class Operand:
     alignment: int = ALIGNMENT
     """With less than the copy engine needs, threads load it."""
     scales: Scales | None = None
+    later_segments: Sequence[Memory] = ()
+    """For a B that only covers the first segment of N, the B of each other segment."""
 
 
 @dataclass
@@ -56,6 +59,10 @@ class Gemm:
     fills: Sequence[Fill] = ()
     offsets: Memory | None = None
     """With these, the batch is of groups that each have their own range of the rows."""
+    later_products: Sequence[tuple[Group, Operand, Sequence[Operand]]] = ()
+    """The K, the A and the B of each further product that the accumulators add."""
+    factor: Value = None
+    """Scales the first product, before the later ones are added."""
     promotes: bool = False
     accesses_in_flight: tuple[int, int] = 64, 16
     """Of each thread that loads an operand, and of each that moves an epilogue's tile."""
@@ -81,8 +88,17 @@ class Gemm:
         """With swap-AB, the launch fits this to M."""
         self.tile_depth = WIDEST_SWIZZLE // self.a.memory.dtype.size
         known = isinstance(self.depth.size, int) and self.schedule.split == 1 and not self.promotes
-        self.remainder = self.depth.size % self.tile_depth if known else 0
+        short_first = known and not self.later_products
+        self.remainder = self.depth.size % self.tile_depth if short_first else 0
         """The depth of a short step that is taken first, and then needs fewer MMAs."""
+
+    def products(self) -> Iterator[Gemm]:
+        """For each product, this GEMM with that product's K, A and B."""
+        yield self
+        for k, a, b in self.later_products:
+            product = copy.copy(self)
+            product.depth, product.a, product.b = k.narrowed(), a, b
+            yield product
 
     def cols_of(self, memory: Memory) -> Group:
         """The columns as `memory` has them: twice as many in pairs, half as many if packed."""

@@ -25,15 +25,26 @@ from fusewright.backends.cute.device.problem import Gemm
 
 
 @dataclass(frozen=True)
+class Steps:
+    """Pipeline stages along K. With nothing to multiply there is one past the end, for zeros."""
+
+    first: Value
+    count: Value
+
+
+@dataclass(frozen=True)
 class Tile:
     batch: Value
     first_row: Value
     row_end: Value
     """Rows from here on are not this tile's, though its accumulators may reach past it."""
     n: Value
-    first_step: Value
-    steps: Value
-    """Along the depth. A tile with nothing to multiply takes one step past the end, for zeros."""
+    k_steps: list[Steps]
+    """The steps of each product."""
+
+    @property
+    def steps(self) -> Value:
+        return sum(steps.count for steps in self.k_steps)
 
     @property
     def rows(self) -> Value:
@@ -82,17 +93,17 @@ class Scheduler:
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         return split(block, self.blocks)[0], split(blocks, self.blocks)[0]
 
-    def _steps(self, multiplies: Value) -> tuple[Value, Value]:
-        depth, shares = self.gemm.depth.size, self.schedule.split
+    def _steps(self, depth: Value, multiplies: Value) -> Steps:
+        shares = self.schedule.split
         first, count = 0, (total := ceil_div(depth, self.gemm.tile_depth))
         if shares > 1:
             first, end = (split((self.rank() + i) * total, shares)[0] for i in range(2))
             count = end - first
             multiplies = both(multiplies, (isinstance(total, int) and total >= shares) or count > 0)
         if (multiplies := both(multiplies, depth > 0)) is True:
-            return first, count
+            return Steps(first, count)
         # A descriptor cannot be empty, so with no depth the step past the end is the second.
-        return select(multiplies, first, at_least_one(total)), select(multiplies, count, 1)
+        return Steps(select(multiplies, first, at_least_one(total)), select(multiplies, count, 1))
 
     def _tile(
         self, number: Value, batch: Value, start: Value, end: Value, multiplies: Value = True
@@ -110,7 +121,8 @@ class Scheduler:
         first = start + m * self.gemm.tile_rows
         if self.schedule.swapped:
             end = first + least(end - first, self.gemm.tile_rows)
-        return Tile(batch, first, end, n, *self._steps(multiplies))
+        steps = [self._steps(product.depth.size, multiplies) for product in self.gemm.products()]
+        return Tile(batch, first, end, n, steps)
 
     def tiles(self) -> Iterator[Tile]:
         first, clusters = self._turns()

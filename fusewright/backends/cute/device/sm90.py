@@ -86,7 +86,7 @@ class _Kernel(GemmKernel):
 
     def mainloop(self, group: Value) -> Mainloop:
         kind = Promoting if self.gemm.promotes else Accumulating
-        return kind(*self.sides, group * (self.strips * WGMMA_M), self.strips)
+        return kind(self.loader.products, group * (self.strips * WGMMA_M), self.strips)
 
     def take_turns(self, ring: Ring, group: Value) -> None:
         """Turns also keep a warpgroup from waiting on a stage that is still a lap behind."""

@@ -18,9 +18,9 @@ from fusewright.backends.cute.device import ops
 from fusewright.backends.cute.device.barriers import Barriers, Cursor, Ring
 from fusewright.backends.cute.device.control import Value, Variable, loop
 from fusewright.backends.cute.device.epilogue import Subtile, Values
-from fusewright.backends.cute.device.loader import Side
 from fusewright.backends.cute.device.mainloop import Mainloop
 from fusewright.backends.cute.device.memory import SharedMemory, load_run
+from fusewright.backends.cute.device.operands import Side
 from fusewright.backends.cute.device.scheduler import Tile
 from fusewright.backends.cute.device.tcgen05 import (
     COLUMNS,

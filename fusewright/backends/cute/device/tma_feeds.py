@@ -8,10 +8,11 @@ sums that those lines give.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import cutlass.cute as cute
+from cutlass import Int32, Int64
 
 from fusewright.backends.cute.device.control import (
     Value,
@@ -21,6 +22,7 @@ from fusewright.backends.cute.device.control import (
     least,
     select,
     split,
+    uniform,
     when,
 )
 from fusewright.backends.cute.device.feeds import Feed, Lines
@@ -108,7 +110,7 @@ class KMajorFeed(TmaFeed):
         if lines.end is not None:
             wanted = line < lines.end
         if self.maps[1:]:
-            is_short = self.group.size - line == self.short
+            is_short = uniform(self.group.size - line - self.short) == 0
             height = select(is_short, self.short, height)
             address = select(is_short, self.maps[1].address, self.maps[0].address)
         return _Box(skipped * WIDEST_SWIZZLE, line, 0, wanted, address), select(wanted, height, 0)
@@ -145,3 +147,32 @@ class MnMajorFeed(TmaFeed):
             _Box((panel * depth + k) * self.width, lines.first + panel * each, k, panels > panel)
             for panel in range(most)
         ]
+
+
+class SegmentedFeed(TmaFeed):
+    """A part of B where each segment of N has its own weights. Tiles divide every segment."""
+
+    def __init__(
+        self, operand: Operand, n: Group, feed_of: Callable[[Operand, Group], TmaFeed]
+    ) -> None:
+        self.starts, feeds = [], []
+        for memory in (operand.memory, *operand.later_segments):
+            assert memory.span is not None
+            self.starts.append(memory.span.start)
+            weights = replace(operand, memory=memory.at(n.point(memory.span.start)))
+            feeds.append(feed_of(weights, Group(**n.extents).ending_at(len(memory.span))))
+        self.first = first = feeds[0]
+        super().__init__(first.gemm, operand, n, first.extent, first.sharers)
+        self.maps = [feed.maps[0] for feed in feeds]
+
+    def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
+        """All segments have the same boxes, and differ only in the tensor map."""
+        super().begin_tile(lines, thread, rank)
+        start, distance, base = 0, 0, self.maps[0].address
+        for later, tensor_map in zip(self.starts[1:], self.maps[1:], strict=True):
+            start = select(lines.first >= later, later, start)
+            distance = select(lines.first >= later, Int32(tensor_map.address - base), distance)
+        self.first.begin_tile(Lines(lines.batch, lines.first - start, None), thread, rank)
+        address = base + Int64(uniform(distance))
+        self.length = self.first.length
+        self.boxes = [replace(box, map_address=address) for box in self.first.boxes]

@@ -25,8 +25,8 @@ from fusewright.backends.cute.device.control import (
 )
 from fusewright.backends.cute.device.descriptors import STEP_BYTES, descriptor, operand_layout
 from fusewright.backends.cute.device.epilogue import Fragment
-from fusewright.backends.cute.device.loader import Side
 from fusewright.backends.cute.device.mainloop import Mainloop
+from fusewright.backends.cute.device.operands import Product, Side
 from fusewright.backends.cute.device.scheduler import Tile
 from fusewright.backends.cute.device.tma import WIDEST_SWIZZLE
 from fusewright.backends.cute.gemm_schedule import WGMMA_M
@@ -58,16 +58,17 @@ def _instruction(left: Side, right: Side, width: int) -> tuple[str, str]:
     return f"{name}.f32.{left.dtype}.{right.dtype}", ", ".join(["", "1", "1", *transposes])
 
 
-class _Warpgroup(Mainloop):
-    """Its strips start at `first_row`."""
+def _update(registers: Sequence[Variable], code: str, *operands: Value) -> None:
+    values = ptx_in_place(code, [cell.get() for cell in registers], *operands)
+    for cell, value in zip(registers, values, strict=True):
+        cell.set(value)
 
-    fragment, pitch = FRAGMENT, WGMMA_M
 
-    def __init__(self, left: Side, right: Side, first_row: Value, strips: int) -> None:
-        super().__init__(left, right, strips)
-        self.gemm, self.first_row = left.gemm, first_row
-        self.warp = split(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[1]
-        self.zero = Int32(0) if left.dtype == I8 else Float32(0)
+class _Mma:
+    """The MMAs of one product, for the strips from `first_row` on."""
+
+    def __init__(self, left: Side, right: Side, first_row: Value) -> None:
+        self.gemm, self.left, self.right = left.gemm, left, right
         self.matrices = []
         """For each side, its descriptor in the first stage, and the bytes from MMA to MMA."""
         for side, first in ((left, first_row), (right, 0)):
@@ -76,19 +77,7 @@ class _Warpgroup(Mainloop):
                 (*descriptor(side.address + first * WIDEST_SWIZZLE, *layout), step)
             )
 
-    def strip_row(self, strip: int) -> Value:
-        return self.first_row + strip * WGMMA_M + self.warp * FRAGMENT.height
-
-    def widths(self, tile: Tile) -> Iterator[int]:
-        """The body of a `for` over this is recorded for each N that the tile's MMAs may have."""
-        if not self.gemm.schedule.swapped:
-            yield self.right.extent
-            return
-        widths = self.gemm.schedule.mma_widths
-        for number in first_true([tile.rows <= width for width in widths[:-1]]):
-            yield widths[number]
-
-    def multiply(
+    def start(
         self,
         sums: Sequence[Variable],
         stage: Value,
@@ -123,9 +112,32 @@ class _Warpgroup(Mainloop):
             ["{ wgmma.fence.sync.aligned;", *lines, "wgmma.commit_group.sync.aligned; }"]
         )
         lows = [low + stage * (self.left.pitch >> 4) for low, *_ in self.matrices]
-        values = ptx_in_place(code, [cell.get() for cell in sums], *lows)
-        for cell, value in zip(sums, values, strict=True):
-            cell.set(value)
+        _update(sums, code, *lows)
+
+
+class _Warpgroup(Mainloop):
+    """Its strips start at `first_row`."""
+
+    fragment, pitch = FRAGMENT, WGMMA_M
+
+    def __init__(self, products: Sequence[Product], first_row: Value, strips: int) -> None:
+        super().__init__(*products[0].sides, strips)
+        self.gemm, self.first_row = self.left.gemm, first_row
+        self.warp = split(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[1]
+        self.zero = Int32(0) if self.left.dtype == I8 else Float32(0)
+        self.mmas = [_Mma(*product.sides, first_row) for product in products]
+
+    def strip_row(self, strip: int) -> Value:
+        return self.first_row + strip * WGMMA_M + self.warp * FRAGMENT.height
+
+    def widths(self, tile: Tile) -> Iterator[int]:
+        """The body of a `for` over this is recorded for each N that the tile's MMAs may have."""
+        if not self.gemm.schedule.swapped:
+            yield self.right.extent
+            return
+        widths = self.gemm.schedule.mma_widths
+        for number in first_true([tile.rows <= width for width in widths[:-1]]):
+            yield widths[number]
 
     def at(self, strip: int, row: int, column: int) -> Value:
         return self.sums[strip][_register(row, column)].get()
@@ -138,25 +150,36 @@ class _Warpgroup(Mainloop):
 class Accumulating(_Warpgroup):
     """The tensor cores keep the sums, and one stage's MMAs are always in flight."""
 
-    def _step(self, stage: Value, width: int, *, first: bool = False) -> None:
-        sums = [cell for strip in self.sums for cell in strip[: width // 2]]
-        self.multiply(sums, stage, range(self.strips), 0, first=first)
+    def _sums(self, width: int) -> list[Variable]:
+        return [cell for strip in self.sums for cell in strip[: width // 2]]
+
+    def _scale(self, width: int) -> None:
+        """In place, since ptxas serialises all MMAs if their registers move between loops."""
+        sums = self._sums(width)
+        lines = (f"mul.f32 %{number}, %{number}, %{len(sums)};" for number in range(len(sums)))
+        code = "\n".join(["wgmma.wait_group.sync.aligned 0;", *lines])
+        _update(sums, code, Float32(self.gemm.factor).bitcast(Int32))
 
     def run(self, ring: Ring, cursor: Cursor, tile: Tile, issued: Callable[[], None]) -> None:
         """With one width, the first step overwrites the sums. With many, zeroing is less code."""
         self.clear(self.zero)
         peeled, in_flight = not self.gemm.schedule.swapped, Variable(Int32(0))
+        strips = range(self.strips)
         if peeled:
             in_flight.set(ring.await_full(cursor))
-            self._step(in_flight.get(), self.right.extent, first=True)
+            sums = self._sums(self.right.extent)
+            self.mmas[0].start(sums, in_flight.get(), strips, 0, first=True)
         for width in self.widths(tile):
-            for step in loop(int(peeled), tile.steps):
-                stage = ring.await_full(cursor)
-                self._step(stage, width)
-                warpgroup.wait_group(1)
-                with when(peeled or step > 0):
-                    ring.release(in_flight.get())
-                in_flight.set(stage)
+            for number, (mma, steps) in enumerate(zip(self.mmas, tile.k_steps, strict=True)):
+                for step in loop(1 if peeled and number == 0 else 0, steps.count):
+                    stage = ring.await_full(cursor)
+                    mma.start(self._sums(width), stage, strips, 0, first=False)
+                    warpgroup.wait_group(1)
+                    with when(peeled or number > 0 or step > 0):
+                        ring.release(in_flight.get())
+                    in_flight.set(stage)
+                if number == 0 and self.gemm.factor is not None:
+                    self._scale(width)
             issued()
             warpgroup.wait_group(0)
         ring.release(in_flight.get())
@@ -194,7 +217,7 @@ class Promoting(_Warpgroup):
             for number, (piece, places) in enumerate(pieces.items(), 1):
                 for scale in of_the_step if len(of_the_step) <= _FEW_SCALES else scales[piece]:
                     read(scale)
-                self.multiply(terms, stage, [piece[0]], piece[1], first=True)
+                self.mmas[0].start(terms, stage, [piece[0]], piece[1], first=True)
                 factors = [self.factor(read, *place) for place in places]
                 if number == len(pieces):
                     # Between here and the next MMA, only the additions are not hidden.
