@@ -18,6 +18,7 @@ from fusewright.ir.program import Program
 from fusewright.passes.context import Context
 from fusewright.passes.fusion.axes import AxisPool
 from fusewright.passes.fusion.barriers import limit_recomputation, store_operands
+from fusewright.passes.fusion.gemm.heads import with_halves_joined_first
 from fusewright.passes.fusion.gemm.rule import gemm_group, objection_to_bare
 from fusewright.passes.fusion.gemm.siblings import with_siblings_joined, with_single_values_joined
 from fusewright.passes.fusion.memory import Memory, Readers, result_buffers
@@ -85,7 +86,7 @@ def _overwritten(graph: Graph, memory: Memory) -> set[Buffer]:
 
 
 def fuse(graph: Graph, context: Context) -> Program:
-    graph, declined_sums = _with_sums(inlined(graph), context)
+    graph, declined_sums = _with_sums(with_halves_joined_first(inlined(graph)), context)
     memory, pool = Memory(graph), AxisPool()
     outputs = [
         *map(Output, graph.results, memory.results),

@@ -6,15 +6,20 @@ turn. With the attribute `factor`, that scalar multiplies the first of them.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from fusewright.ir.dtypes import BF16, F16, F32
 from fusewright.ir.graph import Graph, Node
 
 PRODUCTS = frozenset({"matmul", "matmul_sum"})
-MOST_PRODUCTS = 4
+_MOST_PRODUCTS = 4
+_LEAST_FACTOR = 2.0**-20
+"""Constants beyond this or its reciprocal stay where they are, as moving them could overflow."""
 
 
 class _Addend(NamedTuple):
@@ -25,7 +30,9 @@ class _Addend(NamedTuple):
 class _Term(NamedTuple):
     addend: _Addend
     matmul: Node
-    factor: Node | None
+    constant: float
+    scalar: Node | None
+    """The addend is the matmul times `constant`, and times this scalar argument."""
 
 
 def operand_pairs(product: Node) -> list[tuple[Node, Node]]:
@@ -51,29 +58,42 @@ def _addends(total: Node, uses: Mapping[Node, int]) -> list[_Addend]:
 
 
 def _term(addend: _Addend, total: Node, uses: Mapping[Node, int]) -> _Term | None:
-    """The addend as a plain 16-bit matmul that has no other user, perhaps times a scalar."""
-    node, factor = addend.value, None
-    if node.op == "mul" and uses[node] == 1:
-        node, factor = sorted(node.operands, key=lambda operand: operand.op != "matmul")
+    """The addend as a plain 16-bit matmul that has no other user, perhaps times some numbers."""
+    node, constant, scalar = addend.value, -1.0 if addend.negated else 1.0, None
+    while node.op in ("mul", "div") and uses[node] == 1:
+        x, by = node.operands
+        if node.op == "mul" and x.op in ("const", "scalar"):
+            x, by = by, x
+        if by.op == "const" and _LEAST_FACTOR < abs(by.attrs["value"]) < 1 / _LEAST_FACTOR:
+            constant *= by.attrs["value"] if node.op == "mul" else 1 / by.attrs["value"]
+        elif by.op == "scalar" and node.op == "mul" and scalar is None:
+            scalar = by
+        else:
+            return None
+        node = x
     if node.op != "matmul" or uses[node] > 1 or node.shape != total.shape or node.operands[2:]:
         return None
-    if any(operand.dtype not in (BF16, F16) for operand in node.operands):
-        return None
-    if addend.negated and (factor is None or factor.op == "const"):
-        factor = Node(
-            "const", (), F32, attrs={"value": -(factor.attrs["value"] if factor else 1.0)}
-        )
-    elif addend.negated or (factor and factor.op not in ("const", "scalar")):
-        return None
-    return _Term(addend, node, factor)
+    plain = all(operand.dtype in (BF16, F16) for operand in node.operands)
+    moderate = _LEAST_FACTOR < abs(constant) < 1 / _LEAST_FACTOR
+    return _Term(addend, node, constant, scalar) if plain and moderate else None
 
 
 def _terms(addends: list[_Addend], total: Node, uses: Mapping[Node, int]) -> list[_Term]:
-    """The matmuls that can share accumulators, starting with the one that has a factor."""
+    """The matmuls that can share accumulators. All but the first have the same constant."""
     terms = [term for addend in addends if (term := _term(addend, total, uses))]
     terms = [t for t in terms if t.matmul.operands[0].dtype == terms[0].matmul.operands[0].dtype]
-    scaled, plain = [t for t in terms if t.factor], [t for t in terms if not t.factor]
-    return [*scaled[:1], *plain][:MOST_PRODUCTS]
+    constants = Counter(term.constant for term in terms if term.scalar is None)
+    if not constants:
+        return []
+    common = max(constants, key=lambda constant: (constants[constant], constant == 1))
+    plain = [t for t in terms if t.scalar is None and t.constant == common]
+    # A factor is one number, so it cannot be a scalar argument and a constant at once.
+    scaled = [t for t in terms if (t.scalar is None) != (t.constant == common)]
+    return [*scaled[:1], *plain][:_MOST_PRODUCTS]
+
+
+def _constant(value: float) -> Node:
+    return Node("const", (), F32, attrs={"value": float(np.float32(value))})
 
 
 def with_matmul_sums(
@@ -94,11 +114,16 @@ def with_matmul_sums(
         if len({term.matmul.operands[0] for term in terms}) < 2:
             continue
         operands = tuple(operand for term in terms for operand in term.matmul.operands)
-        attrs = {"factor": terms[0].factor} if terms[0].factor else {}
+        first, common = terms[0], terms[-1].constant
+        attrs = {}
+        if first.scalar or first.constant != common:
+            attrs["factor"] = first.scalar or _constant(first.constant / common)
         result = replace(total, op="matmul_sum", operands=operands, attrs=attrs)
         if objection := objection_to(result):
             declined |= {term.matmul: objection for term in terms}
             continue
+        if common != 1:
+            result = replace(total, op="mul", operands=(result, _constant(common)))
         taken = {term.addend for term in terms}
         for value, negated in (addend for addend in addends if addend not in taken):
             result = replace(total, op="sub" if negated else "add", operands=(result, value))

@@ -205,6 +205,8 @@ def _true_ends(store: Store, groups: Groups) -> tuple[Size, Size, Size]:
 
     # Beyond the end, what is read is junk. Padding must replace it before it is reduced or paired.
     junk: set[Value] = set()
+    short = (group for group, end in zip(groups, ends, strict=True) if end != extent_of(group))
+    padded = names_of(axis for group in short for axis in group)
     for value in body:
         tainted = any(operand in junk for operand in value.operands)
         if isinstance(value, Reduce) or (isinstance(value, BlockReduce) and tainted):
@@ -214,7 +216,7 @@ def _true_ends(store: Store, groups: Groups) -> tuple[Size, Size, Size]:
             pair = extent_of(group[group.index(value.axis) :])
             if sizes.divide(ends[groups.index(group)], pair) is None:
                 raise Refusal(_PADS)
-        read = isinstance(value, Accumulator | Load) and bool(value.mentions & every)
+        read = isinstance(value, Accumulator | Load) and bool(value.mentions & padded)
         if (read or tainted) and not isinstance(value, Masked):
             junk.add(value)
     return ends[0], ends[1], ends[2]

@@ -10,8 +10,8 @@ from fusewright.ir.graph import Node, postorder
 from fusewright.ir.kernels import Const, Kernel, Load, Value, extent_of, rebuild
 from fusewright.ir.ops import POINTWISE
 from fusewright.passes.fusion.gemm.epilogue import PartialsRefusal
+from fusewright.passes.fusion.gemm.heads import LONGEST_HEAD
 from fusewright.passes.fusion.gemm.kernels import MOST_STATEMENTS, Declines, Refused, components
-from fusewright.passes.fusion.gemm.reader import LONGEST_HEAD
 from fusewright.passes.fusion.memory import Memory, Readers, Refusal
 from fusewright.passes.fusion.stages import Stage
 from fusewright.passes.fusion.statements import Statement

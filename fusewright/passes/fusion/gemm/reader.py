@@ -41,9 +41,6 @@ from fusewright.passes.fusion.memory import Memory, Readers, Refusal
 from fusewright.passes.fusion.reader import Element, Reader, Step, broadcast_index
 from fusewright.passes.fusion.sums import PRODUCTS, operand_pairs
 
-LONGEST_HEAD = 256
-"""Longer runs of columns are not offered to a backend as blocks of a tile."""
-
 _MN_BLOCK, _K_BLOCK = Axis("at", UNBOUNDED), Axis("depth_at", UNBOUNDED)
 
 
@@ -77,15 +74,6 @@ def offsets_of(product: Node) -> Node | None:
 
 def group_axis(offsets: Node) -> Axis:
     return Axis("g", offsets.shape[0] - 1)
-
-
-def is_within_a_head(concat: Node, product: Node) -> bool:
-    """Whether `concat` joins the columns of one head, as a rotation does, and not whole ranges."""
-    lengths = [part.shape[-1] for part in concat.operands]
-    short = isinstance(concat.shape[-1], int) and concat.shape[-1] <= LONGEST_HEAD
-    halves = len(lengths) == 2 and lengths[0] == lengths[1]
-    has_heads = len(concat.shape) > len(product.shape)
-    return concat.attrs["axis"] == len(concat.shape) - 1 and short and (halves or has_heads)
 
 
 def _chosen(condition: Value, first: Value, second: Value) -> Value:

@@ -14,6 +14,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.kernels import GemmKernel, Unpair
 from fusewright.passes.fusion.axes import AxisPool
 from fusewright.passes.fusion.gemm.accumulators import accumulators_in
+from fusewright.passes.fusion.gemm.heads import is_within_a_head
 from fusewright.passes.fusion.gemm.kernels import (
     Component,
     Declines,
@@ -23,7 +24,7 @@ from fusewright.passes.fusion.gemm.kernels import (
     components,
 )
 from fusewright.passes.fusion.gemm.membership import Membership
-from fusewright.passes.fusion.gemm.reader import EpilogueReader, is_within_a_head
+from fusewright.passes.fusion.gemm.reader import EpilogueReader
 from fusewright.passes.fusion.memory import Memory, Refusal
 from fusewright.passes.fusion.reader import store_refused
 from fusewright.passes.fusion.stages import Stage
@@ -130,9 +131,7 @@ class _Offer:
         self.work.gather()
         exports = self._exports()
         outputs = self._outputs(exports)
-        heads = [
-            x for x in self.work.members if x.op == "concat" and is_within_a_head(x, self.product)
-        ]
+        heads = [x for x in self.work.members if is_within_a_head(x, self.product)]
         groups: list[GemmGroup] = []
         failure: Refusal | Refused | None = None
         for selected in (None, heads):
