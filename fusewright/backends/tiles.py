@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import FP8
 from fusewright.ir.kernels import (
@@ -29,7 +28,6 @@ _LONGEST_SIDE = 128
 QUAD_COLUMNS = 8
 """The columns of an MMA fragment that four neighbouring lanes hold between them."""
 _MOST_PARTS = 4
-_MOST_K_RANGES, _FEWEST_STAGES_IN_A_RANGE = 8, 8
 _WIDEST_TILE = 256
 _NARROWEST_SUBTILE = 32
 
@@ -106,15 +104,6 @@ def declines_fragments(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str |
     if any(end % subtile or any(end in each[1:] for each in ranges) for end in kernel.boundaries):
         return "its users' ranges of columns overlap, or do not start where a subtile does"
     return None
-
-
-def k_splits(kernel: GemmKernel) -> list[int]:
-    """The numbers of ranges of K that leave each range aligned, and enough stages to pipeline."""
-    length = kernel.k_extent * kernel.operand_dtype.size
-    if not isinstance(length, int):
-        return []
-    aligned = (n for n in range(2, _MOST_K_RANGES + 1) if length % (n * VECTOR_BYTES) == 0)
-    return [n for n in aligned if length // n >= _FEWEST_STAGES_IN_A_RANGE * STAGE_K_BYTES]
 
 
 def has_scaled_mma(elements: tuple[str, str], scale: str, block: int) -> bool:
