@@ -33,6 +33,8 @@ ELEMENTWISE = {
     "pack_e2m1": Elementwise(2, _FLOAT, E2M1X2),
 }
 
+COMMUTATIVE = frozenset({"add", "mul", "max", "min", "bitand", "bitor", "bitxor", "eq", "ne"})
+
 POINTWISE = frozenset({*ELEMENTWISE, "cast", "bitcast", "select"})
 """Ops whose result at an index depends only on their broadcast operands at that index."""
 

@@ -11,6 +11,7 @@ from fusewright.ir.invalid import InvalidIR
 from fusewright.ir.program import Program
 from fusewright.ir.verify import verify
 from fusewright.passes.absorb_scales import absorb_scales
+from fusewright.passes.canonicalize import canonicalize
 from fusewright.passes.context import Context
 from fusewright.passes.defer_row_scale import defer_row_scale
 from fusewright.passes.fusion import fuse
@@ -26,6 +27,7 @@ PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "simplify": (Graph, simplify),
     "absorb_scales": (Graph, absorb_scales),
     "scale_in_mma": (Graph, scale_in_mma),
+    "canonicalize": (Graph, canonicalize),
     "defer_row_scale": (Graph, defer_row_scale),
     "split_exponentials": (Graph, split_exponentials),
     "fuse": (Graph, fuse),
