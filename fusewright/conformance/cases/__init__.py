@@ -6,6 +6,7 @@ from fusewright.conformance.cases import (
     blocks,
     checkpoints,
     corners,
+    cross_entropy,
     decode,
     epilogues,
     extremes,
@@ -38,6 +39,7 @@ CASES = {
         corners,
         checkpoints,
         splits,
+        cross_entropy,
     )
     for case in module.CASES
 }
