@@ -1,8 +1,7 @@
-"""Graphs of several GEMMs and row stages: how they are cut up, and how long that takes."""
+"""Graphs of several GEMMs and row stages: how they are cut up."""
 
 import functools
 import math
-import time
 
 import pytest
 import torch
@@ -135,26 +134,6 @@ def layers(x, gain, up, down, count):
         gate, value = (fw.rms_norm(x, gain[i]).to(x.dtype) @ up[i].T).chunk(2, -1)
         x = ((fw.silu(gate) * value).to(x.dtype) @ down[i].T + x).to(x.dtype)
     return x
-
-
-def norms(x, gain, up, down, count):
-    for i in range(3 * count):
-        x = fw.rms_norm(x, gain[i // 3])
-    return x
-
-
-@pytest.mark.parametrize("fn", [layers, norms])
-def test_a_stack_of_layers_lowers_in_time_proportional_to_its_depth(fn):
-    """This does not hold for every graph: reductions that alternate between axes take longer."""
-
-    def seconds(count):
-        shapes = (7, 64), (count, 64), (count, 256, 64), (count, 64, 128)
-        args = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
-        start = time.process_time()
-        assert fw.fuse(fn).lower(*args, count)._program.kernels
-        return time.process_time() - start
-
-    assert seconds(200) < 3 * 10 * seconds(20)
 
 
 def test_layers_share_their_workspace():

@@ -60,12 +60,12 @@ def _addends(total: Node, uses: Mapping[Node, int]) -> list[_Addend]:
 def _term(addend: _Addend, total: Node, uses: Mapping[Node, int]) -> _Term | None:
     """The addend as a plain 16-bit matmul that has no other user, perhaps times some numbers."""
     node, constant, scalar = addend.value, -1.0 if addend.negated else 1.0, None
-    while node.op in ("mul", "div") and uses[node] == 1:
-        x, by = node.operands
+    while node.op in ("mul", "div", "neg") and uses[node] == 1:
+        x, by = (node.operand, _constant(-1.0)) if node.op == "neg" else node.operands
         if node.op == "mul" and x.op in ("const", "scalar"):
             x, by = by, x
         if by.op == "const" and _LEAST_FACTOR < abs(by.attrs["value"]) < 1 / _LEAST_FACTOR:
-            constant *= by.attrs["value"] if node.op == "mul" else 1 / by.attrs["value"]
+            constant *= 1 / by.attrs["value"] if node.op == "div" else by.attrs["value"]
         elif by.op == "scalar" and node.op == "mul" and scalar is None:
             scalar = by
         else:
