@@ -151,3 +151,33 @@ def test_after_freezing_a_compile_is_an_error_that_names_the_cause():
     finally:
         fw.freeze(False)
     assert fused(torch.ones(2, 9), 3).tolist() == [[3] * 9] * 2
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        lambda x: torch.tensor(x.shape[0]).sqrt().item(),
+        lambda x: torch.tensor(x.shape).prod().item(),
+        lambda x: torch.as_tensor(data=[[x.shape[0], 0.5]]).sum().item(),
+        lambda x: torch.ones(x.shape[0], 2).sum().item(),
+    ],
+)
+def test_pytorch_takes_a_symbolic_size_as_its_number(number):
+    fused = fw.fuse(lambda x: x * number(x))
+    for rows in (3, 5):
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(fused(x), x * number(x))
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda x, s: x * torch.tensor(x.shape[0]), "not an argument of a fused function"),
+        (lambda x, s: x * torch.arange(x.shape[0]), r"Write `int\(size\)`"),
+        (lambda x, s: x * torch.tensor(s), "has no data"),
+        (lambda x, s: x * torch.tensor([x.sum()]), "has no data"),
+    ],
+)
+def test_a_tensor_made_while_tracing_is_an_error_at_its_line(fn, message):
+    with pytest.raises(fw.FusewrightError, match=rf"(?s){message}.*test_sizes\.py"):
+        fw.fuse(fn)(torch.randn(3, 4), 2.0)

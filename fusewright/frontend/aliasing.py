@@ -19,7 +19,7 @@ from fusewright.ir.sizes import Shape, Size
 
 
 class Choice:
-    """One such call. `shape` is that of the reshape, or None for `contiguous`."""
+    """One call that may copy. `shape` is that of the reshape, or None for `contiguous`."""
 
     def __init__(self, source: Place, shape: Shape | None) -> None:
         self.source, self.shape = source, shape
@@ -27,7 +27,7 @@ class Choice:
         self.copy: Contents | None = None
 
     def is_view(self, given: Strides, value: strides.Value) -> bool:
-        """The answer if `source` has the strides `given`."""
+        """Whether the call gives a view when `source` has the strides `given`."""
         source = [value(size) for size in self.source.node.shape]
         if self.shape is None:
             return strides.is_contiguous(source, given)

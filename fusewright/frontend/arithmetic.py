@@ -101,7 +101,7 @@ def power_of_constant(solver: Solver, base: float, x: Node) -> Node:
 
 
 def _integer_power(solver: Solver, base: float, x: Node) -> Node:
-    """One factor for each bit of the exponent, so that a result which can be held is exact."""
+    """`base ** x` by one factor for each bit of x, so that a representable result is exact."""
     make = functools.partial(_make, solver)
     dtype = build.common_type([x.dtype, I32, build.constant(base).dtype])
     x = build.cast(x, build.common_type([x.dtype, I32]))
@@ -123,7 +123,7 @@ def _integer_power(solver: Solver, base: float, x: Node) -> Node:
 
 
 def _square(factor: float, bits: int) -> float:
-    """An integer wraps around at `bits`, and a float goes to 0 or infinity where fp32 does."""
+    """The square. An integer wraps at `bits`, and a float underflows and overflows as fp32."""
     if isinstance(factor, int):
         half = 1 << (bits - 1)
         return (factor * factor + half) % (2 * half) - half

@@ -61,7 +61,7 @@ def key_for_each_axis(key: Any, shape: Sequence[Any]) -> list[Any]:
 
 
 def _bounds(key: Any, size: Any) -> tuple[int, int]:
-    """Of an integer or a slice without gaps."""
+    """The start and the stop of an integer, or of a slice without gaps."""
     if is_integer(key):
         first = operator.index(key) % int(size)
         return first, first + 1

@@ -143,7 +143,7 @@ def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
 
 
 def reshape(solver: Solver, x: Node, shape: Sequence[Size]) -> Node:
-    """One size may be -1."""
+    """A reshape, in which one size may be -1."""
     count, asked = solver.resolve(sizes.product(x.shape)), list(shape)
     # A loop may make shapes ever longer, so a long one counts as several values.
     solver.count((len(shape) + sum(len(names) for names, _ in sizes.terms(count))) // _LONG_SHAPE)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
+from fusewright.ir.errors import FusewrightError
 from fusewright.ir.sizes import Size
 
 _SYMBOLIC_BITS = 63
@@ -57,7 +58,7 @@ def _shifted_right(solver: Solver, size: Size, count: Size) -> Size:
 
 
 def _masked(solver: Solver, a: Size, b: Size) -> Size:
-    """A mask of the low bits, or of all others, only needs a remainder."""
+    """`a & b`. A mask of the low bits, or of all the others, only needs a remainder."""
     size, mask = (b, a) if isinstance(a, int) else (a, solver.specialise(b))
     low = mask if mask >= 0 else ~mask
     if low & (low + 1):
@@ -178,3 +179,12 @@ def dim(solver: Solver, size: Size) -> int | Dim:
 
 def size_of(value: int | Dim) -> Size:
     return value.solver.resolve(value.size) if isinstance(value, Dim) else int(value)
+
+
+def sizes_of(values: Sequence[Any]) -> list[Size]:
+    """Sizes given one by one or as one sequence."""
+    if len(values) == 1 and isinstance(values[0], Sequence):
+        values = values[0]
+    if not all(isinstance(value, int | Dim) for value in values):
+        raise FusewrightError(f"Expected integers or entries of a `.shape`, and got {values}.")
+    return [size_of(value) for value in values]

@@ -1,4 +1,4 @@
-"""Quantisation formats, as data. `quantization.py` reads them; no pass or backend does."""
+"""Quantisation formats, as data. Only the frontend reads them."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def positions_of_rows(rows: Tensor, shape: Shape) -> Tensor:
 
 
 def _swizzled(scales: Tensor) -> Tensor:
-    """GEMMs read whole tiles, so the padding is written too."""
+    """The scales in the swizzled layout. GEMMs read whole tiles, so the padding is zeroed."""
     shape = tuple(map(size_of, scales.shape))
     rows, cols = _matrix(shape)
     all_rows = sizes.blocks(rows, TILE_ROWS) * TILE_ROWS

@@ -24,7 +24,7 @@ def _traced(x: Operand) -> Tensor:
 
 
 def _widened(x: Tensor) -> Tensor:
-    """In fp32 for our own arithmetic, so that the result still counts as having the type of `x`."""
+    """`x` in fp32. Unlike `.float()`, this keeps the type that PyTorch would give the result."""
     solver, (node,) = unwrap(x)
     return derived(solver, build.cast(node, F32), [x])
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.frontend import build
 from fusewright.frontend.offsets import boundaries
-from fusewright.frontend.solver import Solver, Wish
+from fusewright.frontend.solver import Priority, Solver
 from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import SCALE_DEPTH, Node, multipliable
@@ -108,8 +108,8 @@ def _operands(solver: Solver, left: Factor, right: Factor) -> tuple[Node, Node, 
             + ("Transpose the right operand, with `.mT`." if transposed else "Make those equal.")
         )
     # A weight's N and K are fixed. A K that counts tokens, as in `dy.T @ x`, is no weight's.
-    solver.specialise(b.shape[-1], up_to=Wish.DEFAULT)
-    solver.prefer_fixed(b.shape[-2], up_to=Wish.DEFAULT)
+    solver.specialise(b.shape[-1], up_to=Priority.DEFAULT)
+    solver.prefer_fixed(b.shape[-2], up_to=Priority.DEFAULT)
     return a, b, I32 if a.dtype == b.dtype == I8 else F32
 
 

@@ -122,6 +122,14 @@ def no_data() -> FusewrightError:
     )
 
 
+def size_refused(problem: TypeError, origin: Origin) -> FusewrightError:
+    return _BadArguments(
+        f"{problem}. That is an entry of a traced `.shape`. Write `int(size)`, which compiles the "
+        "function for this size, or use the `fw.` functions, such as `fw.arange`.",
+        origin,
+    )
+
+
 def not_an_operand(value: object) -> FusewrightError:
     if isinstance(value, torch.Tensor):
         return FusewrightError(

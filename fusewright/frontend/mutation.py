@@ -17,10 +17,10 @@ from fusewright.ir.graph import Node, merges_axes
 from fusewright.ir.sizes import Shape
 
 Views: TypeAlias = tuple[Node, ...]
-"""Each is a view of the one before. Only the shapes of their operands matter."""
+"""A chain of views, each of the one before. Only the shapes of their operands matter."""
 
 _WRITES_SEARCHED = 16
-"""How many of the latest writes a read tries to pass over, as being to other elements."""
+"""How many of the latest writes a read may skip, when they are to other elements."""
 
 
 def viewed(x: Node, views: Sequence[Node]) -> Node:
@@ -131,7 +131,7 @@ class Contents:
         self.eager_dtype = eager_dtype
         """The type that PyTorch would have given it. Ours is wider after arithmetic."""
         self.order = order
-        """Of its axes in PyTorch's memory, from the outermost. Empty if it is row-major."""
+        """The order of its axes in PyTorch's memory, outermost first. Empty if row-major."""
         self.is_argument = is_argument
         self.scatters: list[tuple[Node, Node]] = []
         self.pinned_strides: Shape | None = None
@@ -139,11 +139,11 @@ class Contents:
         self.version = 0
         """How many writes it has had."""
         self.unread = False
-        """Whether nothing has read the latest write."""
+        """True until something reads the latest write."""
         self._writes: dict[tuple[Hashable, ...], _Write] = {}
 
     def read(self, views: Views) -> Node:
-        """Straight from the write that made these elements, so that kernels need not join parts."""
+        """The value of a view, taken from the write that made it so that no concat is needed."""
         self.solver.count(len(views))
         keys = tuple(_key(self.solver, view) for view in views)
         for age, (written, write) in enumerate(reversed(self._writes.items())):
@@ -185,7 +185,7 @@ class Contents:
         self.version += 1
 
     def writes(self) -> list[tuple[Node, Node]]:
-        """Each place gets its final contents, so places that overlap agree."""
+        """The graph's writes. Each place gets its final contents, so overlapping ones agree."""
         if self.scatters:
             return self.scatters
         if () in self._writes:
@@ -199,7 +199,7 @@ class Place:
 
     contents: Contents
     node: Node
-    """Their value before any write."""
+    """The value of those elements before any write."""
     parent: Place | None = None
     known_strides: Strides | None = None
     viewed_as: DType | None = None
@@ -220,7 +220,7 @@ class Place:
 
     @property
     def strides(self) -> Strides:
-        """Those that PyTorch would give it in the call being traced."""
+        """The strides that PyTorch would give it in the call being traced."""
         if self.known_strides is None:
             self.known_strides = strides.dense(self.hints, self.contents.order)
         return self.known_strides
@@ -232,7 +232,7 @@ class Place:
 
     @property
     def views(self) -> Views:
-        """Leaving out slices that take everything."""
+        """The views from the contents to here, without slices that take everything."""
         found, place = [], self
         while place.parent:
             if place.node.op != "slice" or _cut_axis(self.contents.solver, place.node) is not None:
@@ -242,7 +242,7 @@ class Place:
         return tuple(reversed(found))
 
     def through(self, view: Node) -> Place:
-        """A `view` that PyTorch would refuse for these strides is still one here."""
+        """The place of a view of this one, even if PyTorch would refuse it for these strides."""
         found = strides.through(view, self.strides, self.contents.solver.hint)
         dtype = view.dtype if view.op == "bitcast" else self.viewed_as
         return Place(self.contents, view, self, found, dtype)

@@ -16,7 +16,7 @@ _MOST_ROWS = 2**31 - 1
 
 
 def _identity(offsets: Node) -> Hashable:
-    """Equal for offsets that are the same view or cast of one value."""
+    """A key that is equal for offsets that are the same view or cast of one value."""
     steps = []
     while offsets.op in ("slice", "reshape", "cast"):
         if offsets.op == "slice":
@@ -26,7 +26,7 @@ def _identity(offsets: Node) -> Hashable:
 
 
 def _has_start(solver: Solver, offsets: Node, groups: Size | None) -> bool:
-    """Without `groups`, they are read as earlier in this trace, or else as having a start."""
+    """Whether the offsets begin with the first group's start. By default they do."""
     active, (length,) = ACTIVE.get(), offsets.shape
     known, key = active.offsets_have_start if active else {}, _identity(offsets)
     if groups is None:

@@ -35,7 +35,7 @@ def finite_global_scale(value: Tensor | float) -> Tensor | float:
 
 
 def block_lengths(rank: int, fmt: Format) -> list[int | None]:
-    """Of a block along each axis. One of all rows takes in the leading axes as well."""
+    """A block's length along each axis. A block of all rows covers the leading axes as well."""
     rows, cols = fmt.block
     return [*[None if rows is None else 1] * rank, rows, cols][-rank:]
 
@@ -61,7 +61,7 @@ def _tiling(shape: Sequence[Size], fmt: Format) -> tuple[Shape, Shape]:
 def _block_amax(x: Tensor, fmt: Format) -> Tensor:
     shape = tuple(map(size_of, x.shape))
     if fmt.block == (None, None):
-        # In two steps, so that the first is spread over all rows.
+        # Reduce each row first, so that the work is spread over many CTAs.
         return x.abs().amax(-1).amax().reshape([1] * x.ndim)
     padded, tiled = _tiling(shape, fmt)
     magnitude = x.abs().node
@@ -75,7 +75,7 @@ def _block_amax(x: Tensor, fmt: Format) -> Tensor:
 
 
 def _per_element(scales: Tensor, shape: Shape, fmt: Format) -> Tensor:
-    # Whole blocks move in bulk only if their number in a row is fixed, even in a vector.
+    # Accesses to whole blocks are vectorised only if their number in a row is fixed.
     scales.solver.widths.append(shape[-1])
     padded, tiled = _tiling(shape, fmt)
     spaced = scales.reshape(
@@ -119,7 +119,7 @@ def scale_value(scales: Tensor, fmt: Format) -> Tensor:
 
 
 def _largest_amax(fmt: Format) -> float:
-    """Up to this, no element times its scale overflows, even though the scale is rounded."""
+    """The largest amax for which no element times its rounded scale overflows."""
     if _is_exact_fp32(fmt):
         return _FP32_MAX / (1 + 2**-20)
     largest = LARGEST[fmt.element]
@@ -139,7 +139,7 @@ def _floored(amax: Tensor, fmt: Format) -> Tensor:
 
 
 def _capped(amax: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
-    """Times the global scale, and small enough to dequantise. Larger values then saturate."""
+    """amax times the global scale, capped so that dequantising stays finite."""
     most = _largest_amax(fmt)
     if global_scale is not None:
         return minimum(amax * global_scale, minimum(apply("abs", global_scale), 1.0) * most)
@@ -178,7 +178,7 @@ def _is_exact_fp32(fmt: Format) -> bool:
 
 
 def _nan_unless_finite(amax: Tensor) -> Tensor:
-    """Otherwise 0. Adding it takes one instruction, where a comparison and a choice take two."""
+    """NaN or 0. Adding it takes one instruction, where a comparison and a select take two."""
     return amax * 0.0
 
 
@@ -187,7 +187,7 @@ def _zero_if_infinite(factor: Tensor) -> Tensor:
 
 
 def reciprocal(scales: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
-    """A scale of 0, or one that is too small to divide by, gives elements of 0."""
+    """The factor that makes elements. It is 0 for a scale that is too small to divide by."""
     numerator = 1.0 if global_scale is None else global_scale
     value = scale_value(scales, fmt)
     factor = _zero_if_infinite(apply("div", numerator, value))

@@ -15,7 +15,7 @@ from fusewright.frontend.dims import dim
 from fusewright.frontend.library import where
 from fusewright.frontend.misuse import checks_arguments
 from fusewright.frontend.mutation import Contents, Views, check_writable, joins_axes, viewed
-from fusewright.frontend.solver import Solver, Wish
+from fusewright.frontend.solver import Priority, Solver
 from fusewright.frontend.tensor import Operand, Tensor, unwrap
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import I64
@@ -30,7 +30,7 @@ _UNEVEN = (
 
 
 def _pin_strides(contents: Contents, actual: Sequence[int]) -> Shape:
-    """Each stride as a multiple of the extent inside it, so that other sizes share the graph."""
+    """Pin each stride as a multiple of the extent inside it, so other sizes share the graph."""
     if contents.pinned_strides is None:
         solver, shape = contents.solver, contents.initial.shape
         hints = [solver.hint(size) for size in shape]
@@ -42,7 +42,7 @@ def _pin_strides(contents: Contents, actual: Sequence[int]) -> Shape:
             if not plain and hints[axis] > 1:
                 times, rest = divmod(actual[axis], max(solver.hint(extent), 1))
                 if rest:
-                    solver.specialise(extent, up_to=Wish.NAMED)
+                    solver.specialise(extent, up_to=Priority.NAMED)
                 extent = actual[axis] if rest else extent * times
             pinned[axis], extent = extent, extent * shape[axis]
         contents.pinned_strides = tuple(pinned)
@@ -77,7 +77,7 @@ def _as_rows(dst: Tensor, indices: Sequence[Tensor]) -> tuple[Node, Tensor]:
     offset, steps = _located(solver, dst.place.views, pinned)
     shape = tuple(map(solver.resolve, dst.place.node.shape))
 
-    # An axis of one has no stride to speak of, and its index is 0.
+    # The stride of an axis of size 1 does not matter, since its index is 0.
     moving = [axis for axis in range(len(indices)) if shape[axis] != 1]
     finest = min(map(solver.resolve, pinned), key=sizes.estimate)
     unit = sizes.common_factor(*(steps[axis] for axis in moving)) if moving else finest

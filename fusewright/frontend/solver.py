@@ -17,20 +17,20 @@ from fusewright.ir.limits import MOST_TRACED_VALUES
 from fusewright.ir.sizes import Size
 
 
-class Wish(enum.IntEnum):
-    """How much a symbol wants to stay symbolic. When two unify, the keener one stands for both."""
+class Priority(enum.IntEnum):
+    """How strongly a symbol is kept symbolic. Of two that unify, the higher stands for both."""
 
-    FOLLOW = 0
-    """A last axis: symbolic only if it turns out to be another argument's symbolic axis."""
+    LAST_AXIS = 0
+    """It stays symbolic only if it turns out to equal another argument's symbolic axis."""
     DEFAULT = 1
     NAMED = 2
-    """Listed in `dynamic=`."""
+    """The user listed it in `dynamic=`."""
 
 
 class Solver:
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
-        self.wishes: dict[str, Wish] = {}
+        self.priorities: dict[str, Priority] = {}
         self.bindings: dict[str, Size] = {}
         self.guards: list[Size] = []
         self.changed: list[Size] = []
@@ -50,9 +50,9 @@ class Solver:
                 "so fuse the body of a long one, and call that in a loop."
             )
 
-    def fresh(self, hint: int, wish: Wish) -> Size:
+    def fresh(self, hint: int, priority: Priority) -> Size:
         name = f"S{len(self.hints)}"
-        self.hints[name], self.wishes[name] = hint, wish
+        self.hints[name], self.priorities[name] = hint, priority
         return sizes.symbol(name)
 
     def resolve(self, size: Size) -> Size:
@@ -72,24 +72,24 @@ class Solver:
             self._dependents.setdefault(symbol, set()).update(dependents, [name])
 
     def _free(self, size: Size) -> list[str]:
-        """Its symbols, those to give up first."""
+        """The symbols of `size`, starting with the one to specialise first."""
         names = sizes.symbols(self.resolve(size))
-        return sorted(names, key=lambda name: (self.wishes[name], -int(name[1:])))
+        return sorted(names, key=lambda name: (self.priorities[name], -int(name[1:])))
 
-    def specialise(self, size: Size, up_to: Wish = Wish.NAMED) -> int:
+    def specialise(self, size: Size, up_to: Priority = Priority.NAMED) -> int:
         for name in self._free(size):
-            if self.wishes[name] <= up_to:
+            if self.priorities[name] <= up_to:
                 self._bind(name, self.hints[name])
         return self.hint(size)
 
-    def prefer_fixed(self, size: Size, up_to: Wish = Wish.FOLLOW) -> None:
-        """`specialise`, but for symbols that have changed between calls and are no width."""
+    def prefer_fixed(self, size: Size, up_to: Priority = Priority.LAST_AXIS) -> None:
+        """Specialise `size`, except for symbols that changed between calls and are no width."""
 
         def among(name: str, axes: list[Size]) -> bool:
             return name in sizes.symbols(*map(self.resolve, axes))
 
         for name in self._free(size):
-            if self.wishes[name] > up_to:
+            if self.priorities[name] > up_to:
                 break
             if not among(name, self.changed) or among(name, self.widths):
                 self._bind(name, self.hints[name])
@@ -97,7 +97,7 @@ class Solver:
     def counts_rows(self, size: Size) -> None:
         """A vector of indices stands for rows, so its length is as free as a leading axis."""
         for name in self._free(size):
-            self.wishes[name] = max(self.wishes[name], Wish.DEFAULT)
+            self.priorities[name] = max(self.priorities[name], Priority.DEFAULT)
 
     def unify(self, a: Size, b: Size) -> bool:
         """Make two sizes equal from now on, if they are in this call."""
@@ -122,13 +122,13 @@ class Solver:
         """In `B * T - b * t`, a symbol of each product that may stand for the other."""
         if len(terms := sizes.terms(gap)) != 2:
             return None
-        for ours, theirs in itertools.product(terms[0][0], terms[1][0]):
-            alike = (self.hints[ours], self.wishes[ours]) == (
-                self.hints[theirs],
-                self.wishes[theirs],
+        for left, right in itertools.product(terms[0][0], terms[1][0]):
+            alike = (self.hints[left], self.priorities[left]) == (
+                self.hints[right],
+                self.priorities[right],
             )
-            if alike and ours != theirs:
-                return theirs, sizes.symbol(ours)
+            if alike and left != right:
+                return right, sizes.symbol(left)
         return None
 
     def at_most(self, small: Size, large: Size) -> bool:
@@ -147,7 +147,9 @@ class Solver:
         match sizes.terms(self.resolve(size)):
             case [((name,), scale), ((), offset)] if scale > 0 > offset:
                 least = sizes.ceil_div(-offset, scale)
-                self._bind(name, self.fresh(self.hints[name] - least, self.wishes[name]) + least)
+                self._bind(
+                    name, self.fresh(self.hints[name] - least, self.priorities[name]) + least
+                )
 
     def _exact(self, size: Size, by: Size) -> Size | None:
         return sizes.divide(self.resolve(size), self.resolve(by))
@@ -156,10 +158,10 @@ class Solver:
         """Keep to calls in which a symbol has the same remainder by `period`."""
         if period > 1:
             quotient, remainder = divmod(self.hints[name], period)
-            self._bind(name, self.fresh(quotient, self.wishes[name]) * period + remainder)
+            self._bind(name, self.fresh(quotient, self.priorities[name]) * period + remainder)
 
     def divmod(self, size: Size, by: Size) -> tuple[Size, int]:
-        """As Python's. The graph keeps to calls with the same remainder."""
+        """Python's `divmod`. The graph keeps to calls with the same remainder."""
         if self._exact(size, by) is None:
             self.prefer_fixed(size)
         if (exact := self._exact(size, by)) is not None:
@@ -204,6 +206,6 @@ class Solver:
                 if not self.hint(axis) or self.hint(size) % self.hint(axis):
                     return
                 if self.hint(axis) > 1:
-                    self.specialise(axis, up_to=Wish.DEFAULT)
+                    self.specialise(axis, up_to=Priority.DEFAULT)
                 rest = self.hint(size) // self.hint(axis)
             size = rest

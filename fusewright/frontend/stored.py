@@ -64,7 +64,7 @@ def check_shapes(data: Any, scale: Any, fmt: Format, layout: str) -> None:
 
 
 def upright(data: Any, scale: Any, fmt: Format) -> tuple[Any, Any, bool]:
-    """With scales of (1, N) as a column, and whether `data` had to be transposed to match.
+    """The data, scales of (1, N) as a column, and whether the data was transposed to match.
 
     `torch._scaled_mm` takes them beside column-major (K, N) weights, and checkpoints beside
     row-major (N, K) ones. The dense axis tells the two apart, even where N equals K.

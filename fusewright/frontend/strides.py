@@ -10,13 +10,13 @@ from fusewright.ir.graph import Node, reshape_groups
 from fusewright.ir.sizes import Size
 
 Strides: TypeAlias = tuple[Any, ...]
-"""Integers for one call, or sizes for all."""
+"""Strides are integers when they describe one call, and symbolic sizes when they describe all."""
 Value: TypeAlias = Callable[[Size], Any]
 """Gives a size in the same terms as the strides."""
 
 
 def dense(shape: Sequence[Any], order: Sequence[int] = ()) -> Strides:
-    """With no gaps, and the axes in `order` from the outermost. The default is row-major."""
+    """Strides with no gaps. `order` lists the axes from the outermost, by default row-major."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis], step = step, step * shape[axis]
@@ -29,7 +29,7 @@ def is_contiguous(shape: Sequence[int], strides: Strides) -> bool:
 
 
 def axis_order(shape: Sequence[int], strides: Strides) -> tuple[int, ...]:
-    """The axes from the outermost in memory, or nothing if they are row-major."""
+    """The axes from the outermost in memory, or an empty tuple if they are row-major."""
     moving = [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride]
     if moving == sorted(moving, reverse=True):
         return ()
@@ -37,13 +37,13 @@ def axis_order(shape: Sequence[int], strides: Strides) -> tuple[int, ...]:
 
 
 def reshaped(source: Sequence[Any], target: Sequence[Any], strides: Strides) -> Strides | None:
-    """None if the reshape joins axes that are not evenly spaced, so that it has to copy."""
+    """The strides after a reshape. None if it joins unevenly spaced axes, and so has to copy."""
     result = list(dense(target))
-    for ours, theirs in () if 0 in source else reshape_groups(tuple(source), tuple(target)):
-        if any(strides[a] != strides[b] * source[b] for a, b in itertools.pairwise(ours)):
+    for old_axes, new_axes in () if 0 in source else reshape_groups(tuple(source), tuple(target)):
+        if any(strides[a] != strides[b] * source[b] for a, b in itertools.pairwise(old_axes)):
             return None
-        step = strides[ours[-1]]
-        for axis in reversed(theirs):
+        step = strides[old_axes[-1]]
+        for axis in reversed(new_axes):
             result[axis], step = step, step * target[axis]
     return tuple(result)
 

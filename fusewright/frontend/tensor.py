@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import torch
 
-from fusewright.frontend import arithmetic, build, misuse
+from fusewright.frontend import arithmetic, build, indexing, misuse
 from fusewright.frontend.active import ACTIVE, active_solver
 from fusewright.frontend.aliasing import Choice
 from fusewright.frontend.arithmetic import Precedence
-from fusewright.frontend.dims import Dim, TracedShape, dim, size_of
+from fusewright.frontend.dims import Dim, TracedShape, dim, sizes_of
 from fusewright.frontend.matmul import Factor, matmul
 from fusewright.frontend.mutation import Contents, Place
 from fusewright.frontend.solver import Solver
@@ -87,15 +86,6 @@ def _augmented(operator: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, A
     return method
 
 
-def _sizes(values: Sequence[Any]) -> list[Size]:
-    """Sizes given one by one or as one sequence."""
-    if len(values) == 1 and isinstance(values[0], Sequence):
-        values = values[0]
-    if not all(isinstance(value, int | Dim) for value in values):
-        raise FusewrightError(f"Expected integers or entries of a `.shape`, and got {values}.")
-    return [size_of(value) for value in values]
-
-
 @misuse.checks_arguments_of_methods
 class Tensor:
     """A value inside a fused function. It has a shape and a type, and no data."""
@@ -106,7 +96,7 @@ class Tensor:
         return super().__new__(cls)
 
     def __init__(self, solver: Solver, value: Node | Place) -> None:
-        """A node makes a tensor with contents of its own."""
+        """A node makes a tensor with storage of its own, and a Place makes a view."""
         solver.count()
         self.solver = solver
         if isinstance(value, Node):
@@ -130,7 +120,7 @@ class Tensor:
         return Tensor(self.solver, Place(contents, node))
 
     def _view_or_copy(self, view: Node | None) -> Tensor:
-        """A reshape, or with None `contiguous`. It copies where PyTorch's would have to."""
+        """A reshape, or `contiguous` if `view` is None. It copies where PyTorch would."""
         choice = Choice(self.place, view.shape if view else None)
         if choice.is_view(self.place.strides, self.solver.hint):
             result = self._view(view) if view else self
@@ -145,8 +135,8 @@ class Tensor:
     def _reshaped(self, shape: Sequence[Size]) -> Tensor:
         return self._view(build.reshape(self.solver, self._node, shape))
 
-    def _narrow(self, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
-        return self._view(build.narrow(self._node, axis, start, count, step))
+    def _narrow(self, axis: int, kept: indexing.Range) -> Tensor:
+        return self._view(build.narrow(self._node, axis, *kept))
 
     def __format__(self, specification: str) -> str:
         if specification:
@@ -297,12 +287,12 @@ class Tensor:
     # Views
 
     def reshape(self, *shape: Any) -> Tensor:
-        return self._view_or_copy(build.reshape(self.solver, self._node, _sizes(shape)))
+        return self._view_or_copy(build.reshape(self.solver, self._node, sizes_of(shape)))
 
     def view(self, *shape: Any) -> Tensor:
         """With a dtype in place of a shape: the same bits, read as that type."""
         if len(shape) != 1 or not isinstance(shape[0], torch.dtype):
-            return self._reshaped(_sizes(shape))
+            return self._reshaped(sizes_of(shape))
         dtype = from_torch(shape[0], "The argument of `.view`")
         if dtype == self.place.dtype:
             return self
@@ -316,7 +306,7 @@ class Tensor:
         return self._copy(self.node, self.place.order, self.place.eager_dtype)
 
     def expand(self, *shape: Any) -> Tensor:
-        wanted = _sizes(shape)
+        wanted = sizes_of(shape)
         own = (*[-1] * (len(wanted) - self.ndim), *self._node.shape)
         full = tuple(have if size == -1 else size for size, have in zip(wanted, own, strict=False))
         if any(self.solver.hint(size) < 0 for size in full):
@@ -326,7 +316,7 @@ class Tensor:
         return self._view(view) if repeats else self._reshaped(full)
 
     def permute(self, *dims: Any) -> Tensor:
-        order = [build.axis_of(axis, self.ndim) for axis in _sizes(dims)]
+        order = [build.axis_of(axis, self.ndim) for axis in sizes_of(dims)]
         if sorted(order) != list(range(self.ndim)):
             raise FusewrightError(f"`permute` must name each of the {self.ndim} axes once.")
         return self._view(build.permute(self._node, order))
@@ -363,27 +353,15 @@ class Tensor:
     def unflatten(self, dim: int, sizes: Sequence[int | Dim]) -> Tensor:
         axis, shape = build.axis_of(dim, self.ndim), self._node.shape
         line = build.node("iota", (), I64, [shape[axis]])
-        parts = build.reshape(self.solver, line, _sizes([sizes])).shape
+        parts = build.reshape(self.solver, line, sizes_of([sizes])).shape
         return self._reshaped((*shape[:axis], *parts, *shape[axis + 1 :]))
 
     def split(
         self, split_size: int | Dim | Sequence[int | Dim], dim: int = 0
     ) -> tuple[Tensor, ...]:
         axis = build.axis_of(dim, self.ndim)
-        whole, lengths = self._node.shape[axis], _sizes([split_size])
-        if not isinstance(split_size, Sequence) and self.solver.hint(lengths[0]) > 0:
-            count = max(1, sizes.ceil_div(self.solver.hint(whole), self.solver.hint(lengths[0])))
-            last = whole - lengths[0] * (count - 1)
-            self.solver.at_most(1, last), self.solver.at_most(last, lengths[0])
-            lengths = [*lengths * (count - 1), last]
-        negative = not all(self.solver.at_most(0, length) for length in lengths)
-        if negative or not self.solver.unify(sizes.total(lengths), whole):
-            raise FusewrightError(
-                f"Parts of {split_size} do not make up an axis of {self.solver.hint(whole)}. "
-                "Give a positive size, or sizes that add up to it."
-            )
-        starts = itertools.accumulate(lengths, initial=sizes.total([]))
-        return tuple(self._narrow(axis, *span) for span in zip(starts, lengths, strict=False))
+        parts = indexing.of_split(self.solver, self._node.shape[axis], split_size)
+        return tuple(self._narrow(axis, part) for part in parts)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         if not isinstance(chunks, int) or chunks < 1:
@@ -392,31 +370,14 @@ class Tensor:
         length = whole // chunks
         return self.split([length] * chunks if whole % chunks == 0 else length + 1, dim)
 
+    # Indexing
+
     def _sliced(self, axis: int, key: slice) -> Tensor:
-        whole, at_most = self._node.shape[axis], self.solver.at_most
-
-        def bound(given: Any, default: Size) -> Size:
-            if given is None:
-                return default
-            (at,) = _sizes([given])
-            if at_most(0, at):
-                return at if at_most(at, whole) else whole
-            return at + whole if at_most(0, at + whole) else 0
-
-        step = 1 if key.step is None else key.step
-        if not isinstance(step, int) or step < 1:
-            raise FusewrightError(f"A slice cannot have the step {step}. Use a positive integer.")
-        start, stop, step = bound(key.start, 0), bound(key.stop, whole), int(step)
-        count = self.solver.divmod(stop - start + step - 1, step)[0] if at_most(start, stop) else 0
-        return self._narrow(axis, start, count, step)
+        return self._narrow(axis, indexing.of_slice(self.solver, self._node.shape[axis], key))
 
     def _selected(self, axis: int, key: int | Dim) -> Tensor:
-        whole, at = self._node.shape[axis], size_of(key)
-        at = at if self.solver.at_most(0, at) else at + whole
-        if not (self.solver.at_most(0, at) and self.solver.at_most(at + 1, whole)):
-            size = self.solver.hint(whole)
-            raise FusewrightError(f"Index {key} is outside an axis of {size}. Use a smaller one.")
-        return self._narrow(axis, at, 1).squeeze(axis)
+        kept = indexing.of_integer(self.solver, self._node.shape[axis], key)
+        return self._narrow(axis, kept).squeeze(axis)
 
     def _gathered(self, rows: Tensor) -> Tensor:
         solver, (table, index) = unwrap(self, rows)
@@ -490,7 +451,7 @@ class Tensor:
     def copy_(self, value: Operand) -> Tensor:
         """Round `value` to this tensor's type and write it there. Later reads see it."""
         solver, (old, source) = unwrap(self, value)
-        # An int32 that only we made narrow, as `mask * 3` is, must not cut off an int64.
+        # `mask * 3` is int32 here and int64 in PyTorch, so writing an int64 to it widens it.
         grows = (old.dtype, self.place.eager_dtype, source.dtype) == (I32, I64, I64)
         dtype = I64 if grows and not self.place.parent else old.dtype
         new = build.stretch(solver, build.cast(source, dtype), self._node.shape)
@@ -560,7 +521,7 @@ class Number(Tensor):
 
 
 class _TorchTensor(Tensor, torch.Tensor):  # type: ignore[misc, override]
-    """Every other traced tensor, so that `isinstance(x, torch.Tensor)` holds as in PyTorch."""
+    """The class of every traced tensor but a Number, so that it is a `torch.Tensor` too."""
 
 
 def _missing(self: Tensor) -> NoReturn:
@@ -576,5 +537,5 @@ _NO_DATA = torch.empty(0, device="meta")
 
 
 def is_real(value: object) -> bool:
-    """Whether `value` is a tensor of PyTorch's, and no traced one."""
+    """Whether `value` is a PyTorch tensor that is not traced."""
     return isinstance(value, torch.Tensor) and not isinstance(value, Tensor)

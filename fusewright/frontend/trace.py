@@ -15,8 +15,9 @@ from fusewright.frontend.active import ActiveTrace
 from fusewright.frontend.aliasing import Aliasing, warn_of_lost_writes
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.mutation import Contents, Place
-from fusewright.frontend.solver import Solver, Wish
+from fusewright.frontend.solver import Priority, Solver
 from fusewright.frontend.tensor import Number, Tensor
+from fusewright.frontend.torch_calls import sizes_as_numbers
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32
 from fusewright.ir.errors import FusewrightError
@@ -29,7 +30,7 @@ from fusewright.pytrees import map_arguments, map_leaves
 from fusewright.torch_types import from_torch, is_constant, major_axis
 
 Axes: TypeAlias = Collection[tuple[str, int]]
-"""Each is an argument's name and one of its axes."""
+"""Pairs of an argument's name and one of its axes."""
 
 
 class Trace(NamedTuple):
@@ -55,14 +56,14 @@ class _Tracer:
     def size(self, name: str, tensor: torch.Tensor, axis: int) -> Size:
         hint = tensor.shape[axis]
         if axis in [build.axis_of(listed, tensor.ndim) for listed in self.dynamic.get(name, ())]:
-            self.named[f"axis {axis} of `{name}`"] = size = self.solver.fresh(hint, Wish.NAMED)
+            self.named[f"axis {axis} of `{name}`"] = size = self.solver.fresh(hint, Priority.NAMED)
             return size
         last, changed = axis == tensor.ndim - 1, (name, axis) in self.changed
         # The last axis of a vector, or of a matrix of indices, may well count tokens.
         is_width = last and tensor.ndim > 1 and tensor.dtype not in (torch.int32, torch.int64)
         if last and hint == 1 and tensor.ndim > 1 and (is_width or not changed):
             return 1
-        size = self.solver.fresh(hint, Wish.FOLLOW if last else Wish.DEFAULT)
+        size = self.solver.fresh(hint, Priority.LAST_AXIS if last else Priority.DEFAULT)
         if is_width:
             self.solver.widths.append(size)
         elif changed:
@@ -106,7 +107,7 @@ class _Tracer:
         return Slot("result", self.results.setdefault(value.node, len(self.results)))
 
     def final_sizes(self) -> Callable[[Size], Size]:
-        """Settle every symbol, and number those that remain in order of appearance."""
+        """Resolve every symbol, and number those that remain in order of appearance."""
         solver = self.solver
         extents = [size for node in self.inputs for size in node.shape]
         for size in extents:
@@ -143,7 +144,7 @@ def trace(
     tracer = _Tracer(dynamic, changed)
     proxies = inspect.BoundArguments(bound.signature, bound.arguments.copy())
     map_arguments(proxies, tracer.proxy)
-    with ActiveTrace(tracer.solver) as active:
+    with ActiveTrace(tracer.solver) as active, sizes_as_numbers():
         returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
     warn_of_lost_writes(active.choices)
 

@@ -42,7 +42,7 @@ VIEWS = frozenset({"reshape", "permute", "slice", "broadcast", "strided"})
 """Ops that only change which element of their one operand an index means."""
 
 REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
-"""Each kind of reduction, and the elementwise op that it folds."""
+"""Each kind of reduction, and the elementwise op that combines two of its terms."""
 
 
 def identity(kind: str, dtype: DType) -> int | float:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from fusewright.backends.reference.ops import decoded, fold, segments, summable, summed, swizzled
+from fusewright.backends.reference.ops import decoded, reduced, segments, summable, summed, swizzled
 from fusewright.backends.reference.tile import Memory, Tile, whole
 from fusewright.ir import sizes
 from fusewright.ir.kernels import (
@@ -104,7 +104,7 @@ class _GemmTile(Tile[GemmKernel]):
                 return self.dot(node, dict(zip(node.operands, operands, strict=True)))
             case BlockReduce(kind=kind, dtype=dtype):
                 return self.in_blocks(
-                    operands[0], node.over, lambda x, d: fold(kind, dtype, x, [d])
+                    operands[0], node.over, lambda x, d: reduced(kind, dtype, x, [d])
                 )
             case Reduce() if self.kernel.unpadded:
                 operands = [operands[0].where(self.unpadded(), identity(node.kind, node.dtype))]

@@ -10,10 +10,10 @@ import torch
 
 from fusewright.backends.reference.ops import (
     decoded,
-    fold,
     held_as,
     pointwise,
     raw,
+    reduced,
     segments,
     summable,
     summed,
@@ -86,7 +86,7 @@ def _evaluate(
         case "size":
             return torch.tensor(sizes.evaluate(node.attrs["value"], symbols), device="cpu")
         case "reduce":
-            return fold(node.attrs["kind"], node.dtype, operands[0], node.attrs["axes"]).reshape(
+            return reduced(node.attrs["kind"], node.dtype, operands[0], node.attrs["axes"]).reshape(
                 shape
             )
         case "reshape":

@@ -17,7 +17,7 @@ _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
 def held_as(dtype: DType) -> torch.dtype:
-    """PyTorch has few operations on the types that we only move."""
+    """The PyTorch type that holds `dtype`. Types that are only moved are held as bytes."""
     return torch.uint8 if dtype.kind == "bits" else TO_TORCH[dtype]
 
 
@@ -73,7 +73,7 @@ _OPS: dict[str, Callable[..., torch.Tensor]] = {
     "select": torch.where,
 }
 
-_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
+_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.sum,
     "max": torch.amax,
     "min": torch.amin,
@@ -105,12 +105,12 @@ def pointwise(node: Node | Pointwise, operands: Sequence[torch.Tensor]) -> torch
     return _OPS[node.op](*operands)
 
 
-def fold(kind: str, dtype: DType, x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+def reduced(kind: str, dtype: DType, x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     """Reduce `axes` of `x`, and keep them with size 1."""
     if any(x.shape[axis] == 0 for axis in axes):
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return x.new_full(shape, identity(kind, dtype))
-    return _FOLDS[kind](x, tuple(axes), keepdim=True).to(x.dtype) if axes else x
+    return _REDUCTIONS[kind](x, tuple(axes), keepdim=True).to(x.dtype) if axes else x
 
 
 def summable(x: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -126,9 +126,9 @@ def decoded(x: torch.Tensor, code: str) -> list[torch.Tensor]:
     return [table[raw(x).long() >> shift & 15] for shift in (0, 4)]
 
 
-def swizzled(line: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """Where a scale lies among those of its 128 lines."""
-    return index // 4 * 512 + line % 32 * 16 + line % 128 // 32 * 4 + index % 4
+def swizzled(row: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Where a scale lies in the swizzled layout, among those of the same 128 rows."""
+    return index // 4 * 512 + row % 32 * 16 + row % 128 // 32 * 4 + index % 4
 
 
 def summed(product: torch.Tensor, dtype: DType) -> torch.Tensor:

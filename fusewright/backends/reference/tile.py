@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from fusewright.backends.reference.ops import fold, held_as, pointwise, raw
+from fusewright.backends.reference.ops import held_as, pointwise, raw, reduced
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import RAW
 from fusewright.ir.kernels import (
@@ -128,7 +128,9 @@ class Tile(Generic[_Kernel]):
         if (inside := offsets >= 0).any():
             values[inside] = memory.elements(load, offsets)[offsets[inside]]
         if isinstance(load, ReducingLoad):
-            return fold(load.kind, load.dtype, values.view(dtype), [self.groups.index(load.over)])
+            return reduced(
+                load.kind, load.dtype, values.view(dtype), [self.groups.index(load.over)]
+            )
         return values.view(dtype)
 
     def value(self, node: Value, operands: list[torch.Tensor]) -> torch.Tensor:
@@ -140,7 +142,7 @@ class Tile(Generic[_Kernel]):
                 return self.size(node.value)
             case Reduce():
                 dims = [dim for dim, group in enumerate(self.groups) if set(node.over) & set(group)]
-                return fold(node.kind, node.dtype, self.along(operands[0], dims), dims)
+                return reduced(node.kind, node.dtype, self.along(operands[0], dims), dims)
             case Pair():
                 dim = self.groups.index((node.axis,))
                 return torch.cat(torch.broadcast_tensors(*operands), dim)
