@@ -192,6 +192,7 @@ class Warp:
         yield feeds.ScaleFeed, "load", lambda feed, at, k: write(at, feed.count * 4)
         yield block_scales.BlockScales, "load", lambda s, at, k, short: write(s.at(at), s.length)
         yield feeds.ScaleFeed, "begin_tile", nothing
+        yield feeds.ScaleFeed, "seek", nothing
         yield block_scales.BlockScales, "begin_tile", nothing
         yield mainloop.Mainloop, "scale_reader", scales
         yield swapped.Exchange, "_write", spill

@@ -11,6 +11,7 @@ from fusewright.backends.cute.conventions import AT, DEPTH_AT
 from fusewright.backends.cute.device.control import (
     WARPGROUP,
     Value,
+    Variable,
     both,
     greatest,
     least,
@@ -114,11 +115,22 @@ class ScaleFeed(Feed):
             block = split(scales.position(point), scales.block[0])[0]
             self.sources.append(scales.memory.at({**point, AT: block}))
 
+    def seek(self, k: Value) -> None:
+        """The loads that follow are of successive steps from `k` on.
+
+        They advance pointers. Computing each address anew slowed large FP8 GEMMs by a tenth.
+        """
+        block = {DEPTH_AT: split(k, self.scales.block[1])[0]}
+        self.pointers = [Variable(source.at(block).address) for source in self.sources]
+
     def load(self, address: Value, k: Value) -> None:
         """Past the depth the scales are zeros, since NaN times a sum of nothing is still NaN."""
         present = select(k < self.gemm.depth.size, F32.size, 0)
-        block = {DEPTH_AT: split(k, self.scales.block[1])[0]}
-        for skip, source in zip(range(0, self.count, self.threads), self.sources, strict=True):
+        step, block = self.gemm.tile_depth, self.scales.block[1]
+        ends_block = step == block or split(k + step, block)[1] == 0
+        advance = select(ends_block, self.scales.memory.strides.get(DEPTH_AT, 0) * F32.size, 0)
+        for skip, pointer in zip(range(0, self.count, self.threads), self.pointers, strict=True):
             with when(skip + self.threads <= self.count or self.thread < self.count - skip):
                 target = address + (self.thread + skip) * F32.size
-                copy_async(target, source.at(block).address, F32.size, present)
+                copy_async(target, pointer.get(), F32.size, present)
+            pointer.set(pointer.get() + advance)

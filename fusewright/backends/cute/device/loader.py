@@ -62,7 +62,7 @@ class Loader:
     ) -> None:
         """After each tile, `lent` stages go to the epilogue unfilled.
 
-        Each role has a loop of its own, because every instruction in it delays the MMAs.
+        Each role has a short loop of its own, since it shares a scheduler with the MMAs' warps.
         """
         self.ring, self.cursor, self.thread = ring, Cursor(ring.stages), thread
         if not self.copiers:
@@ -117,7 +117,9 @@ class Loader:
         if self.threaded or self.gemm.remainder or product.a.codes:
             # The step that may be short goes first, so the loop has no bounds along K.
             end = end - 1
+            product.seek(end * self.gemm.tile_depth)
             self._load_step(product, end, role, short=True)
+        product.seek(steps.first * self.gemm.tile_depth)
         for step in loop(steps.first, end):
             self._load_step(product, step, role, short=False)
 

@@ -128,6 +128,11 @@ class Product:
         self.b.begin_tile(tile, thread, rank)
         self.tma_bytes = uniform(sum(feed.length for *_, feed in self.by_tma))
 
+    def seek(self, k: Value) -> None:
+        """The copies that follow are of successive steps from `k` on."""
+        for scales in (*self.a.scales, *self.b.scales):
+            scales.seek(k)
+
     def copy(self, stage: Value, k: Value, *, short: bool) -> None:
         """Start the threads' copies of one step."""
         for side in (self.a, self.b):
