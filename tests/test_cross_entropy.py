@@ -129,6 +129,7 @@ SPELLINGS = {
     "y / temperature": lambda f, y, t, heat, **_: nll(f, y / heat, t),
     "(y - m) / temperature": lambda f, y, t, heat, **_: f.exp((y - top(y)) / heat).sum(-1),
     "negative temperature": lambda f, y, t, heat, **_: f.exp((y + top(-y)) / -heat).sum(-1),
+    "temperature of a row": lambda f, y, t, **_: f.exp((y - top(y)) * (t % 3)[..., None]).sum(-1),
     "logsumexp, where": lambda f, y, t, **_: -pick(f, y - f.logsumexp(y, -1, keepdim=True), t),
     "no maximum": lambda f, y, t, **_: pick(f, f.log(total(f.exp(y))) - y, t),
     "one-hot product": lambda f, y, t, **_: -(hit(f, y, t) * log_softmax(f, y)).sum(-1),

@@ -89,6 +89,11 @@ def soft_labels_and_entropy_exactly(x: Value, w: Value, labels: Value) -> Value:
     return _exactly(y, labels), _exactly(y, y.softmax(-1))
 
 
+def loss_and_argmax(x: Value, w: Value, targets: Value) -> Value:
+    y = x @ w.T
+    return _loss(y, targets), fw.where(y == y.amax(-1, keepdim=True), fw.arange(N), N).amin(-1)
+
+
 CASES = [
     Case(
         "cross-entropy",
@@ -136,5 +141,13 @@ CASES = [
         [F32, F32],
         kernels=2,
         pinned=PINGPONG,
+    ),
+    Case(
+        "cross-entropy-and-argmax",
+        loss_and_argmax,
+        lambda x, w, targets: (_exactly(x @ w.T, targets), (x @ w.T).argmax(-1)),
+        [WHOLE_X, WHOLE_W, TARGETS],
+        [F32, torch.int64],
+        kernels=2,
     ),
 ]

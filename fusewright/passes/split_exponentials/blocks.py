@@ -6,7 +6,8 @@ Each block measures its logits from an anchor of its own. With f affine and s it
     sum(w * f(y))      = f(anchor) * sum(w) + s * sum(w * (y - anchor))
 
 Only f(anchor) needs the row's statistics. An exponential's anchor is the block's largest exponent,
-so nothing overflows. A linear factor's is the weighted mean, so no digits cancel.
+so nothing overflows. A linear factor's is the logit with the largest weight, so a large offset that
+all logits share costs no digits, and neither does an outlier that has no weight.
 """
 
 from __future__ import annotations
@@ -103,13 +104,13 @@ class Blocks:
             values = self.inside_row(values, 0.0)
         return values, op(power, apply_steps(build, largest, oriented + exponent.steps))
 
-    def weighted_sums(self, weights: Node, linear: Affine, *, signed: bool) -> Node:
+    def weighted_sums(self, weights: Node, linear: Affine) -> Node:
         """For each block, the sum of `weights` times the linear factor."""
         build, op = self.build, self.op
-        logits = self.split(linear.logits, 0.0)
-        magnitudes = op("abs", weights) if signed else weights
-        mean = op("div", self.sum(op("mul", magnitudes, logits)), self.sum(magnitudes))
-        anchor, distances = self.distances(logits, mean)
+        logits, magnitudes = self.split(linear.logits, 0.0), op("abs", weights)
+        heaviest = op("eq", magnitudes, self.spread(build.reduce("max", magnitudes)))
+        anchor = build.reduce("max", op("select", heaviest, logits, -math.inf))
+        anchor, distances = self.distances(logits, anchor)
         at_anchor = op("mul", apply_steps(build, anchor, linear.steps), self.sum(weights))
         rest = apply_steps(build, self.sum(op("mul", weights, distances)), linear.scaling)
         return op("add", at_anchor, rest)
@@ -132,7 +133,7 @@ def _sum_of(row: Row, product: Product) -> Node:
     terms = functools.reduce(functools.partial(op, "mul"), factors)
 
     if product.linear:
-        sums = blocks.weighted_sums(terms, product.linear, signed=bool(product.weights))
+        sums = blocks.weighted_sums(terms, product.linear)
     else:
         sums = blocks.sum(terms)
     if block_factor:
