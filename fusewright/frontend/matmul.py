@@ -13,7 +13,7 @@ from fusewright.frontend.offsets import boundaries
 from fusewright.frontend.solver import Priority, Solver
 from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.graph import SCALE_DEPTH, Node, multipliable
+from fusewright.ir.graph import SCALE_K, Node, multipliable
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Factor:
         """Whether its scales change too often along K to be applied to partial sums."""
         axis = -3 - k_axis if self.transposed else k_axis
         varies = self.scales is not None and self.scales.shape[axis] != 1
-        return varies and self.block[axis] % SCALE_DEPTH != 0
+        return varies and self.block[axis] % SCALE_K != 0
 
     def oriented(self, x: Node) -> Node:
         rank = len(x.shape)
@@ -66,7 +66,7 @@ class Factor:
         if dtype is None or dtype not in self.exact_in:
             fix = "Make the other operand bfloat16, or round" if self.exact_in else "Round"
             raise FusewrightError(
-                f"The scales of an operand of `@` do not each cover a multiple of {SCALE_DEPTH} "
+                f"The scales of an operand of `@` do not each cover a multiple of {SCALE_K} "
                 f"of K, and applying them first would round. {fix} it yourself, with "
                 f"`.dequantize().to(torch.{(dtype or BF16).torch_name})`."
             )

@@ -10,13 +10,13 @@ import math
 from fusewright.ir import sizes
 from fusewright.ir.builder import Builder
 from fusewright.ir.dtypes import DTYPES, E2M1X2, E8M0, F32, I32, I64, U8
-from fusewright.ir.graph import SWIZZLED_LINES, Node
+from fusewright.ir.graph import Node
 from fusewright.ir.sizes import Shape, Size
 
 MANTISSA_BITS, EXPONENT_BIAS, NAN_EXPONENT = 23, 127, 255
 """Of fp32, whose exponent field is a UE8M0 scale."""
 
-TILE_ROWS, TILE_COLS = SWIZZLED_LINES, 4
+TILE_ROWS, TILE_COLS = 128, 4
 """The swizzled layout stores scales in tiles of this shape, one after another."""
 
 

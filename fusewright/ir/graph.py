@@ -152,12 +152,8 @@ class Graph:
         return hash(self._structure())
 
 
-SCALE_DEPTH = 128
+SCALE_K = 128
 """A matmul can apply scales to its partial sums if each covers a multiple of this much of K."""
-
-
-SWIZZLED_LINES = 128
-"""The rows of A, or columns of B, whose scales share a 512-byte tile of the swizzled layout."""
 
 
 def elements_of(operand: Node) -> Node:

@@ -20,8 +20,8 @@ from fusewright.backends.reference.ops import (
     swizzled,
 )
 from fusewright.ir import sizes
-from fusewright.ir.decoding import TILE_COLS
-from fusewright.ir.graph import SWIZZLED_LINES, Graph, Node
+from fusewright.ir.decoding import TILE_COLS, TILE_ROWS
+from fusewright.ir.graph import Graph, Node
 from fusewright.torch_types import TO_TORCH
 
 
@@ -41,7 +41,7 @@ def _scaled(x: torch.Tensor, scales: torch.Tensor, *, block: tuple[int, int]) ->
 def _coded(node: Node, x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """Packed FP4 gives twice the K of the node's shape: the even elements, then the odd ones."""
     (element, scale), (rows, cols) = node.attrs["codes"], node.attrs["block"]
-    if rows not in (1, SWIZZLED_LINES):
+    if rows not in (1, TILE_ROWS):
         upright = replace(node, attrs={**node.attrs, "block": (cols, rows)})
         return _coded(upright, x.mT, scales.mT).mT
     if "swizzled" in node.attrs:
@@ -58,7 +58,7 @@ def _dequantize(node: Node, data: torch.Tensor, scales: torch.Tensor) -> torch.T
     if node.attrs.get("swizzled"):
         count, leading = sizes.ceil_div(values.shape[-1], block), values.shape[:-1]
         row = torch.arange(leading.numel(), device="cpu").view(*leading, 1)
-        start = row // SWIZZLED_LINES * SWIZZLED_LINES * sizes.round_up(count, TILE_COLS)
+        start = row // TILE_ROWS * TILE_ROWS * sizes.round_up(count, TILE_COLS)
         scales = raw(scales)[start + swizzled(row, torch.arange(count, device="cpu"))]
     (scales,) = decoded(scales, scale)
     return _scaled(values, scales, block=(1, block)).to(held_as(node.dtype))

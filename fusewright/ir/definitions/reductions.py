@@ -8,7 +8,7 @@ from fusewright.ir import sizes
 from fusewright.ir.builder import Builder, broadcast_shape
 from fusewright.ir.definitions.base import Op, constant_like, defines, is_tuple_of
 from fusewright.ir.dtypes import BF16, E2M1X2, E4M3, E5M2, E8M0, F16, F32, I8, I32, I64
-from fusewright.ir.graph import SCALE_DEPTH, Node, elements_of, multipliable
+from fusewright.ir.graph import SCALE_K, Node, elements_of, multipliable
 from fusewright.ir.invalid import require
 from fusewright.ir.ops import REDUCTIONS, identity
 
@@ -118,8 +118,8 @@ class Matmul(Op):
         require(fit, "takes two f16, two bf16, two i8 or two 8-bit floats", node)
         for x, k_axis in ((a, -1), (b, -2)):
             if elements_of(x) is not x and x.operands[1].shape[k_axis] != 1:
-                coarse = x.attrs["block"][k_axis] % SCALE_DEPTH == 0
-                require(coarse, f"takes f32 scales for multiples of {SCALE_DEPTH} of K", node)
+                coarse = x.attrs["block"][k_axis] % SCALE_K == 0
+                require(coarse, f"takes f32 scales for multiples of {SCALE_K} of K", node)
 
     def fold(self, node: Node) -> Node | None:
         return constant_like(node, 0) if node.operands[0].shape[-1] == 0 else None

@@ -132,10 +132,7 @@ def _sum_of(row: Row, product: Product) -> Node:
         factors.append(values)
     terms = functools.reduce(functools.partial(op, "mul"), factors)
 
-    if product.linear:
-        sums = blocks.weighted_sums(terms, product.linear)
-    else:
-        sums = blocks.sum(terms)
+    sums = blocks.weighted_sums(terms, product.linear) if product.linear else blocks.sum(terms)
     if block_factor:
         sums = op("mul", sums, block_factor)
     total = apply_steps(build, build.unsqueeze(build.reduce("sum", sums)), product.scales)
