@@ -6,13 +6,18 @@ import subprocess
 import sys
 
 import pytest
+from sm100_twin.cases import CASES as SM100_CASES
 from support import ROOT, bf16
 
 import fusewright as fw
 from fusewright.backends.cute import CuteBackend
+from fusewright.backends.cute.gemm.schedule import Schedule
+from fusewright.backends.row_schedule import RowSchedule
+from fusewright.conformance.case import sm100_pins
 from fusewright.conformance.cases import CASES
 from fusewright.driver import registry
 from fusewright.ir.target import TARGETS
+from fusewright.passes.candidates import SPLIT_PIN
 
 NAMES = list(CASES)[:: 1 if os.environ.get("FUSEWRIGHT_TEST_SEEDS") else 13]
 """Its kernels are the reference's, which other tests run on every case."""
@@ -118,3 +123,10 @@ def test_a_call_runs_on_the_device_that_the_backend_names(register):
         op(x.to("meta"))
     with pytest.raises(fw.FusewrightError, match="set to run on cpu, and the tensors are on meta"):
         op.lower(x).compile()(x.to("meta"))
+
+
+def test_every_pin_of_a_case_names_a_field_of_a_schedule():
+    """A pin that no schedule has is ignored, so a misspelt one would test nothing."""
+    known = {SPLIT_PIN, *Schedule.__dataclass_fields__, *RowSchedule.__dataclass_fields__}
+    for case in (*CASES.values(), *SM100_CASES.values()):
+        assert {*case.pinned, *sm100_pins(case.pinned)} <= known, case.name

@@ -110,7 +110,7 @@ def test_the_key_follows_the_skeletons_content_and_not_their_path(tmp_path):
         print(toolchain.fingerprint(TARGETS["sm90"]))
     """
     original, moved = (output_of(p) for p in [python(script, ROOT), python(script, tmp_path)])
-    skeleton = copy / "backends/cute/device/sm90.py"
+    skeleton = copy / "backends/cute/gemm/device/sm90.py"
     skeleton.write_bytes(skeleton.read_bytes().swapcase())  # The same length and time.
     shutil.copystat(ROOT / skeleton.relative_to(tmp_path), skeleton)
     assert original == moved != output_of(python(script, tmp_path))

@@ -10,7 +10,7 @@ import torch
 from support import schedule_at
 
 import fusewright as fw
-from fusewright.backends.cute.gemm_schedule import Schedule, WarpGrid
+from fusewright.backends.cute.gemm.schedule import Schedule, WarpGrid
 from fusewright.driver.simulated import Simulated
 from fusewright.ir.backend import Cell
 from fusewright.ir.kernels import Variant
@@ -40,11 +40,11 @@ def rows_on_the_busiest_sm(schedule, m, n):
     """Counted from the tiles alone, in rows of a tile 256 wide."""
     (rows, cols), (ctas_m, ctas_n) = schedule.tile, schedule.cluster
     across = math.ceil(n / (cols * ctas_n))
-    if schedule.swapped:
+    if schedule.swap_ab:
         rows = max(schedule.fitted_rows(m, across, SMS, max), schedule.fewest_rows)
     clusters = math.ceil(m / (rows * ctas_m)) * across
     waves = math.ceil(clusters / schedule.clusters_in_a_wave(SMS))
-    return waves * rows * cols / 256 / schedule.split
+    return waves * rows * cols / 256 / schedule.split_k
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 14336), (6144, 4096), (5120, 17920)])
@@ -56,7 +56,7 @@ def test_one_more_row_never_adds_a_wave_of_work(n, k):
 
 
 def swapped(m, n, **fields):
-    return Schedule((m, n), (1, 1), False, 4, 8, 32, 1, swapped=True, row_step=8, **fields)
+    return Schedule((m, n), (1, 1), False, 4, 8, 32, 1, swap_ab=True, row_step=8, **fields)
 
 
 def test_a_tile_gets_the_fewest_rows_that_add_no_wave():
@@ -77,7 +77,7 @@ def test_a_tile_gets_the_fewest_rows_that_add_no_wave():
 @pytest.mark.parametrize("split", [1, 3, 8])
 def test_the_warps_of_a_cluster_take_each_part_of_a_tile_once(team, reduces, split):
     for (m, n), warps in (((64, 64), 4), ((192, 192), 12), ((128, 256), 8)):
-        grid = WarpGrid.of(swapped(m, n, split=split), warps, 1, team, reduces=reduces)
+        grid = WarpGrid.of(swapped(m, n, split_k=split), warps, 1, team, reduces=reduces)
         taken = [
             ((down + strip * grid.down) * team + warp % team, across)
             for rank, warp in itertools.product(range(split), range(grid.busy_warps))
@@ -91,8 +91,8 @@ def test_the_warps_of_a_cluster_take_each_part_of_a_tile_once(team, reduces, spl
 
 def test_a_dynamic_k_is_split_where_it_is_long():
     kernel = gemm(weight_gradient, (512, 256), (512, 512), dynamic={"dy": [0]})
-    assert schedule_at(kernel, 64).split == 1
-    assert schedule_at(kernel, 65536).split >= 4
+    assert schedule_at(kernel, 64).split_k == 1
+    assert schedule_at(kernel, 65536).split_k >= 4
 
 
 def test_the_launcher_picks_by_k():
@@ -103,12 +103,12 @@ def test_the_launcher_picks_by_k():
     for tokens in (8, 8192):
         ones = torch.ones(tokens, 64, dtype=torch.bfloat16)
         assert (op(ones, ones) == tokens).all()
-    assert ran[0].schedule.split == 1 < ran[1].schedule.split
+    assert ran[0].schedule.split_k == 1 < ran[1].schedule.split_k
 
 
 def test_batch_invariance_keeps_every_variant_that_adds_in_one_order():
     kernel = gemm(linear, (4, 14336), (4096, 14336), batch_invariant=True)
-    assert len({variant.schedule.split for variant in kernel.variants}) == 1
+    assert len({variant.schedule.split_k for variant in kernel.variants}) == 1
     assert schedule_at(kernel, 16).tile[0] <= 64 < schedule_at(kernel, 8192).tile[0]
 
 
@@ -122,7 +122,7 @@ def test_traces_with_fixed_row_counts_add_in_the_same_order():
         return linear(x.reshape(int(x.shape[0]), -1), w)
 
     kernels = (gemm(fixed, (m, 7168), (256, 7168), batch_invariant=True) for m in (2, 300, 20000))
-    assert len({variant.schedule.split for k in kernels for variant in k.variants}) == 1
+    assert len({variant.schedule.split_k for k in kernels for variant in k.variants}) == 1
 
 
 def test_regions_give_each_cell_to_the_cheapest_variant_that_is_worth_a_build():

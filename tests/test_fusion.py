@@ -20,7 +20,7 @@ def checked(fn, *args, target="sm90"):
     exact = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
     expected = fn(torch, *exact)
     # One schedule is enough here, and choosing among many is most of the time of lowering.
-    options = Options(pinned={"swapped": False, "pingpong": False, "cluster": (1, 1)})
+    options = Options(pinned={"swap_ab": False, "pingpong": False, "cluster": (1, 1)})
     lowered = Fused(lambda *given: fn(fw, *given), options).lower(*args, target=target)
     with poisoned():
         results = Simulated(lowered)(*args)

@@ -8,7 +8,7 @@ from support import bf16, schedule_at, swiglu
 
 import fusewright as fw
 from fusewright.backends.cute import CuteBackend
-from fusewright.backends.cute.gemm_needs import Needs
+from fusewright.backends.cute.gemm.resources import Resources
 from fusewright.conformance.cases import CASES
 from fusewright.ir.invalid import InvalidIR
 from fusewright.ir.parser import parse_graph
@@ -49,7 +49,7 @@ def test_every_candidate_fits_shared_memory():
     (kernel, *_) = CASES["gated-interleaved-with-everything"].lower("sm90")._program.kernels
     offered = CONTEXT.template(kernel).candidates()
     assert len(offered) > 10
-    assert max(Needs(kernel).shared_bytes(variant) for variant in offered) <= 227 * 1024
+    assert max(Resources(kernel).shared_bytes(variant) for variant in offered) <= 227 * 1024
 
 
 def test_an_epilogue_with_three_tiles_takes_a_stage_for_second_buffers():
@@ -65,7 +65,7 @@ def test_an_epilogue_with_three_tiles_takes_a_stage_for_second_buffers():
 def test_few_rows_with_much_arithmetic_spread_over_a_cluster():
     def blocks(fn):
         (kernel,) = fw.fuse(fn).lower(bf16(4, 4096), bf16(4096))._program.kernels
-        return [schedule_at(kernel, rows).blocks_per_row for rows in (32, 8192)]
+        return [schedule_at(kernel, rows).ctas_per_row for rows in (32, 8192)]
 
     assert blocks(lambda x, w: fw.rms_norm(x, w).to(x.dtype)) == [1, 1]
     assert blocks(lambda x, w: fw.quantize(fw.rms_norm(x, w), fw.MXFP4)) == [2, 1]

@@ -20,7 +20,7 @@ assert_same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
 OUTPUTS = [fw.FP8_1x128, fw.FP8_128x128, fw.FP8_ROW, fw.MXFP8, fw.MXFP4, fw.NVFP4]
 OUTPUTS += [fw.Format(torch.int8, block) for block in (2, (2, 8), (64, 64), (8, 1), 24)]
-PINS = [{}, {"swapped": True}, {"swapped": True, "split": 2}, {"pingpong": True}]
+PINS = [{}, {"swap_ab": True}, {"swap_ab": True, "split_k": 2}, {"pingpong": True}]
 PINS += [{"tile": (128, 256)}, {"tile": (256, 128)}, {"threaded": "ab"}, {"threaded": ""}]
 SEEDS = int(os.environ.get("FUSEWRIGHT_TEST_SEEDS", 10))
 

@@ -10,7 +10,7 @@ from sm100_twin.cases import CASES
 from support import bf16, schedule_at
 
 import fusewright as fw
-from fusewright.backends.cute.sm100_variants import Sm100Needs
+from fusewright.backends.cute.gemm.sm100_resources import Sm100Resources
 from fusewright.driver.simulated import Simulated
 
 SHARED_MEMORY, TENSOR_COLUMNS = 227 * 1024, 512
@@ -43,7 +43,7 @@ def check_instructions(kernel, schedule, ptx):
     assert "fence::before_thread_sync" in ptx and "fence::after_thread_sync" in ptx
     assert ("tcgen05.cp" in ptx) == ("block_scale" in kind)
     assert ("multicast::cluster" in ptx) == (schedule.cluster[0] == 2)
-    assert ("fma.rn.f32x2" in ptx) == Sm100Needs(kernel).promotes
+    assert ("fma.rn.f32x2" in ptx) == Sm100Resources(kernel).promotes
     assert ("cvt.rn.satfinite.e2m1x2" in ptx) == any(v.op == "pack_e2m1" for v in kernel.body)
     assert schedule.threaded == "ab" or "cp.async.bulk.tensor" in ptx
     assert not schedule.threaded or "cp.async.mbarrier.arrive" in ptx
@@ -51,7 +51,7 @@ def check_instructions(kernel, schedule, ptx):
         re.findall(rf"tcgen05\.{name}\.[^;]*, (\d+);", ptx) for name in ("alloc", "dealloc")
     )
     assert taken == freed and int(taken) in (32, 64, 128, 256, 512)
-    assert int(taken) >= Sm100Needs(kernel).tensor_columns(schedule)
+    assert int(taken) >= Sm100Resources(kernel).tensor_columns(schedule)
 
 
 def check_registers(built):
@@ -79,12 +79,12 @@ def test_every_offered_schedule_fits(name):
     lowered = CASES[name].lower("sm100")
     context = lowered._context
     for kernel in (k for k in lowered._program.kernels if k.skeleton == "gemm"):
-        needs = Sm100Needs(kernel)
+        needs = Sm100Resources(kernel)
         for variant in context.template(kernel).candidates():
             schedule = variant.schedule
             assert needs.shared_bytes(variant) <= SHARED_MEMORY and schedule.stages >= 2
             assert needs.tensor_columns(schedule) <= TENSOR_COLUMNS
-            assert needs.accumulators(schedule) >= (1 if schedule.swapped or needs.words else 2)
+            assert needs.accumulators(schedule) >= (1 if schedule.swap_ab or needs.words else 2)
             assert not schedule.threaded or schedule.cluster == (1, 1)
 
 
@@ -140,7 +140,7 @@ def test_large_products_share_their_mmas(target):
     x, w = (torch.empty(8192, 8192, dtype=torch.bfloat16, device="meta") for _ in range(2))
     (kernel,) = fw.fuse(lambda x, w: x @ w.T).lower(x, w, target=target)._program.kernels
     many, few = schedule_at(kernel, 8192), schedule_at(kernel, 8)
-    assert (many.tile, many.cluster) == ((128, 256), (2, 1)) and few.swapped
+    assert (many.tile, many.cluster) == ((128, 256), (2, 1)) and few.swap_ab
 
 
 @pytest.mark.exhaustive

@@ -11,9 +11,14 @@ import cutlass.utils.blockscaled_layout as scaled
 import pytest
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 
-from fusewright.backends.cute.device.descriptors import operand_layout
-from fusewright.backends.cute.device.issuer import Issuer
-from fusewright.backends.cute.device.tcgen05 import FRAGMENT, Mma, matrix_descriptor, register_of
+from fusewright.backends.cute.gemm.device.descriptors import operand_layout
+from fusewright.backends.cute.gemm.device.issuer import Issuer
+from fusewright.backends.cute.gemm.device.tcgen05 import (
+    FRAGMENT,
+    Mma,
+    matrix_descriptor,
+    register_of,
+)
 from fusewright.ir.dtypes import BF16, E4M3, E5M2, F16, I8
 
 OPTIONS = "--gpu-arch sm_100a --divmod-semantics=python"

@@ -30,11 +30,11 @@ MAINLOOPS = {
 
 @functools.cache
 def traced(mainloop):
-    """With two stages and several tiles, so that both rings go round more than once."""
+    """With two stages and several tiles, so that both pipelines go round more than once."""
     lowered = CASES[MAINLOOPS[mainloop]].lower("sm100")
     kernel = lowered._program.kernels[0]
     variant = kernel.variants[-1]
-    if variant.schedule.swapped:
+    if variant.schedule.swap_ab:
         kernel = replace(kernel, unpadded=(1, 1))
     else:
         variant = replace(variant, schedule=replace(variant.schedule, stages=2))
@@ -66,7 +66,7 @@ def test_every_access_is_ordered(mainloop):
 
 @pytest.mark.parametrize("mainloop", [name for name in MAINLOOPS if "swapped" not in name])
 def test_a_missing_wait_is_found(mainloop):
-    """On any one barrier, by the loader, an issuer or a warp of the epilogue."""
+    """On any one barrier, by the producer, an issuer or a warp of the epilogue."""
     traces = traced(mainloop)
     waits = {(warp, e[1]) for warp, events in traces.items() for e in events if e[0] == "wait"}
     waits = [(warp, barrier) for warp, barrier in waits if warp[1] not in range(1, 8)]
@@ -110,9 +110,9 @@ def test_the_issuing_warp_outlives_its_commits():
 
 def test_a_missing_producer_tail_is_found():
     traces = traced("tma")
-    loader = warp_that(traces, "bulk")
+    producer = warp_that(traces, "bulk")
     with pytest.raises(Violation, match="may end before"):
-        Machine({**traces, loader: traces[loader][:-2]}).check()
+        Machine({**traces, producer: traces[producer][:-2]}).check()
 
 
 @pytest.mark.exhaustive

@@ -131,7 +131,8 @@ def stored_schedule(name):
 
 def differences(schedule, stored):
     fields = json.loads(json.dumps(dataclasses.asdict(schedule)))
-    return {name for name, value in stored.items() if fields[name] != value}
+    today = {"band": "raster_group", "swapped": "swap_ab", "split": "split_k"}
+    return {name for name, value in stored.items() if fields[today.get(name, name)] != value}
 
 
 def test_a_version_1_record_still_applies():
@@ -141,7 +142,7 @@ def test_a_version_1_record_still_applies():
 
 def test_a_version_1_record_of_swap_ab_applies_although_its_stages_are_sized_anew():
     schedule = tuned_by("tuning-v1", fw.fuse(swiglu))[Region(m=(33, 64))]
-    assert (schedule.swapped, schedule.split, schedule.ctas_per_sm) == (True, 2, 1)
+    assert (schedule.swap_ab, schedule.split_k, schedule.ctas_per_sm) == (True, 2, 1)
     assert {"stages"} <= differences(schedule, stored_schedule("64")) <= {"stages", "subtile"}
 
 

@@ -27,12 +27,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable, KeysView, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from fusewright.backends import row_schedule, tiles
 from fusewright.backends.costs.gemm import GemmModel
+from fusewright.backends.costs.rows import RowModel
 from fusewright.backends.rows import RowTemplate
 from fusewright.ir import kernels as ir
 from fusewright.ir import sizes
@@ -41,6 +42,7 @@ from fusewright.ir.dtypes import I64
 from fusewright.ir.graph import Node, reachable
 from fusewright.ir.kernels import ALIGNMENT, Axes, Axis, Buffer, extent_of
 from fusewright.ir.kernels import position as position
+from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import Shape, Size
 from fusewright.ir.target import Target
 
@@ -64,7 +66,17 @@ class GemmSchedule:
     threaded: str = ""
 
 
-RowSchedule = row_schedule.RowSchedule
+@dataclass(frozen=True)
+class RowSchedule:
+    threads_per_row: int
+    rows_per_block: int
+    chunk: int = 1
+    unroll: int = 1
+    hold: Literal["registers", "shared", "global"] = "registers"
+    blocks_per_row: int = 1
+    transposed: bool = False
+
+
 Schedule: TypeAlias = GemmSchedule | RowSchedule
 Packing = ir.Layout
 
@@ -281,8 +293,15 @@ class _Adapter(Template[Any]):
         return dict(self.backend.constants(_view(self.kernel), self.target))
 
 
+class _RowModel(RowModel):
+    def cycles(self, variant: ir.Variant, at: Extents) -> Any:
+        schedule = row_schedule.RowSchedule(*astuple(variant.schedule))
+        return super().cycles(replace(variant, schedule=schedule), at)
+
+
 class _RowAdapter(_Adapter, RowTemplate):
-    pass
+    def cost_model(self) -> CostModel:
+        return _RowModel(self.kernel, self.target)
 
 
 class _GemmAdapter(_Adapter):
@@ -331,6 +350,8 @@ _STORED_NAMES = {
     "raster_group": "band",
     "swap_ab": "swapped",
     "split_k": "split",
+    "rows_per_cta": "rows_per_block",
+    "ctas_per_row": "blocks_per_row",
     "warp_n": "subtile",
 }
 

@@ -9,14 +9,14 @@ from typing import Literal
 @dataclass(frozen=True)
 class RowSchedule:
     threads_per_row: int
-    rows_per_block: int
+    rows_per_cta: int
     chunk: int = 1
     """Neighbouring columns that a thread takes together."""
     unroll: int = 1
     """Chunks that a thread holds at a time."""
     hold: Literal["registers", "shared", "global"] = "registers"
     """Where the row stays between passes. "global" streams it again."""
-    blocks_per_row: int = 1
+    ctas_per_row: int = 1
     """The size of a cluster. Each of its CTAs has `threads_per_row` threads on the row."""
     transposed: bool = False
     """True if neighbouring threads take neighbouring rows, not neighbouring columns."""

@@ -150,13 +150,13 @@ def sm100_pins(pinned: Pinned) -> dict[str, object]:
         key: pin for key, pin in pinned.items() if key not in ("pingpong", "ctas_per_sm")
     }
     if "pingpong" in pinned or "tile" in pinned:
-        pins.setdefault("swapped", "split" in pinned)
-    if pins.get("cluster") == (1, 2) or pins.get("swapped"):
+        pins.setdefault("swap_ab", "split_k" in pinned)
+    if pins.get("cluster") == (1, 2) or pins.get("swap_ab"):
         pins["cluster"] = (1, 1)
-    if "tile" in pins and pins.get("swapped"):
+    if "tile" in pins and pins.get("swap_ab"):
         rows, cols = pins["tile"]
         pins["tile"] = min(1 << (rows.bit_length() - 1), 128), 256 if cols == 256 else 128
-    if "tile" in pins and not pins.get("swapped"):
+    if "tile" in pins and not pins.get("swap_ab"):
         widest = 128 if pins.get("threaded") else 256
         pins["tile"] = 128, min(pins["tile"][1], widest)
     return pins

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,14 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def extremes(self) -> tuple[int | float, int | float]:
+        """The lowest and the highest value of a type that arithmetic is done in."""
+        if self.kind == "float":
+            return -math.inf, math.inf
+        limit = 1 << (8 * self.size - 1)
+        return -limit, limit - 1
 
     @property
     def wide(self) -> DType:

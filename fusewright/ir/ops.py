@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from fusewright.ir.dtypes import BOOL, E2M1X2, F32, I32, I64, DType
@@ -49,7 +48,4 @@ def identity(kind: str, dtype: DType) -> int | float:
     """The result of reducing nothing."""
     if kind == "sum":
         return 0.0 if dtype.kind == "float" else 0
-    if dtype.kind == "float":
-        return -math.inf if kind == "max" else math.inf
-    limit = 1 << (8 * dtype.size - 1)
-    return -limit if kind == "max" else limit - 1
+    return dtype.extremes[0 if kind == "max" else 1]

@@ -14,7 +14,7 @@ class Target:
     sm_count: int
     """Of the usual card, for the cost model. Kernels get the real count at launch."""
     shared_memory: int
-    """Bytes that one block may use."""
+    """Bytes that one CTA may use."""
     converts_fp4: bool = False
     has_fp8: bool = True
     """Whether it converts and multiplies 8-bit floats."""

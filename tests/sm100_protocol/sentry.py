@@ -7,8 +7,9 @@ from unittest import mock
 import sentryward
 from sm100_build import Built, Keeping
 
-from fusewright.backends.cute.device import gemm, sm100
 from fusewright.backends.cute.device.control import ptx
+from fusewright.backends.cute.gemm.device import sm100
+from fusewright.backends.cute.gemm.device.kernel import launcher
 from fusewright.driver.self_tests import _symbols, make_self_test
 
 
@@ -33,7 +34,7 @@ class Checked:
             skeleton.run = lambda: (ptx("/* kept */", (), *self.given), run())
             return skeleton
 
-        gemm.launcher(kernel)(described, arguments, sm_count, stream)
+        launcher(kernel)(described, arguments, sm_count, stream)
 
     def _box_lines(self, tensor_map):
         """One of A's maps is sized at launch, to the rows of the last tile."""

@@ -6,27 +6,25 @@ import math
 from types import SimpleNamespace
 from unittest import mock
 
-from fusewright.backends.cute.device import (
-    barriers,
+from fusewright.backends.cute.device import barriers, memory, ops
+from fusewright.backends.cute.gemm.device import (
     block_scales,
-    feeds,
-    gemm,
+    copies,
     issuer,
-    loader,
+    kernel,
     mainloop,
-    memory,
     operands,
-    ops,
+    producer,
     scheduler,
     sm100,
-    swapped,
+    swap_ab,
     tensor_memory,
-    tma_feeds,
+    tma_copies,
 )
 
 MODULES = (
-    *(barriers, gemm, issuer, loader, mainloop, memory, scheduler, sm100, swapped),
-    *(operands, tensor_memory, tma_feeds),
+    *(barriers, kernel, issuer, producer, mainloop, memory, scheduler, sm100, swap_ab),
+    *(operands, tensor_memory, tma_copies),
 )
 PEER = 1 << 24
 UNORDERED = """
@@ -129,7 +127,7 @@ class Warp:
 
         def multiply(mma, descriptor, sums, matrices, scales, adds):
             reads = [place for address in scales for place in columns(address, 4)]
-            for side, (low, _) in zip(self.kernel.sides, matrices, strict=True):
+            for side, (low, _) in zip(self.kernel.operands, matrices, strict=True):
                 start = ((low & 0x3FFF) << 4) - side.address
                 start = side.address + start // side.pitch * side.pitch
                 reads += [self.shared(start, side.length, block) for block in sharers]
@@ -170,55 +168,55 @@ class Warp:
             (m, name, new) for m in MODULES for name, new in names.items() if hasattr(m, name)
         )
 
-        def bulk(feed, address, k, barrier):
-            with self.when(feed.length):
-                self.note("bulk", self.shared(address, feed.length), (self.block, int(barrier)))
+        def bulk(copy, address, k, barrier):
+            with self.when(copy.length):
+                self.note("bulk", self.shared(address, copy.length), (self.block, int(barrier)))
 
         def write(start, length):
             self.note("write", self.shared(start, length))
 
         def scales(loop, stage):
-            for side in self.kernel.sides:
+            for side in self.kernel.operands:
                 start = side.scales_address + stage * side.scales_length
                 self.note("read", self.shared(start, side.scales_length))
             return lambda scale: 1
 
         def spill(exchange, *args):
-            write(exchange.loader.address, exchange.stages * exchange.loader.pitch)
+            write(exchange.producer.address, exchange.stages * exchange.producer.pitch)
 
-        yield tma_feeds.TmaFeed, "load", bulk
-        yield tma_feeds.TmaFeed, "prefetch", nothing
-        yield feeds.ThreadFeed, "load", lambda feed, at, k, short: write(at, feed.extent * 128)
-        yield feeds.ScaleFeed, "load", lambda feed, at, k: write(at, feed.count * 4)
+        yield tma_copies.TmaCopy, "load", bulk
+        yield tma_copies.TmaCopy, "prefetch", nothing
+        yield copies.ThreadCopy, "load", lambda copy, at, k, short: write(at, copy.extent * 128)
+        yield copies.ScaleCopy, "load", lambda copy, at, k: write(at, copy.count * 4)
         yield block_scales.BlockScales, "load", lambda s, at, k, short: write(s.at(at), s.length)
-        yield feeds.ScaleFeed, "begin_tile", nothing
-        yield feeds.ScaleFeed, "seek", nothing
+        yield copies.ScaleCopy, "begin_tile", nothing
+        yield copies.ScaleCopy, "seek", nothing
         yield block_scales.BlockScales, "begin_tile", nothing
         yield mainloop.Mainloop, "scale_reader", scales
-        yield swapped.Exchange, "_write", spill
-        yield gemm.GemmKernel, "warm_up", nothing
+        yield swap_ab.Exchange, "_write", spill
+        yield kernel.GemmKernel, "warm_up", nothing
         yield ops, "packed", lambda *args: (0, 0)
 
     def run(self, problem):
         with contextlib.ExitStack() as stack:
             for patch in self.patches():
                 stack.enter_context(mock.patch.object(*patch))
-            self.kernel = kernel = sm100.Kernel(problem, self.cores)
-            epilogue = kernel.epilogue
+            self.kernel = skeleton = sm100.Kernel(problem, self.cores)
+            epilogue = skeleton.epilogue
             epilogue.start = epilogue.begin_tile = epilogue.finish = nothing
-            if problem.schedule.swapped:
+            if problem.schedule.swap_ab:
                 epilogue.run = lambda read, end_strip: list(map(end_strip, range(epilogue.strips)))
             else:
                 parts = list(itertools.product(epilogue.subtiles, range(problem.parts)))
                 epilogue.run = lambda read: [read(*part) for part in parts]
             epilogue.number, epilogue.synchronise = 0, self.noting("meet", self.block, 8)
-            kernel.run()
+            skeleton.run()
         return self.events
 
 
 def trace(problem):
-    """For each block and warp of one cluster that takes all the tiles, its events in order."""
-    blocks = math.prod(problem.schedule.cluster) * problem.schedule.split
+    """For each CTA and warp of one cluster that takes all the tiles, its events in order."""
+    blocks = math.prod(problem.schedule.cluster) * problem.schedule.split_k
     warps = sm100.Kernel(problem).threads // 32
     return {
         (block, number): Warp(block, blocks, number).run(problem)

@@ -26,15 +26,16 @@ class Twin(CuteBackend):
         return f"{super().fingerprint(TARGETS['sm90'])} {digest(cores)}"
 
     def build(self, source, library, target):
-        from fusewright.backends.cute.device import gemm, ops, sm100
+        from fusewright.backends.cute.device import ops
+        from fusewright.backends.cute.gemm.device import kernel, sm100
         from sm100_twin import cores
 
         class Kernel(sm100.Kernel):
             def _registers(self):
                 """Multiplying in software takes more than issuing an MMA does."""
-                return [104, 56] if self.loader.threaded else [88]
+                return [104, 56] if self.producer.threaded else [88]
 
-        launch = gemm.launcher(functools.partial(Kernel, cores=cores.SoftwareCores))
+        launch = kernel.launcher(functools.partial(Kernel, cores=cores.SoftwareCores))
         with (
             mock.patch.object(sm100, "launch", launch),
             mock.patch.object(ops, "packed", cores.packed),

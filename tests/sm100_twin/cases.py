@@ -18,7 +18,7 @@ def again(name, width, cluster, **changes):
 
 
 def swapped(name, tile, split):
-    pinned = {"tile": tile, "swapped": True, "split": split}
+    pinned = {"tile": tile, "swap_ab": True, "split_k": split}
     return replace(ALL[name], name=f"{name}-swapped-{tile[1]}", pinned=pinned, sizes=(70, 1))
 
 
@@ -56,7 +56,7 @@ MORE = [
     fp8_pair(E4M3, E5M2, "e4m3-by-e5m2", BY_THREADS),
     fp8_pair(E5M2, E4M3, "e5m2-by-e4m3", BY_THREADS),
     fp8_pair(E5M2, E5M2, "e5m2-by-e5m2", BY_THREADS),
-    fp8_pair(E5M2, E4M3, "e5m2-by-e4m3-swapped", {"tile": (32, 128), "swapped": True}),
+    fp8_pair(E5M2, E4M3, "e5m2-by-e4m3-swapped", {"tile": (32, 128), "swap_ab": True}),
 ]
 
 CASES = {case.name: case for case in (*MORE, *ALL.values())}

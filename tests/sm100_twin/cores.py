@@ -9,8 +9,8 @@ from cutlass import Float32, Int32, Int64
 
 from fusewright.backends.cute.device.bits import decode
 from fusewright.backends.cute.device.control import loop, ptx, select, when
-from fusewright.backends.cute.device.memory import in_block, load_words, store_words
-from fusewright.backends.cute.device.tcgen05 import TensorCores
+from fusewright.backends.cute.device.memory import in_cta, load_words, store_words
+from fusewright.backends.cute.gemm.device.tcgen05 import TensorCores
 from fusewright.ir.dtypes import BF16, E4M3, E5M2, F16, I8, I32, U8
 
 SLOTS, SLOT_BYTES = 160, 128 * 512 * 4
@@ -40,11 +40,11 @@ def element_address(matrix, transposed, line, byte, size):
 
 
 class SoftwareCores(TensorCores):
-    def __init__(self, blocks):
-        super().__init__(blocks)
+    def __init__(self, ctas):
+        super().__init__(ctas)
         array = f".global .align 16 .b8 tensor_memory[{SLOTS * SLOT_BYTES}];"
         base = ptx(f"{{ {array} mov.u64 %0, tensor_memory; }}", Int64, pure=False)
-        slot = cute.arch.block_idx()[0] if blocks > 1 else cute.arch.smid()
+        slot = cute.arch.block_idx()[0] if ctas > 1 else cute.arch.smid()
         self.memory, self.lane = base + Int64(slot) * SLOT_BYTES, cute.arch.lane_idx()
 
     def cell(self, address, lane, column, rank=0):
@@ -73,8 +73,8 @@ class SoftwareCores(TensorCores):
     def commit(self, barrier):
         self.fence_before_sync()
         cute.arch.sync_warp()
-        with when(self.lane < self.blocks):
-            there = in_block(barrier, self.lane) if self.blocks > 1 else barrier
+        with when(self.lane < self.ctas):
+            there = in_cta(barrier, self.lane) if self.ctas > 1 else barrier
             ptx("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];", (), there)
 
     def load(self, address, columns):
@@ -89,11 +89,11 @@ class SoftwareCores(TensorCores):
         ]
 
     def shared(self, address, rank, dtype):
-        own = rank if self.blocks > 1 else cute.arch.block_idx_in_cluster()
-        return load_words("shared::cluster", in_block(address, own), dtype)[0]
+        own = rank if self.ctas > 1 else cute.arch.block_idx_in_cluster()
+        return load_words("shared::cluster", in_cta(address, own), dtype)[0]
 
     def copy_scales(self, address, matrix):
-        for turn in loop(0, 16 * self.blocks):
+        for turn in loop(0, 16 * self.ctas):
             rank, quarter, word = turn >> 4, turn >> 2 & 3, turn & 3
             bits = self.shared(element_address(matrix, 0, self.lane, 4 * word, 1), rank, I32)
             cell = self.cell(address, 32 * quarter + self.lane, word, rank)
@@ -124,7 +124,7 @@ class SoftwareCores(TensorCores):
         kind, descriptor = mma.kind, Int32(descriptor)
         rows, cols = field(descriptor, 24, 5) << 4, field(descriptor, 17, 6) << 3
         depth = 16 if kind == "f16" else 64 if kind.startswith("mxf4") else 32
-        group, member, held = self.lane >> 2, self.lane & 3, cols >> self.blocks - 1
+        group, member, held = self.lane >> 2, self.lane & 3, cols >> self.ctas - 1
 
         def operand(side, rank, top, holder, line, whole, k):
             value = self.element(kind, descriptor, side, matrices[side], holder, line, k)

@@ -86,7 +86,7 @@ class RowModel:
 
     def _markup(self, schedule: RowSchedule, steps: int, work: float, each: float) -> float:
         """The cost of each departure from a CTA's best shape, as measured on long runs of rows."""
-        threads, cluster = schedule.threads_per_row, schedule.blocks_per_row
+        threads, cluster = schedule.threads_per_row, schedule.ctas_per_row
         in_hand, staged = schedule.chunk * schedule.unroll, schedule.hold == "shared"
         best_in_hand = 32 if work > _BUSY_WORK_PER_BYTE * each else 16
         markup = _HOLD_COST[schedule.hold] if self.passes else 1
@@ -112,7 +112,7 @@ class RowModel:
     def cycles(self, variant: Variant, at: Extents) -> Any:
         schedule, width = variant.schedule, self.width
         assert isinstance(schedule, RowSchedule)
-        threads, cluster = schedule.threads_per_row, schedule.blocks_per_row
+        threads, cluster = schedule.threads_per_row, schedule.ctas_per_row
         in_hand = schedule.chunk * schedule.unroll
         batches = ceil_div(width, in_hand * threads * cluster)
         groups, steps = (cluster, batches) if self.passes else (batches, 1)
@@ -134,6 +134,6 @@ class RowModel:
         traffic *= self._markup(schedule, steps, work, each)
         traffic += groups * threads * (2 + 2 * self.reductions)
         busy = np.minimum(
-            self.sm_count, _ONE_SM_SHARE * groups * ceil_div(at.m, schedule.rows_per_block)
+            self.sm_count, _ONE_SM_SHARE * groups * ceil_div(at.m, schedule.rows_per_cta)
         )
         return at.m * traffic / (busy * DRAM_BYTES_PER_CYCLE) + latency

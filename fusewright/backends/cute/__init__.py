@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from fusewright.backends.cute import toolchain
-from fusewright.backends.cute.templates import RowTemplate, Sm90Gemm, Sm100Gemm
+from fusewright.backends.cute.gemm.templates import Sm90Gemm, Sm100Gemm
+from fusewright.backends.cute.row.template import RowTemplate
 from fusewright.backends.tiles import has_scaled_mma
 from fusewright.ir.backend import Templates
 from fusewright.ir.kernels import GemmKernel, RowKernel

@@ -50,7 +50,7 @@ class Scope(body.Scope):
 
 
 def before_store(node: Value) -> Value:
-    """What a store of `node` needs: not a rounding that it does itself."""
+    """The value that a store of `node` needs, without a rounding that the store does itself."""
     if node.op == "cast" and node.dtype in _ROUNDED_BY_STORES and node.operands[0].dtype == F32:
         return node.operands[0]
     return node

@@ -4,11 +4,11 @@ from fusewright.backends.hardware import VECTOR_BYTES
 
 ALIGNMENT = VECTOR_BYTES
 
-AT = "at"
+POSITION = "at"
 """The position of a gather or a scatter, or the block of scales along M or N."""
-DEPTH_AT = "depth_at"
+K_BLOCK = "k_block"
 """The block of scales along K."""
 PAIR = "p"
-"""Tells apart two neighbouring columns that a GEMM moves together."""
-ROW_TILE, COL_TILE = "tm", "tn"
-"""Number the partials of a reduction across a GEMM's tiles."""
+"""The axis that tells apart two neighbouring columns that a GEMM moves together."""
+M_TILE, N_TILE = "tm", "tn"
+"""The axes that number the partials of a reduction across a GEMM's tiles."""

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from fusewright.backends.body import access_names, indent, items, parameters, size_text
 from fusewright.backends.cute.body import type_name
-from fusewright.backends.cute.conventions import AT
+from fusewright.backends.cute.conventions import POSITION
 from fusewright.ir import sizes
 from fusewright.ir.kernels import (
     Axes,
@@ -34,6 +34,7 @@ class Module(Generic[_Kernel]):
     """What the modules of all skeletons share: their parameters, and the frame of their text."""
 
     skeleton: str
+    """The device module whose `launch` starts the kernel."""
     imports: Sequence[str]
     fixed_occupancy = False
     """Whether the skeleton tells ptxas how many CTAs share an SM."""
@@ -43,7 +44,7 @@ class Module(Generic[_Kernel]):
         self.layouts = dict(zip(kernel.accesses, variant.layouts, strict=True))
         self.numbers = itertools.count()
         self.names = access_names(kernel)
-        self.roles = {op.indirect.axis: AT for op in kernel.accesses if op.indirect}
+        self.roles = {op.indirect.axis: POSITION for op in kernel.accesses if op.indirect}
         """The axes that device code knows by a fixed name."""
 
     def parameters(self) -> Iterator[list[tuple[str, str]]]:
@@ -84,6 +85,7 @@ class Module(Generic[_Kernel]):
             "from cutlass import Boolean, Float32, Int32, Int64",
             "",
             *self.imports,
+            f"from {DEVICE} import ops",
             f"from {DEVICE}.control import ceil_div",
             f"from {DEVICE}.memory import Group, Memory",
             f"from {DEVICE}.sharing import shared",

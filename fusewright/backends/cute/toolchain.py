@@ -9,7 +9,6 @@ import importlib.metadata
 import importlib.util
 import inspect
 import os
-import pkgutil
 import platform
 import shutil
 import subprocess
@@ -26,7 +25,13 @@ _INSTALL = "Install Fusewright with its `cute` extra, as with `pip install '.[cu
 _PACKAGE = Path(__file__).parents[2]
 _NO_SPILLS, _ALL_REGISTERS = "--warn-on-spills --warning-as-error", "--minnctapersm=1"
 """Left to itself, ptxas may spill to fit one more CTA. A kernel that does is built again."""
-_DEVICE = Path(__file__).with_name("device")
+_IMPORTED_BY_DEVICE_CODE = (
+    "ir/dtypes.py",
+    "backends/hardware.py",
+    "backends/row_schedule.py",
+    "backends/cute/conventions.py",
+    "backends/cute/gemm/schedule.py",
+)
 _USED_BY_BUILDS = (
     "cutlass.cute",
     "tvm_ffi",
@@ -42,13 +47,14 @@ def _options(target: Target) -> str:
     return f"--enable-tvm-ffi --gpu-arch {target.arch} --divmod-semantics=python"
 
 
+def _device_files() -> list[Path]:
+    return sorted(Path(__file__).parent.glob("**/device/*.py"))
+
+
 @functools.cache
 def _skeletons() -> str:
     """A hash of everything that an emitted module imports from us."""
-    shared = [_PACKAGE / "ir" / f"{name}.py" for name in ("dtypes", "ops", "sizes")]
-    shared += [_PACKAGE / "backends" / f"{name}.py" for name in ("hardware", "row_schedule")]
-    shared += [_DEVICE.with_name(f"{name}.py") for name in ("conventions", "gemm_schedule")]
-    files = [*sorted(_DEVICE.rglob("*.py")), *shared]
+    files = [*_device_files(), *(_PACKAGE / name for name in _IMPORTED_BY_DEVICE_CODE)]
     return hashlib.sha256("\0".join(file.read_text("utf-8") for file in files).encode()).hexdigest()
 
 
@@ -82,9 +88,9 @@ def preload(folder: Path, cores: int) -> None:
         for name in _UNUSED_BY_BUILDS:
             if sys.modules[name] is None:
                 del sys.modules[name]
-    device = f"{__package__}.device"
-    for module in pkgutil.walk_packages([str(_DEVICE)], f"{device}."):
-        importlib.import_module(module.name)
+    for file in _device_files():
+        parts = file.relative_to(_PACKAGE.parent).with_suffix("").parts
+        importlib.import_module(".".join(parts).removesuffix(".__init__"))
 
 
 def _compile(source: Path, target: Target, output: Path) -> Path:

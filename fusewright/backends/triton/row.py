@@ -93,7 +93,7 @@ class RowTemplate(rows.RowTemplate):
         kernel, schedule = self.kernel, variant.schedule
         assert isinstance(schedule, RowSchedule)
         launch = _RowTile(kernel, variant, schedule.threads_per_row * schedule.chunk)
-        flat, lanes, height = launch.flat, launch.lanes, schedule.rows_per_block
+        flat, lanes, height = launch.flat, launch.lanes, schedule.rows_per_cta
         # A reduction that all rows share is worth doing once for many of them.
         shared = [launch.value(node) for node in kernel.inner_loops if not kernel.varies[node]]
         stores = store_once(launch)

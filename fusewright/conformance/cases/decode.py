@@ -17,7 +17,7 @@ SIZES = (37, 1, 16, 130)
 
 
 def swapped(rows: int, cols: int, split: int) -> Pinned:
-    return {"tile": (rows, cols), "swapped": True, "split": split}
+    return {"tile": (rows, cols), "swap_ab": True, "split_k": split}
 
 
 def in_place(x: Value, w: Value, bias: Value, scale: Value, residual: Value) -> Any:

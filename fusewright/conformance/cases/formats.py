@@ -177,7 +177,7 @@ CASES = [
     after_norm("nvfp4", fw.NVFP4, "row", 1002),
     after_norm("fp8-1x128", fw.FP8_1x128, "row", 131),
     after_norm(
-        "fp8-1x128", fw.FP8_1x128, "row", 16_448, pinned={"hold": "shared", "blocks_per_row": 2}
+        "fp8-1x128", fw.FP8_1x128, "row", 16_448, pinned={"hold": "shared", "ctas_per_row": 2}
     ),
     add_norm_twice(4096),
     add_norm_twice(1000),

@@ -82,7 +82,7 @@ CASES = [
     with_everything("pingpong", 70, PINGPONG),
     with_everything("swapped", 30, SWAPPED),
     experts("swiglu", {"tile": (128, 256), "cluster": (1, 2)}),
-    experts("swiglu-swapped", {"tile": (16, 256), "split": 1}),
+    experts("swiglu-swapped", {"tile": (16, 256), "split_k": 1}),
     Case(
         "grouped-unaligned-n-major",
         lambda x, w, marks: fw.grouped_matmul(x, w, marks),

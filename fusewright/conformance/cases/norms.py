@@ -37,7 +37,7 @@ def layer_norm(name: str, width: int, **options: Any) -> Case:
 
 
 def held(hold: str, blocks: int, width: int) -> Any:
-    pinned = {"hold": hold, "blocks_per_row": blocks}
+    pinned = {"hold": hold, "ctas_per_row": blocks}
     return layer_norm(f"row-in-{hold}-of-{blocks}-blocks-{width}", width, pinned=pinned)
 
 

@@ -179,14 +179,14 @@ CASES = [
         "two-products-swapped",
         _two_products,
         [*_LONG, *_SECOND],
-        pinned={"swapped": True},
+        pinned={"swap_ab": True},
         sizes=(40, 1),
     ),
     same(
         "two-products-split-k",
         lambda a, w, b, v: (a @ w.T) * 0.3 + b @ v.T,
         [*_LONG, *_SECOND],
-        pinned={"swapped": True, "split": 3},
+        pinned={"swap_ab": True, "split_k": 3},
         sizes=(40, 1),
     ),
     same(
@@ -200,7 +200,7 @@ CASES = [
         lambda x, w, v: _two_projections(x, w.T, v.T),
         [X, Data((K, 384), scale=K**-0.5), Data((K, 128), scale=K**-0.5)],
         2,
-        pinned={"tile": (128, 128), "cluster": (2, 1), "swapped": False},
+        pinned={"tile": (128, 128), "cluster": (2, 1), "swap_ab": False},
         sizes=MANY_TILES,
     ),
     same(

@@ -35,7 +35,7 @@ _SIZES = (MANY_ROWS, 3001, 137, 1)
 
 
 def swapped(name: str, m: int, n: int, sizes: tuple[int, ...] = _SIZES, **pins: Any) -> Case:
-    pinned = {"tile": (m, n), "swapped": True, "cluster": (1, 1), "split": 1, **pins}
+    pinned = {"tile": (m, n), "swap_ab": True, "cluster": (1, 1), "split_k": 1, **pins}
     title = name.removesuffix("-cooperative")
     return replace(_CASES[name], name=f"swap-{m}x{n}-{title}", pinned=pinned, sizes=sizes)
 
@@ -51,13 +51,13 @@ CASES = [
     swapped("swiglu-concatenated-k-major-cooperative", 128, 256, cluster=(2, 1)),
     swapped("swiglu-interleaved-n-major-cooperative", 256, 128, cluster=(1, 2)),
     swapped("fp16-m-major-a-n-major-b", 128, 256, (MANY_ROWS, 776, 8), cluster=(1, 2)),
-    swapped("dynamic-k", 64, 64, (3000, 0, 1, 130), split=4),
+    swapped("dynamic-k", 64, 64, (3000, 0, 1, 130), split_k=4),
     swapped("batched-cooperative", 64, 128, (3001, 9)),
     swapped("sums-cooperative", 128, 128),
     swapped("gemm-to-fp8-1x128", 64, 256),
     swapped("qkv-halves", 64, 128),
     swapped("groupwise-128x256", 96, 256, cluster=(1, 2)),
-    swapped("groupwise-by-column-of-b", 32, 64, split=2),
+    swapped("groupwise-by-column-of-b", 32, 64, split_k=2),
     swapped("groupwise-batch-of-square-blocks", 64, 64, (1000, 3001, 137)),
     swapped("grouped-cooperative", 128, 128, (MANY_ROWS, 777, 1, 0), cluster=(1, 2)),
     swapped("unaligned-4-bytes", 32, 128, threaded="ab"),

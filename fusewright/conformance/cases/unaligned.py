@@ -25,7 +25,7 @@ def residual(name: str, x: Data, w: Data, width: int, pinned: Pinned, **options:
 
 
 def by_threads(tile: tuple[int, int], which: str = "ab", pingpong: bool = False) -> Pinned:
-    return {"tile": tile, "pingpong": pingpong, "swapped": False, "threaded": which}
+    return {"tile": tile, "pingpong": pingpong, "swap_ab": False, "threaded": which}
 
 
 def transposed(rows: int | str, depth: int) -> Data:

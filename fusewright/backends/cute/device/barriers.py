@@ -1,4 +1,4 @@
-"""Barriers in shared memory, and the ring of stages between a loader and the MMAs."""
+"""Mbarriers, and the pipeline of stages between a producer and its consumers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from fusewright.backends.cute.device.control import (
-    TURN_BARRIER,
+    ORDER_BARRIER,
     WARP,
     WARPGROUP,
     Value,
@@ -15,10 +15,10 @@ from fusewright.backends.cute.device.control import (
     loop,
     ptx,
     select,
-    split,
+    udivmod,
     when,
 )
-from fusewright.backends.cute.device.memory import SharedMemory, in_block
+from fusewright.backends.cute.device.memory import SharedMemory, in_cta
 
 
 class Barriers:
@@ -38,7 +38,7 @@ class Barriers:
         cute.arch.mbarrier_init_fence()
 
     def arrive(self, index: Value) -> None:
-        """For the warp."""
+        """Arrive once for the whole warp."""
         cute.arch.sync_warp()
         with when(cute.arch.lane_idx() == 0):
             cute.arch.mbarrier_arrive(self[index])
@@ -57,7 +57,7 @@ class Barriers:
 
 
 class ClusterBarriers(Barriers):
-    """Another block arrives on these. They order only shared memory, which spares the caches."""
+    """Mbarriers on which another CTA arrives. They order only shared memory, to spare caches."""
 
     def wait(self, index: Value, parity: Value) -> None:
         test = "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;"
@@ -66,22 +66,22 @@ class ClusterBarriers(Barriers):
         ptx("fence.acquire.sync_restrict::shared::cluster.cluster;", ())
 
     def arrive(self, index: Value) -> None:
-        """For the warp, and in the cluster's first block. It releases no memory."""
-        there = in_block(self[index].toint(), 0)
+        """Arrive for the whole warp, in the cluster's first CTA. This releases no memory."""
+        there = in_cta(self[index].toint(), 0)
         cute.arch.sync_warp()
         code = "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];"
         ptx(code, (), there, only_if=cute.arch.lane_idx() == 0)
 
 
-class Cursor:
-    """One role's place in the ring. It counts two laps: barriers only tell odd from even."""
+class PipelineState:
+    """One role's position in a pipeline: a stage, and the phase parity of its barriers."""
 
     def __init__(self, stages: int) -> None:
         self.stages = stages
         self._position = Variable(Int32(0))
 
     def peek(self) -> tuple[Value, Value]:
-        """The stage, and the parity of the lap."""
+        """The stage, and the parity of its phase."""
         position = self._position.get()
         odd = position >= self.stages
         return select(odd, position - self.stages, position), select(odd, 1, 0)
@@ -91,61 +91,63 @@ class Cursor:
         self._position.set(select(position == 2 * self.stages, 0, position))
 
     def skip(self, count: Value) -> None:
-        self._position.set(split(self._position.get() + count, 2 * self.stages)[1])
+        self._position.set(udivmod(self._position.get() + count, 2 * self.stages)[1])
 
 
-class Ring:
+class Pipeline:
     """A stage is full when its bytes have landed, and empty when the whole cluster has read it.
 
-    It takes the whole cluster because a multicast load writes to that stage of every block.
+    It takes the whole cluster because a multicast load writes to that stage of every CTA.
     """
 
     def __init__(
-        self, shared: SharedMemory, stages: int, blocks: int, kind: type[Barriers] = Barriers
+        self, shared: SharedMemory, stages: int, ctas: int, kind: type[Barriers] = Barriers
     ) -> None:
-        self.stages, self.blocks = stages, blocks
+        self.stages, self.ctas = stages, ctas
         self.full = kind(shared.take_small(8 * stages))
         self.empty = kind(shared.take_small(8 * stages))
 
     def initialise(self, loading_warps: Value, reading_warps: int) -> None:
         self.full.initialise(self.stages, loading_warps)
-        self.empty.initialise(self.stages, reading_warps * self.blocks)
+        self.empty.initialise(self.stages, reading_warps * self.ctas)
 
-    def await_empty(self, cursor: Cursor) -> Value:
-        stage, lap = cursor.peek()
-        # A new barrier counts as having completed an odd phase, so the first lap does not wait.
-        self.empty.wait(stage, lap ^ 1)
-        cursor.advance()
+    def await_empty(self, state: PipelineState) -> Value:
+        stage, phase = state.peek()
+        # A new barrier counts as having completed an odd phase, so the first pass does not wait.
+        self.empty.wait(stage, phase ^ 1)
+        state.advance()
         return stage
 
-    def await_full(self, cursor: Cursor) -> Value:
-        stage, lap = cursor.peek()
-        self.full.wait(stage, lap)
-        cursor.advance()
+    def await_full(self, state: PipelineState) -> Value:
+        stage, phase = state.peek()
+        self.full.wait(stage, phase)
+        state.advance()
         return stage
 
     def release(self, stage: Value) -> None:
         lane = cute.arch.lane_idx()
-        with when(lane < self.blocks):
-            cute.arch.mbarrier_arrive(self.empty[stage], lane if self.blocks > 1 else None)
+        with when(lane < self.ctas):
+            cute.arch.mbarrier_arrive(self.empty[stage], lane if self.ctas > 1 else None)
 
-    def drain(self, cursor: Cursor) -> None:
-        """A block must outlive the arrivals that its peers still send to its barriers."""
+    def drain(self, state: PipelineState) -> None:
+        """A CTA must outlive the arrivals that its peers still send to its barriers."""
         for _ in loop(0, self.stages):
-            self.await_empty(cursor)
+            self.await_empty(state)
 
 
-class Turns:
-    """The first two warpgroups have the tensor cores in turn."""
+class OrderedBarrier:
+    """Makes the two warpgroups of ping-pong use the tensor cores alternately."""
 
     def __init__(self) -> None:
-        self.group = split(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[0]
+        self.group = udivmod(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[
+            0
+        ]
         with when(self.group == 1):
-            self.give()
+            self.arrive()
 
-    def take(self) -> None:
-        cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=2 * WARPGROUP)
+    def wait(self) -> None:
+        cute.arch.barrier(barrier_id=ORDER_BARRIER + self.group, number_of_threads=2 * WARPGROUP)
 
-    def give(self) -> None:
-        other = TURN_BARRIER + (self.group ^ 1)
+    def arrive(self) -> None:
+        other = ORDER_BARRIER + (self.group ^ 1)
         cute.arch.barrier_arrive(barrier_id=other, number_of_threads=2 * WARPGROUP)

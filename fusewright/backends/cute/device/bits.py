@@ -49,7 +49,7 @@ def decode(word: Value, dtype: DType, position: int = 0) -> Value:
 
 
 def _join(low: Value, high: Value, size: int) -> Value:
-    """The lowest `size` bytes of each, side by side. Any bytes above those are junk."""
+    """The lowest `size` bytes of each value, side by side. Any bytes above those are junk."""
     return ptx(f"prmt.b32 %0, %1, %2, {'0x40' if size == 1 else '0x5410'};", Int32, low, high)
 
 

@@ -1,4 +1,4 @@
-"""Branches, loops and variables of the GPU's, and its 32-bit index arithmetic."""
+"""Branches, loops, variables and index arithmetic that run on the GPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Value: TypeAlias = Any
 WARP = 32
 WARPGROUP = 128
 
-GROUP_BARRIER, TURN_BARRIER, EPILOGUE_BARRIER = 1, 3, 5
+GROUP_BARRIER, ORDER_BARRIER, EPILOGUE_BARRIER = 1, 3, 5
 """A GEMM's named barriers. Each of the first two is followed by the second warpgroup's."""
 
 
@@ -82,24 +82,24 @@ def uniform(value: Value) -> Value:
     return value if isinstance(value, int) else cute.arch.make_warp_uniform(value)
 
 
-def least(a: Value, b: Value) -> Value:
+def imin(a: Value, b: Value) -> Value:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, a, b)
 
 
 def both(a: Value, b: Value) -> Value:
-    """Plain True, for a condition known to hold, leaves no trace in the code."""
+    """Logical and. A Python True, for a condition known to hold, emits no code."""
     return b if a is True else a if b is True else a & b
 
 
-def greatest(a: Value, b: Value) -> Value:
+def imax(a: Value, b: Value) -> Value:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, b, a)
 
 
 def at_least_one(count: Value) -> Value:
-    return greatest(count, 1)
+    return imax(count, 1)
 
 
-def split(value: Value, by: Value) -> tuple[Value, Value]:
+def udivmod(value: Value, by: Value) -> tuple[Value, Value]:
     """`divmod` of numbers that are not negative, which spares the corrections for sign."""
     if isinstance(value, int) and isinstance(by, int):
         return divmod(value, by)
@@ -109,7 +109,7 @@ def split(value: Value, by: Value) -> tuple[Value, Value]:
 
 
 def ceil_div(value: Value, by: Value) -> Value:
-    return split(value + (by - 1), by)[0]
+    return udivmod(value + (by - 1), by)[0]
 
 
 def ptx_in_place(code: str, registers: Sequence[Value], *operands: Value) -> list[Value]:
@@ -133,7 +133,7 @@ def ptx(
     """Inline PTX. In `code`, `%0`, `%1`, ... are the results and then the operands."""
     types = list(results) if isinstance(results, tuple) else [results]
     if only_if is not None and only_if is not True:
-        # As a predicate operand, a condition that folds to a constant would not assemble.
+        # As a predicate operand, a condition that reduces to a constant would not assemble.
         code = f"{{ .reg .pred go; setp.ne.s32 go, %{len(types) + len(operands)}, 0; @go {code} }}"
         operands = (*operands, select(only_if, 1, 0))
     names = [f"{{$w{i}}}" for i in range(len(types))] + [f"{{$r{i}}}" for i in range(len(operands))]

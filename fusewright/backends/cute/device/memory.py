@@ -10,9 +10,9 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from fusewright.backends.cute.device.bits import decode, encode, per_word, word_type
-from fusewright.backends.cute.device.control import Value, ptx, select, split
+from fusewright.backends.cute.device.control import Value, ptx, select, udivmod
+from fusewright.backends.hardware import round_up
 from fusewright.ir.dtypes import DType
-from fusewright.ir.sizes import round_up
 
 Point: TypeAlias = Mapping[str, Value]
 """A coordinate for each of some axes."""
@@ -26,7 +26,7 @@ class Group:
         self._end: Value = None
 
     def ending_at(self, end: Value) -> Group:
-        """For axes that count whole blocks, of which the last is short."""
+        """Set the true size, for axes that count whole blocks of which the last is short."""
         self._end = end
         return self
 
@@ -48,7 +48,7 @@ class Group:
     def point(self, flat: Value) -> Point:
         names, point = list(self.extents), {}
         for name in reversed(names[1:]):
-            flat, point[name] = split(flat, self.extents[name])
+            flat, point[name] = udivmod(flat, self.extents[name])
         return {**point, **dict.fromkeys(names[:1], flat)}
 
 
@@ -72,7 +72,7 @@ def load_words(space: str, address: Value, dtype: DType, count: int = 1) -> list
 
 
 def load_or_zero(address: Value, dtype: DType, exists: Value) -> Value:
-    """One element of global memory. A later select would tie up a predicate until it arrived."""
+    """Load one element of global memory. A later select would hold a predicate meanwhile."""
     load = f"ld.{_access('global', dtype, 1)[0]} %0, [%1];"
     code = f"{{ .reg .pred go; setp.ne.s32 go, %2, 0; mov.b32 %0, 0; @go {load} }}"
     return ptx(code, Int32, address, Int32(select(exists, 1, 0)), pure=False)
@@ -83,7 +83,7 @@ def unpack(words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
 
 
 def load_run(space: str, address: Value, dtype: DType, count: int = 1) -> list[Value]:
-    """Neighbouring elements, at an address that is aligned to all of them together."""
+    """Load neighbouring elements, from an address that is aligned to all of them together."""
     return unpack(load_words(space, address, dtype, count), dtype, count)
 
 
@@ -105,13 +105,13 @@ def store_run(
     store_words(space, address, dtype, len(values), encode(values, dtype), only_if)
 
 
-def in_block(address: Value, rank: Value) -> Value:
-    """The same place in the shared memory of the cluster's block of that rank."""
+def in_cta(address: Value, rank: Value) -> Value:
+    """The same address in the shared memory of the cluster's CTA of that rank."""
     return ptx("mapa.shared::cluster.u32 %0, %1, %2;", Int32, Int32(address), Int32(rank))
 
 
 def copy_async(target: Value, source: Value, length: int, present: Value = None) -> None:
-    """From global to shared memory. Only `present` bytes are read, and the rest are zeros."""
+    """Copy from global to shared memory. Only `present` bytes are read, and the rest are 0."""
     code = f"cp.async.{'cg' if length == 16 else 'ca'}.shared.global [%0], [%1], {length}"
     if present is None:
         ptx(f"{code};", (), target, source)
@@ -126,15 +126,15 @@ class Memory:
     address: Value
     dtype: DType
     strides: Mapping[str, Value]
-    """In elements, for each axis that moves it."""
-    span: range | None = None
-    """The only columns of a GEMM for which it exists."""
+    """The stride in elements of each axis that moves the view."""
+    segment: range | None = None
+    """In a GEMM with segments, the range of N in which the view exists."""
 
     def moves_along(self, group: Group) -> bool:
         return any(axis in self.strides for axis in group.extents)
 
     def pitch(self, group: Group) -> Value:
-        """The one stride of a group that is packed."""
+        """The one stride of a group of axes whose layout is even."""
         return self.strides[list(group.extents)[-1]]
 
     def at(self, point: Point) -> Memory:
@@ -155,7 +155,7 @@ class Memory:
 
 
 class SharedMemory:
-    """Hands out a block's shared memory as 32-bit addresses."""
+    """Hands out a CTA's shared memory as 32-bit addresses."""
 
     ALIGNMENT = 1024
     """The period of the widest swizzle."""
@@ -174,7 +174,7 @@ class SharedMemory:
         return self.base + start
 
     def take_small(self, length: int) -> Value:
-        """From the far end, where it pushes no swizzled buffer to its next boundary."""
+        """Allocate from the far end, which pushes no swizzled buffer to its next boundary."""
         self.top -= round_up(length, 16)
         assert self.used <= self.top, "the schedule's shared memory was miscounted"
         return self.base + self.top

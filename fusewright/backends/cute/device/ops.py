@@ -11,7 +11,6 @@ from cutlass import Boolean, Float32, Int32
 from fusewright.backends.cute.device.bits import decode, encode, register
 from fusewright.backends.cute.device.control import Value, ptx, select
 from fusewright.ir.dtypes import BOOL, E5M2, F32, I32, DType
-from fusewright.ir.ops import identity as _identity
 
 
 def exp(x: Value) -> Value:
@@ -43,7 +42,7 @@ def fma(a: Value, b: Value, c: Value) -> Value:
 
 
 def packed(op: str, *operands: Sequence[Value]) -> Sequence[Value]:
-    """Blackwell's "add", "sub", "mul" or "fma.rn" of two floats at once."""
+    """Blackwell's packed "add", "sub", "mul" or "fma.rn" of two floats at once."""
     names = "abc"[: len(operands)]
     moves = " ".join(f"mov.b64 {x}, {{ %{2 * i + 2}, %{2 * i + 3} }};" for i, x in enumerate(names))
     work = f"{op}.f32x2 d, {', '.join(names)}; mov.b64 {{ %0, %1 }}, d;"
@@ -90,7 +89,7 @@ def mod(a: Value, b: Value) -> Value:
 
 
 def shl(a: Value, b: Value) -> Value:
-    """In two steps: LLVM turns a select of 0 into a shift that ignores the count's high word."""
+    """Shift twice: LLVM turns a select of 0 into a shift that ignores the count's high word."""
     count = select((b < 0) | (b >= type(a).width), type(a).width, b)
     return (a << (count >> 1)) << (count - (count >> 1))
 
@@ -169,14 +168,14 @@ def pack_e2m1_in_hardware(low: Value, high: Value) -> Value:
 
 
 def identity(kind: str, dtype: DType) -> Value:
-    return register(dtype)(_identity(kind, dtype))
+    return register(dtype)({"sum": 0, "max": dtype.extremes[0], "min": dtype.extremes[1]}[kind])
 
 
 def combine(kind: str, a: Value, b: Value) -> Value:
     return a + b if kind == "sum" else maximum(a, b) if kind == "max" else minimum(a, b)
 
 
-def fold(kind: str, values: Iterable[Value]) -> Value:
+def reduce(kind: str, values: Iterable[Value]) -> Value:
     """Combine in a balanced tree, so that the steps do not wait on each other."""
     level = list(values)
     while len(level) > 1:
@@ -185,7 +184,7 @@ def fold(kind: str, values: Iterable[Value]) -> Value:
     return level[0]
 
 
-def fold_lanes(kind: str, value: Value, first: int, last: int) -> Value:
+def reduce_lanes(kind: str, value: Value, first: int, last: int) -> Value:
     """Combine over the lanes whose numbers differ only in the bits from `first` up to `last`."""
     while first < last:
         value, first = combine(kind, value, cute.arch.shuffle_sync_bfly(value, first)), 2 * first

@@ -124,7 +124,7 @@ def row_source(kernel: RowKernel, schedule: RowSchedule) -> str:
         constants(
             "int",
             ThreadsPerRow=schedule.threads_per_row,
-            RowsPerCta=schedule.rows_per_block,
+            RowsPerCta=schedule.rows_per_cta,
             Chunk=schedule.chunk,
             Unroll=schedule.unroll,
         ),

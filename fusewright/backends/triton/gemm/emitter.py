@@ -16,15 +16,15 @@ from fusewright.ir.kernels import Dot, GemmKernel, Operand, Variant, extent_of
 from fusewright.ir.sizes import Size
 
 
-def _scale(kernel: GemmKernel, step: Tile, operand: Operand, side: Dim) -> str:
+def _scale(kernel: GemmKernel, step: Tile, operand: Operand, dim: Dim) -> str:
     """The scales of one stage. A scale that all the columns share is loaded as a single value."""
-    scales, dims = operand.scales, [side]
+    scales, dims = operand.scales, [dim]
     assert scales is not None
     at = {scales.k_block: f"start // {scales.block[1]}"}
     if (mn := scales.mn) is not None:
-        if scales.side == "b" and tiles.scale_grain(kernel, operand, side.lanes) == side.lanes:
-            first: dict[str, Size] = {axis.name: 0 for axis in side.axes}
-            first |= {axis.name: sizes.symbol("tn") * side.lanes for axis in side.axes[-1:]}
+        if scales.side == "b" and tiles.scale_grain(kernel, operand, dim.lanes) == dim.lanes:
+            first: dict[str, Size] = {axis.name: 0 for axis in dim.axes}
+            first |= {axis.name: sizes.symbol("tn") * dim.lanes for axis in dim.axes[-1:]}
             mn, dims = sizes.substitute(mn, first), []
         at[scales.mn_block] = f"{text(mn)} // {scales.block[0]}".removesuffix(" // 1")
     return step.load(scales, dims, at)
@@ -48,8 +48,8 @@ def _multiply(
             for dot, name in sums.items():
                 b = dot.products[number].b
                 step.lines.append(f"right = {step.load(b.load, dims, {}, vectors)}")
-                sides = ((x, side) for x, side in ((a, rows), (b, cols)) if x.scales)
-                if scale := " * ".join(_scale(kernel, step, x, side) for x, side in sides):
+                scaled = ((x, dim) for x, dim in ((a, rows), (b, cols)) if x.scales)
+                if scale := " * ".join(_scale(kernel, step, x, dim) for x, dim in scaled):
                     step.lines.append(f"scale = {scale}")
                 given = f"left, right, {name}, {lanes}, {'scale' if scale else None}"
                 step.lines.append(f"{name} = ops.accumulate({given})")

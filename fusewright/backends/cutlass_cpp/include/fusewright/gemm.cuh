@@ -5,8 +5,8 @@
 #pragma once
 
 #include <fusewright/epilogue.cuh>
-#include <fusewright/loader.cuh>
 #include <fusewright/mainloop.cuh>
+#include <fusewright/producer.cuh>
 
 namespace fw {
 

@@ -1,0 +1,1 @@
+"""The GEMM skeleton, for Hopper and SM100: its schedules, their cost, and its emitter."""

@@ -1,0 +1,201 @@
+"""The cycles of a CuTe GEMM's variants on Hopper."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.backends.costs.gemm import BYTE_MACS_PER_CYCLE, GemmWork
+from fusewright.backends.cute.gemm.resources import Resources
+from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, WGMMA_M, Schedule
+from fusewright.backends.cute.gemm.timing import Geometry, Rates, cycles
+from fusewright.backends.hardware import STAGE_K_BYTES
+from fusewright.backends.tiles import is_k_major
+from fusewright.ir.backend import Cell
+from fusewright.ir.kernels import (
+    Reduce,
+    Variant,
+    columns_sharing,
+    extent_of,
+)
+from fusewright.ir.regions import Extents
+from fusewright.ir.sizes import ceil_div, estimate
+from fusewright.ir.target import Target
+
+_CACHE_LINE = 128
+_UNSTAGED = 20
+"""Instructions for an element that a thread moves itself."""
+_INPUT_WAITS = 3
+"""An epilogue waits this many times as long for a tile that it loads as for one that it stores."""
+_BESIDE_MMAS = 1.25
+"""Threads that load an operand are this much slower while the tensor cores run."""
+_L2_TRAFFIC_OF_GROUPS = 1.3
+"""The tiles of groups drift apart, so the L2 answers fewer of their requests together."""
+
+
+def _cells(sizes: Iterable[int], largest: int) -> list[Cell]:
+    """Time only rises with a size, so each cell is priced at its end."""
+    return [*(Cell(size, size) for size in sizes), Cell(None, largest)]
+
+
+_STEPS = (8, 256, 8), (256, 512, 16), (512, 2048, 32), (2048, 4096, 64), (4096, 16385, 128)
+_FINE = _cells((size for steps in _STEPS for size in range(*steps)), 65536)
+"""These have a cell for about every size at which a tile or a wave is added."""
+OCTAVES = _cells((1 << n for n in range(4, 16)), 65536)
+_COARSE = _cells((64, 256, 1024, 4096), 16384)
+_BATCHES = _cells((1, 4, 16, 64), 256)
+
+
+def _schedule_of(variant: Variant) -> Schedule:
+    assert isinstance(variant.schedule, Schedule)
+    return variant.schedule
+
+
+class HopperModel(GemmWork):
+    least_gain = 0.015, 200.0
+    rates = Rates()
+
+    def __init__(self, resources: Resources, target: Target) -> None:
+        super().__init__(kernel := resources.kernel, target)
+        self.resources = resources
+        tiles = (
+            store
+            for store in kernel.stores
+            if not isinstance(store.value, Reduce) and not kernel.once_per_launch(store)
+        )
+        self.stored = (
+            sum(s.dtype.size / columns_sharing(kernel.n, kernel.varies[s]) for s in tiles)
+            / self.parts
+        )
+        """The bytes that are stored for each accumulator."""
+
+    def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
+        """The more sizes vary, the fewer cells each gets."""
+        cells = {name: _BATCHES if name == "batch" else _COARSE for name in dynamic}
+        for name in dynamic[:1]:
+            waves_matter = name in ("m", "n") and len(dynamic) <= 2 and not self.grouped
+            cells[name] = _FINE if waves_matter else OCTAVES
+        return cells
+
+    def order_of_sums(self, variant: Variant) -> Hashable:
+        """The tensor cores add along K alike for any tile, but reductions follow the tile."""
+        schedule = _schedule_of(variant)
+        partials = (schedule.tile[1], schedule.subtile) if self.kernel.find(Reduce) else None
+        return schedule.split_k, bool(schedule.threaded), partials
+
+    def _lines(self, variant: Variant, side: int, lines: Any) -> Any:
+        """Where M or N is the dense axis, a tile that splits cache lines loads half as fast."""
+        extent = _schedule_of(variant).tile[side]
+        if side and not self.kernel.is_paired(self.kernel.dots[0]):
+            extent //= self.parts
+        whole_lines = self._is_k_major(variant, side) or extent * self.element % _CACHE_LINE == 0
+        return lines if whole_lines else 2 * lines
+
+    def _is_k_major(self, variant: Variant, side: int) -> bool:
+        layout = self.layouts(variant)[side]
+        return layout is not None and is_k_major(self.kernel, self.operands[side], layout)
+
+    def _straddles(self, variant: Variant, at: Extents) -> Any:
+        """A copy is padded to whole cache lines. Of several products the longest counts."""
+        sides = enumerate(zip(self.operands, self.layouts(variant), strict=True))
+        in_place = (side for side, (op, layout) in sides if not self.is_copied(op, layout))
+        each = [estimate(extent_of(product.k)) for product in self.kernel.products]
+        k = max(each) if each[1:] else at.k
+        k_major = any(self._is_k_major(variant, side) for side in in_place)
+        return k_major and k * self.element % _CACHE_LINE != 0
+
+    def _mainloop(self, variant: Variant, rows: Any) -> dict[str, Any]:
+        schedule = _schedule_of(variant)
+        width: Any = schedule.tile[1]
+        if schedule.swap_ab:
+            widths = schedule.mma_widths
+            width = np.maximum(np.ceil(rows / widths.step) * widths.step, widths.start)
+        each, scales, side = (
+            width / schedule.pieces,
+            self.resources.scales(schedule),
+            schedule.mma_n_side,
+        )
+        # Below 64 columns an MMA waits for its rows to come from shared memory.
+        columns = np.maximum(each, 32 + each / 2)
+        return {
+            "stages": schedule.stages,
+            "piece": WGMMA_M * columns * STAGE_K_BYTES / BYTE_MACS_PER_CYCLE,
+            "pieces": schedule.pieces * schedule.wgmma_strips,
+            "warpgroups": 1 if schedule.pingpong else schedule.warpgroups,
+            "promotes": self.resources.promotes,
+            "promoted": each / 2,
+            "column_scales": each / 4 if scales[side] == schedule.tile[side] else 0,
+            "scales": sum(scales),
+            "by_threads": _BESIDE_MMAS * self.by_threads(variant, schedule.tile),
+        }
+
+    def _epilogue(self, schedule: Schedule, rows: Any, cols: Any) -> dict[str, Any]:
+        (strips, warp_cols), transposed = self.resources.share_of_a_warp(schedule), 0
+        if schedule.swap_ab:
+            grid = self.resources.grid(schedule)
+            strips = np.ceil(rows / (grid.down * grid.together * STRIP_ROWS))
+            transposed = np.ceil(rows / STRIP_ROWS) * STRIP_ROWS * schedule.tile[1]
+        instructions = self.instructions - len(self.kernel.mainloop_loads)
+        if not schedule.buffers:
+            instructions += _UNSTAGED
+        waits = strips * warp_cols / schedule.subtile / max(schedule.buffers, 1)
+        reads_tiles = self.resources.full > len(self.kernel.stores)
+        return {
+            "stored_bytes": rows * cols * self.stored / schedule.split_k,
+            "epilogue_work": strips * warp_cols / 2 * instructions,
+            "epilogue_waits": waits * _INPUT_WAITS if reads_tiles else waits,
+            "transposed": transposed,
+        }
+
+    def geometry(self, variant: Variant, at: Extents) -> Geometry:
+        schedule = _schedule_of(variant)
+        (tile_m, tile_n), (ctas_m, ctas_n) = schedule.tile, schedule.cluster
+        across = ceil_div(at.n * self.parts, tile_n * ctas_n)
+        if schedule.swap_ab and not self.grouped:
+            tile_m = schedule.fitted_rows(at.m, at.batch * across, self.sm_count, np.maximum)
+        down = self.tiles_down(at.m, tile_m * ctas_m)
+        rows, cols = np.minimum(at.m, tile_m), np.minimum(at.n * self.parts, tile_n)
+        if schedule.swap_ab and self.grouped:
+            rows = at.m / (down * ctas_m)
+
+        lines = self._lines(variant, 0, rows), self._lines(variant, 1, cols)
+        l2_lines = lines[0] / ctas_n + lines[1] / ctas_m
+        operands, readers = self.operand_bytes(at), (across, down)
+        # Neighbouring clusters share B, or A if a raster group is one tile high.
+        shared = 0 if schedule.raster_group == 1 else 1
+        pairs = schedule.cluster[1 - shared] == 1 and not self.grouped
+        neighbours = np.minimum(readers[shared], 2 if pairs else 1)
+        clusters = schedule.clusters_in_a_wave(self.sm_count) * schedule.ctas_per_sm
+        return Geometry(
+            ctas=at.batch * down * across * schedule.cluster_size,
+            wave=clusters * schedule.cluster_size,
+            split_k=schedule.split_k,
+            multicast=ctas_m * ctas_n > 1,
+            shares_b=ctas_m > 1,
+            shares_sm=schedule.ctas_per_sm > 1,
+            overlaps=schedule.pingpong,
+            steps=np.ceil(at.k * self.element / (STAGE_K_BYTES * schedule.split_k)),
+            lines=sum(lines),
+            l2_lines=l2_lines * _L2_TRAFFIC_OF_GROUPS if self.grouped else l2_lines,
+            paired_lines=lines[shared] * (1 - 1 / neighbours),
+            straddles=self._straddles(variant, at),
+            dram_bytes=sum(operands),
+            reread_bytes=operands[0] * np.log2(across) + operands[1] * np.log2(down),
+            paired_bytes=operands[shared] * (neighbours - 1) if schedule.cluster_size == 1 else 0,
+            **self._mainloop(variant, rows),
+            **self._epilogue(schedule, rows, cols),
+        )
+
+    def _markup_of_groups(self, variant: Variant, rows: Any) -> Any:
+        """Measured: with groups, multicast and swap-AB on many rows gain less than they should."""
+        schedule = _schedule_of(variant)
+        markup = 1.0 if schedule.cluster == (1, 1) else 1.06
+        return markup + 0.3 * np.minimum(rows / 128, 1) if schedule.swap_ab else markup
+
+    def cycles(self, variant: Variant, at: Extents) -> Any:
+        busy = cycles(self.geometry(variant, at), self.rates, self.sm_count)
+        if self.grouped:
+            busy = busy * self._markup_of_groups(variant, at.m)
+        return busy + self.padding(variant, at)

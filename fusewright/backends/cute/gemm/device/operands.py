@@ -1,0 +1,158 @@
+"""A and B in the pipeline's stages: where they lie, and the copies that bring them there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import cutlass.cute as cute
+
+from fusewright.backends.cute.conventions import ALIGNMENT
+from fusewright.backends.cute.device.control import Value, udivmod, uniform
+from fusewright.backends.cute.device.memory import Group, SharedMemory, load_run
+from fusewright.backends.cute.gemm.device.block_scales import BlockScales
+from fusewright.backends.cute.gemm.device.copies import Copy, Lines, ScaleCopy, ThreadCopy
+from fusewright.backends.cute.gemm.device.problem import Gemm, Operand
+from fusewright.backends.cute.gemm.device.scheduler import Tile
+from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE
+from fusewright.backends.cute.gemm.device.tma_copies import (
+    KMajorCopy,
+    MnMajorCopy,
+    SegmentedCopy,
+    TmaCopy,
+)
+from fusewright.ir.dtypes import F32
+
+
+class StagedOperand:
+    """A or B, in all stages. The parts of B lie together, each straight from its own weights.
+
+    Where two CTAs share each MMA, each holds its half of every part of B, and all of its scales.
+    """
+
+    def __init__(
+        self, gemm: Gemm, parts: Sequence[Operand], group: Group, mode: int, threads: int
+    ) -> None:
+        self.gemm, self.group, self.mode = gemm, group, mode
+        self.extent = gemm.schedule.tile[mode]
+        self.dtype, self.major = parts[0].memory.dtype, parts[0].major
+        self.parts, holders = parts, gemm.mma_ctas if mode else 1
+        self.each, sharers = self.extent // len(parts), gemm.schedule.cluster[1 - mode] // holders
+        self.held = self.each // holders
+        self.length = len(parts) * self.held * WIDEST_SWIZZLE
+        self.copies = [self._copy_of(part, sharers) for part in parts]
+        self.codes = BlockScales(self, group, threads) if gemm.block_scaled else None
+        promoted = [part for part in parts if part.scales and not self.codes]
+        self.scales = [ScaleCopy(gemm, part, group, self.each, threads) for part in promoted]
+        self.grain = self.scales[0].scales.grain if self.scales else None
+
+    def _copy_of(self, part: Operand, sharers: int) -> Copy:
+        if part.alignment != ALIGNMENT:
+            return ThreadCopy(self.gemm, part, self.group, self.held)
+        if part.later_segments:
+            return SegmentedCopy(part, self.group, lambda b, n: self._tma_feed(b, n, sharers))
+        return self._tma_feed(part, self.group, sharers)
+
+    def _tma_feed(self, part: Operand, group: Group, sharers: int) -> TmaCopy:
+        gemm = self.gemm
+        if part.major == "mn":
+            return MnMajorCopy(gemm, part, group, self.held, sharers)
+        pitch = self.held if self.mode else None if gemm.offsets else gemm.tile_m
+        return KMajorCopy(gemm, part, group, self.held, sharers, pitch)
+
+    def begin_tile(self, tile: Tile, thread: Value, rank: Value) -> None:
+        if self.mode:
+            whole = self.gemm.tiles_divide_n
+            lines = Lines(tile.batch, tile.n * self.each, None if whole else self.group.size)
+        else:
+            lines = Lines(tile.batch, tile.first_row, tile.row_end)
+        own = (
+            replace(lines, first=lines.first + rank * self.held) if self.held < self.each else lines
+        )
+        for copy in self.copies:
+            copy.begin_tile(own, thread, rank)
+        for scales in self.scales:
+            scales.begin_tile(lines, thread, rank)
+        if self.codes:
+            self.codes.begin_tile(lines.batch, lines.first, thread)
+
+    def allocate(self, shared: SharedMemory, address: Value, pitch: int) -> None:
+        """`address` is that of the first stage's lines, and stages are `pitch` bytes apart."""
+        self.address, self.pitch, stages = address, pitch, self.gemm.schedule.stages
+        self.scales_length = sum(copy.count for copy in self.scales) * F32.size
+        self.scales_address = shared.take_small(stages * self.scales_length)
+
+    def place(self, line: Value) -> Value:
+        """Where a line of the tile lies in the MMA, which takes one CTA's lines first."""
+        if self.held == self.each or len(self.parts) == 1:
+            return line
+        part, line = udivmod(line, self.each)
+        holder, line = udivmod(line, self.held)
+        return (holder * len(self.parts) + part) * self.held + line
+
+    def part_address(self, stage: Value, part: int) -> Value:
+        return self.address + stage * self.pitch + part * self.held * WIDEST_SWIZZLE
+
+    def scale_address(self, stage: Value, position: Value) -> Value:
+        slot = udivmod(position, self.grain)[0]
+        return self.scales_address + stage * self.scales_length + slot * F32.size
+
+    def scale_run(self, stage: Value, position: Value, count: int) -> list[Value]:
+        """The scales of `count` neighbouring grains."""
+        return load_run("shared", self.scale_address(stage, position), F32, count)
+
+
+class Product:
+    """The A and the B of one product. `threads` copy what TMA cannot."""
+
+    def __init__(self, gemm: Gemm, threads: int) -> None:
+        self.gemm = gemm
+        self.a = StagedOperand(gemm, [gemm.a], gemm.m, 0, threads)
+        self.b = StagedOperand(gemm, gemm.b, gemm.n_of(gemm.b[0].memory), 1, threads)
+        self.operands = (self.b, self.a) if gemm.schedule.swap_ab else (self.a, self.b)
+        """The operand of the MMA's rows, and that of its columns."""
+        self.parts = [
+            (operand, *part) for operand in (self.a, self.b) for part in enumerate(operand.copies)
+        ]
+        self.by_tma = [
+            (operand, n, copy) for operand, n, copy in self.parts if isinstance(copy, TmaCopy)
+        ]
+        self.maps = [tensor_map for *_, copy in self.by_tma for tensor_map in copy.maps]
+
+    def allocate(self, shared: SharedMemory, address: Value, pitch: int) -> None:
+        """An MMA with more rows than its operand reads on into the other one, and no further."""
+        left, right = self.operands
+        left.allocate(shared, address, pitch)
+        right.allocate(shared, address + left.length, pitch)
+        for codes in filter(None, (self.a.codes, self.b.codes)):
+            codes.allocate(shared)
+
+    def begin_tile(self, tile: Tile, thread: Value, rank: Value) -> None:
+        self.a.begin_tile(tile, thread, rank)
+        self.b.begin_tile(tile, thread, rank)
+        self.tma_bytes = uniform(sum(copy.length for *_, copy in self.by_tma))
+
+    def seek(self, k: Value) -> None:
+        """The copies that follow are of successive steps from `k` on."""
+        for scales in (*self.a.scales, *self.b.scales):
+            scales.seek(k)
+
+    def copy(self, stage: Value, k: Value, *, short: bool) -> None:
+        """Start the threads' copies of one step."""
+        for operand in (self.a, self.b):
+            for part, scales in enumerate(operand.scales):
+                scales.load(operand.scale_address(stage, part * operand.each), k)
+            if operand.codes:
+                operand.codes.load(stage, k, short=short)
+        for operand, part, copy in self.parts:
+            if isinstance(copy, ThreadCopy):
+                copy.load(operand.part_address(stage, part), k, short=short)
+
+    def request(self, stage: Value, k: Value, barrier: cute.Pointer) -> None:
+        """Start TMA's copies of one step. One thread calls this."""
+        for operand, part, copy in self.by_tma:
+            copy.load(operand.part_address(stage, part), k, barrier)
+
+    def prefetch_b(self, k: Value) -> None:
+        for copy in (copy for operand, _, copy in self.by_tma if operand is self.b):
+            copy.prefetch(k)

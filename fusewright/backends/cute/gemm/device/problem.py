@@ -1,0 +1,103 @@
+"""A GEMM's shape and operands, as an emitted module describes them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fusewright.backends.cute.conventions import ALIGNMENT, PAIR
+from fusewright.backends.cute.device.control import Value
+from fusewright.backends.cute.device.memory import Group, Memory, Point
+from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE
+from fusewright.backends.cute.gemm.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Scales:
+    memory: Memory
+    block: tuple[int, int]
+    """The extent of one scale's block along M or N, and along K."""
+    grain: int
+    """Each run of this many of a tile's rows or columns has one scale."""
+    position: Callable[[Point], Value] = lambda at: 0
+    """Gives the operand's own row or column at a point."""
+    codes: tuple[str, str] | None = None
+    """If the MMA applies the scales, the types that the operand's bytes and theirs stand for."""
+    swizzled: bool = False
+
+
+@dataclass(frozen=True)
+class Operand:
+    memory: Memory
+    major: Literal["k", "mn"]
+    alignment: int = ALIGNMENT
+    """With less alignment than TMA needs, threads load the operand."""
+    scales: Scales | None = None
+    later_segments: Sequence[Memory] = ()
+    """For a B that only covers the first segment of N, the B of each other segment."""
+
+
+@dataclass
+class Gemm:
+    schedule: Schedule
+    shared_bytes: int
+    batch: Group
+    m: Group
+    n: Group
+    k: Group
+    a: Operand
+    b: Sequence[Operand]
+    """An operand for each part of the tile, or one that holds two parts in paired columns."""
+    offsets: Memory | None = None
+    """With offsets, the batch counts groups, and each group has its own range of M."""
+    later_products: Sequence[tuple[Group, Operand, Sequence[Operand]]] = ()
+    """The K, the A and the B of each further product that the accumulators add."""
+    factor: Value = None
+    """Scales the first product, before the later ones are added."""
+    promotes: bool = False
+    accesses_in_flight: tuple[int, int] = 64, 16
+    """The limit for each thread that loads an operand, and each that moves an epilogue's tile."""
+    saves_registers: bool = False
+    """Whether an epilogue spends a few instructions to free each subtile's registers at its end."""
+    mma_ctas: int = 1
+    """The CTAs that share each MMA."""
+    accumulators: int = 1
+    """The accumulator buffers in tensor memory."""
+    formats: Value = None
+    """If the launch says which FP8 the operands are: bit 0 is set for E5M2 in A, and bit 1 in B."""
+
+    def __post_init__(self) -> None:
+        groups = self.batch, self.m, self.n, self.k
+        self.batch, self.m, self.n, self.k = (group.narrowed() for group in groups)
+        self.paired = PAIR in self.b[0].memory.strides
+        self.block_scaled = bool(self.a.scales and self.a.scales.codes)
+        self.parts = 2 if self.paired else len(self.b)
+        self.tile_n = self.schedule.tile[1] // self.parts
+        size, span = self.n.size, self.tile_n * self.schedule.cluster[1]
+        self.tiles_divide_n = isinstance(size, int) and size % span == 0
+        self.tile_m: Value = self.schedule.tile[0]
+        """The M of a tile. With swap-AB, the launch fits it to the problem."""
+        self.tile_k = WIDEST_SWIZZLE // self.a.memory.dtype.size
+        known = isinstance(self.k.size, int) and self.schedule.split_k == 1 and not self.promotes
+        short_first = known and not self.later_products
+        self.remainder = self.k.size % self.tile_k if short_first else 0
+        """The K of a short step that is taken first, and then needs fewer MMAs."""
+
+    def products(self) -> Iterator[Gemm]:
+        """For each product, this GEMM with that product's K, A and B."""
+        yield self
+        for k, a, b in self.later_products:
+            product = copy.copy(self)
+            product.k, product.a, product.b = k.narrowed(), a, b
+            yield product
+
+    def n_of(self, memory: Memory) -> Group:
+        """N as `memory` has it: doubled if it holds pairs, and halved if it is packed FP4."""
+        extents, size = dict(self.n.extents), self.n.size
+        if PAIR in memory.strides:
+            return Group(**extents, **{PAIR: 2}).ending_at(2 * size)
+        if extents and extents.popitem()[0] not in memory.strides:
+            return Group(**extents).ending_at(size // 2)
+        return self.n

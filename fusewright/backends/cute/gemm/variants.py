@@ -1,0 +1,135 @@
+"""The GEMM variants that the skeleton can run: each shape, with all that fits beside it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusewright.backends.cute.gemm.accesses import (
+    tile_layout,
+)
+from fusewright.backends.cute.gemm.resources import Resources
+from fusewright.backends.tiles import largest_block, operand_layout, promotes
+from fusewright.backends.vectors import widest_alignment
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    SIDES,
+    GemmKernel,
+    Layout,
+    Variant,
+    extent_of,
+)
+from fusewright.ir.sizes import estimate
+from fusewright.ir.target import Target
+
+_ENOUGH_STAGES = 5
+"""Stages beyond these may go to an epilogue that would have one narrow buffer for each tile."""
+_NARROW = 640
+"""With no more columns than these, neighbouring CTAs do better to share A."""
+_NARROWEST_SWIZZLE = 32
+_NARROWEST_SEGMENT = 64
+
+
+def _segment_grain(kernel: GemmKernel) -> int:
+    """Where segments have their own B, a tile's columns must divide this. Otherwise it is 0."""
+    if not kernel.has_segmented_b:
+        return 0
+    return math.gcd(*(len(segment.columns) for segment in kernel.segments))
+
+
+def declines_mainloop(kernel: GemmKernel) -> str | None:
+    """Why Hopper's mainloops cannot take the kernel's products, or the weights of its segments."""
+    is_sum = len(kernel.products) > 1 or any(dot.factor for dot in kernel.dots)
+    if is_sum and (kernel.operand_dtype.size != 2 or promotes(kernel)):
+        return "only plain 16-bit products can share accumulators"
+    if len({dot.factor for dot in kernel.dots}) > 1:
+        return "the parts of a tile would need different factors"
+    if not kernel.has_segmented_b:
+        return None
+    if kernel.batch or any(b.scales for b in kernel.operands("b")):
+        return "weights with a batch or with block scales cannot be switched between tiles"
+    grain, inner = _segment_grain(kernel), estimate(extent_of(kernel.n[1:]))
+    own = all(dot.columns == s.columns for s in kernel.segments for dot in s.dots)
+    alike = len({len(segment.dots) for segment in kernel.segments}) == 1
+    if not (own and alike) or grain % _NARROWEST_SEGMENT or grain % inner:
+        return "no tile divides the columns of each of its weights"
+    return None
+
+
+def _layout_choices(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
+    """The layout of each access, for each choice of the operands that threads load."""
+    usual = {
+        op: operand_layout(kernel, op) if op in kernel.operand_axes else tile_layout(kernel, op)
+        for op in kernel.accesses
+    }
+    if len(kernel.products) > 1 or kernel.has_segmented_b:
+        return {"": tuple(usual.values())}
+    loose: dict[str, dict[object, Layout]] = {}
+    for side in SIDES:
+        ops = [operand.load for operand in kernel.operands(side)]
+        layouts = [operand_layout(kernel, op) for op in ops]
+        least = min(map(widest_alignment, ops, layouts))
+        # Where a pitch is only known at launch, it is hoped to be aligned.
+        known = all(isinstance(ops[0].access.stride(g), int) for g in layouts[0].groups[:2])
+        if 0 < least < ALIGNMENT and known:
+            unit = least if least >= 4 else ops[0].dtype.size
+            loose[side] = {e: replace(p, alignment=unit) for e, p in zip(ops, layouts, strict=True)}
+    choices = (sides for count in range(3) for sides in itertools.combinations(loose, count))
+    return {
+        "".join(sides): tuple(
+            next((loose[side][op] for side in sides if op in loose[side]), usual[op])
+            for op in kernel.accesses
+        )
+        for sides in choices
+    }
+
+
+def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Iterator[Variant]:
+    kernel, widest = resources.kernel, largest_block(resources.kernel)[1]
+    narrowest = _NARROWEST_SWIZZLE / min(resources.tiles.values(), default=1)
+    subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
+    subtiles = [n for n in subtiles if not any(boundary % n for boundary in kernel.boundaries)]
+    grain = _segment_grain(kernel)
+    for tiled, (threaded, layouts) in itertools.product(
+        resources.shapes(), _layout_choices(kernel).items()
+    ):
+        if estimate(kernel.n_extent) * resources.parts <= _NARROW:
+            tiled = replace(tiled, raster_group=1)
+        if grain * resources.parts % tiled.tile[1]:
+            continue
+        if threaded and (tiled.cluster != (1, 1) or tiled.ctas_per_sm > 1 or tiled.warpgroups > 2):
+            continue
+        shapes = (
+            replace(tiled, threaded=threaded, subtile=subtile)
+            for subtile in subtiles
+            if tiled.tile[1] % (resources.parts * subtile) == 0
+        )
+        in_registers = (resources.in_registers(shape, may_spill=may_spill) for shape in shapes)
+        fitting = (
+            resources.deepest(shape, layouts, target) for shape in filter(None, in_registers)
+        )
+        # The widest subtile, unless a narrower one leaves more stages or fewer warps idle.
+        deepest = max(
+            filter(None, fitting),
+            key=lambda s: (s.buffers > 0, s.stages, -resources.rounds(s), s.subtile),
+            default=None,
+        )
+        if deepest is None:
+            continue
+        stages, subtile, buffers = deepest.stages, deepest.subtile, deepest.buffers
+        kept = tuple(
+            p if buffers or n not in resources.tiles else None for n, p in enumerate(layouts)
+        )
+        yield Variant(deepest, kept)
+        if deepest.pingpong and (subtile, buffers) == (32, 1) and stages > _ENOUGH_STAGES:
+            doubled = Variant(replace(deepest, stages=stages - 1, buffers=2), kept)
+            even = deepest.tile[1] % (2 * resources.parts * subtile) == 0
+            if even and resources.shared_bytes(doubled) <= target.shared_memory:
+                yield doubled
+
+
+def gemm_variants(resources: Resources, target: Target) -> list[Variant]:
+    roomy = list(_variants(resources, target, may_spill=False))
+    return roomy or list(_variants(resources, target, may_spill=True))

@@ -1,0 +1,1 @@
+"""The row skeleton: its variants and its emitter."""

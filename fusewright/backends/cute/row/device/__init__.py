@@ -1,0 +1,1 @@
+"""The row skeleton's device code."""

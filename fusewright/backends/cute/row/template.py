@@ -1,0 +1,18 @@
+"""The template of the row skeleton."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.backends import rows
+from fusewright.backends.cute.row.emitter import RowModule
+from fusewright.backends.cute.row.variants import row_variants
+from fusewright.ir.kernels import Variant
+
+
+class RowTemplate(rows.RowTemplate):
+    def candidates(self) -> Sequence[Variant]:
+        return list(row_variants(self.kernel, self.target))
+
+    def emit(self, variant: Variant) -> str:
+        return RowModule(self.kernel, variant, self.target).text()
