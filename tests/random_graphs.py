@@ -5,7 +5,7 @@ sizes as it goes, so calls with other sizes test the guards too.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import strategies as st
@@ -90,6 +90,11 @@ class Step:
             a, b = self.x.unflatten(-1, (width // head, head)).chunk(2, -1)
             return self.lib.cat([a - b, a + 2 * b], -1).flatten(-2)
 
+    def turn_a_part(self):
+        if (width := self.x.shape[-1]) % (head := 8 << self.choice) == 0:
+            parts = self.x.unflatten(-1, (width // head, head)).split([2, 2, head - 4], -1)
+            return self.lib.cat([parts[0] - parts[1], parts[0] * 2, parts[2]], -1).flatten(-2)
+
     def ranges(self):
         x, lib = self.x, self.lib
         if (width := x.shape[-1]) > (seam := 32 << self.choice % 3):
@@ -109,6 +114,10 @@ class Step:
         if x.ndim >= 2 and x.shape[:-1].numel() * x.shape[-2] < 50_000:
             narrow = x.clamp(-3, 3).to(torch.bfloat16 if self.lib is fw else torch.float64)
             return narrow @ narrow.mT
+
+    def two_matmuls(self):
+        if (first := self.matmul()) is not None:
+            return first - replace(self, x=self.x[..., :1] + 1).matmul() * (1 + self.choice)
 
     def update(self):
         """A write through a view, which earlier values may share."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
 from fusewright.ir import sizes
@@ -45,13 +45,10 @@ class Statement:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Masked(Value):
-    """`value` where no bound is negative, and `otherwise` in the padding beyond."""
+class Marked(Value):
+    """`value`, with a fact that fusion needs. No such mark is left in a finished kernel."""
 
     value: Value
-    bounds: tuple[Size, ...]
-    otherwise: bool | int | float = field()
-    op: ClassVar[str] = "masked"
 
     @property
     def dtype(self) -> DType:
@@ -63,6 +60,15 @@ class Masked(Value):
 
     def with_operands(self, operands: Sequence[Value]) -> Self:
         return replace(self, value=operands[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Masked(Marked):
+    """`value` where no bound is negative, and `otherwise` in the padding beyond."""
+
+    bounds: tuple[Size, ...]
+    otherwise: bool | int | float
+    op: ClassVar[str] = "masked"
 
     def substituted(self, values: Mapping[str, Size]) -> Self:
         return replace(self, bounds=tuple(sizes.substitute(b, values) for b in self.bounds))

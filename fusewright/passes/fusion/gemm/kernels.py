@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import networkx as nx
 
@@ -19,6 +20,8 @@ from fusewright.passes.fusion.memory import Refusal
 from fusewright.passes.fusion.statements import Statement
 
 Declines: TypeAlias = Callable[[Kernel], str | None]
+
+_Made = TypeVar("_Made")
 
 MOST_STATEMENTS = 32
 _MOST_SEGMENTS = 8
@@ -70,38 +73,36 @@ def components(
     def crosses(statement: Statement) -> bool:
         return statement.output is not None and statement.output.value in partials
 
+    def plain(statement: Statement) -> Epilogue:
+        return epilogue_of(statement, crosses(statement))
+
     def in_halves(statement: Statement) -> Epilogue:
-        own = statement if crosses(statement) else _with_halves(statement)
-        return epilogue_of(own, crosses(statement))
+        return plain(statement if crosses(statement) else _with_halves(statement))
 
-    epilogues = []
-    for statement in statements:
+    def either(
+        first: Callable[[], _Made], second: Callable[[], _Made], about: Sequence[Statement]
+    ) -> _Made:
         try:
-            try:
-                epilogues.append(epilogue_of(statement, crosses(statement)))
-            except Refusal:
-                if not halves:
-                    raise
-                epilogues.append(in_halves(statement))
+            return first()
         except Refusal as refusal:
-            raise Refused(refusal, [statement]) from None
+            if halves:
+                with contextlib.suppress(Refusal):
+                    return second()
+            raise Refused(refusal, about) from None
 
+    def component(numbers: list[int]) -> Component:
+        own = [statements[number] for number in numbers]
+        return either(
+            lambda: _component([epilogues[number] for number in numbers], declines),
+            lambda: _component(list(map(in_halves, own)), declines),
+            own,
+        )
+
+    epilogues = [either(partial(plain, s), partial(in_halves, s), [s]) for s in statements]
     sharing: nx.Graph[int] = nx.empty_graph(len(epilogues))
     pairs = itertools.combinations(range(len(epilogues)), 2)
     sharing.add_edges_from((i, j) for i, j in pairs if epilogues[i].overlaps(epilogues[j]))
-    found = []
-    for numbers in sorted(map(sorted, nx.connected_components(sharing))):
-        own = [statements[number] for number in numbers]
-        try:
-            found.append(_component([epilogues[number] for number in numbers], declines))
-        except Refusal as refusal:
-            try:
-                if not halves:
-                    raise
-                found.append(_component(list(map(in_halves, own)), declines))
-            except Refusal:
-                raise Refused(refusal, own) from None
-    return found
+    return list(map(component, sorted(map(sorted, nx.connected_components(sharing)))))
 
 
 def as_parts(found: Sequence[Component], declines: Declines) -> list[GemmKernel]:

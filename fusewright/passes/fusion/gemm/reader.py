@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self, cast
 
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import BOOL, I64, DType
+from fusewright.ir.dtypes import BOOL, I64
 from fusewright.ir.graph import Node, elements_of
 from fusewright.ir.kernels import (
     UNBOUNDED,
@@ -39,30 +39,19 @@ from fusewright.passes.fusion.gemm.accumulators import (
 from fusewright.passes.fusion.indices import steps
 from fusewright.passes.fusion.memory import Memory, Readers, Refusal
 from fusewright.passes.fusion.reader import Element, Reader, Step, broadcast_index
+from fusewright.passes.fusion.statements import Marked
 from fusewright.passes.fusion.sums import PRODUCTS, operand_pairs
 
 _MN_BLOCK, _K_BLOCK = Axis("at", UNBOUNDED), Axis("depth_at", UNBOUNDED)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class InGroup(Value):
+class InGroup(Marked):
     """`value`, which takes the group of `row` to be the tile's group. That must be checked."""
 
-    value: Value
     groups: Node
     row: Size
     op: ClassVar[str] = "in_group"
-
-    @property
-    def dtype(self) -> DType:
-        return self.value.dtype
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.value,)
-
-    def with_operands(self, operands: Sequence[Value]) -> Self:
-        return replace(self, value=operands[0])
 
     def substituted(self, values: Mapping[str, Size]) -> Self:
         return replace(self, row=sizes.substitute(self.row, values))
@@ -84,6 +73,7 @@ def _chosen(condition: Value, first: Value, second: Value) -> Value:
 
 
 def _before(run: Size, count: int) -> Value:
+    """Whether `run` is among the first `count`."""
     if count == 1:
         return Pointwise("eq", (Index(run), Const(0, I64)), BOOL)
     return Pointwise("lt", (Index(run), Const(count, I64)), BOOL)
@@ -110,9 +100,10 @@ class EpilogueReader(Reader):
 
         super().__init__(memory, pool, loads)
         self.members, self.heads, self.offsets = members, heads, offsets_of(product)
-        self.group = (
-            (pool.add(group_axis(self.offsets), Role.FIXED).symbol,) if self.offsets else ()
-        )
+        self.group: Shape = ()
+        """The index of the tile's group, if the product has groups."""
+        if self.offsets:
+            self.group = (pool.add(group_axis(self.offsets), Role.FIXED).symbol,)
         for axis in (_MN_BLOCK, _K_BLOCK):
             pool.add(axis, Role.FIXED)
 
@@ -169,9 +160,8 @@ class EpilogueReader(Reader):
 
             def operand(x: Node, side: Side, mn: Size) -> Operand:
                 load = next(given)
-                return Operand(
-                    load, None if elements_of(x) is x else _scales(next(given), x, side, mn)
-                )
+                scales = None if elements_of(x) is x else _scales(next(given), x, side, mn)
+                return Operand(load, scales)
 
             products = tuple(
                 Product(operand(a, "a", row), operand(b, "b", column), k)
@@ -192,7 +182,8 @@ class EpilogueReader(Reader):
         run, within = self.pool.divmod(index[-1], grain, may_overshoot=False)
         axes, inner = self.pool.among(*index), tuple(steps(within, self.pool.among(within)))
         # A part of one run is read within the run. A longer one is read over an axis of its own.
-        own = [self.pool.axis("part", n, Role.FIXED) if n > grain else None for n in lengths]
+        stem = self.pool.loop_name(node)
+        own = [self.pool.axis(stem, n, Role.FIXED) if n > grain else None for n in lengths]
         needs = [
             (part, (*index[:-1], axis.symbol if axis else within))
             for part, axis in zip(node.operands, own, strict=True)

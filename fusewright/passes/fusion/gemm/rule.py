@@ -37,6 +37,8 @@ _TOO_LATE = "its user also needs something that comes after this GEMM"
 
 @dataclass
 class GemmGroup:
+    """The work that one stage's GEMM has accepted."""
+
     members: Mapping[Node, None]
     """The values that the epilogue can compute."""
     outputs: list[Output]
@@ -62,35 +64,36 @@ class _Offer:
         self.product = stage.products[0]
         self.work = Membership(stage, memory, declines)
 
-    def _exports(self) -> dict[Node, str]:
-        """The members to store: those that must be, and the least from which later work follows."""
-        stored = {
-            x: self.memory.stored[x].reason for x in self.work.members if self.memory.holds(x)
-        }
-        stored |= {node: _PARTIALS for node in self.work.members if node in self.work.partials}
-        # Work that only follows from what was refused is outside for the same reason.
+    def _needed_outside(self) -> dict[Node, str]:
+        """The members that have a user outside the epilogue, with the reason why it is outside."""
+        members = self.work.members
         refused: dict[Node, str] = {}
-        for node in (node for node in self.stage.nodes if node not in self.work.members):
+        for node in (node for node in self.stage.nodes if node not in members):
             inherited = (refused[operand] for operand in node.operands if operand in refused)
             if reason := self.work.evicted.get(node) or next(inherited, None):
                 refused[node] = reason
         needed: dict[Node, str] = {}
-        for node in self.work.members:
-            if outside := [
-                user for user in self.stage.users[node] if user not in self.work.members
-            ]:
+        for node in members:
+            if outside := [user for user in self.stage.users[node] if user not in members]:
                 needed[node] = next((refused[x] for x in outside if x in refused), _TOO_LATE)
+        return needed
+
+    def _exports(self) -> dict[Node, str]:
+        """The members to store: those that must be, and the least from which later work follows."""
+        members, memory = self.work.members, self.memory
+        stored = {node: memory.stored[node].reason for node in members if memory.holds(node)}
+        stored |= {node: _PARTIALS for node in members if node in self.work.partials}
 
         def in_memory(node: Node) -> bool:
-            return node in stored or self.memory.holds(node)
+            return node in stored or memory.holds(node)
 
-        members, results = self.work.members, self.stage.results
+        needed, results = self._needed_outside(), self.stage.results
         return stored | cheapest_to_store(needed, members, in_memory, results, in_epilogue=True)
 
     def _outputs(self, exports: Mapping[Node, str]) -> list[Output]:
-        kept = {
-            x: self.memory.buffer(x, may_be_result=x not in self.work.partials) for x in exports
-        }
+        """What the epilogue stores. A result or a write of a closed value is copied later."""
+        partials = self.work.partials
+        kept = {x: self.memory.buffer(x, may_be_result=x not in partials) for x in exports}
         given = (
             output
             for output in self.stage.outputs
@@ -117,11 +120,10 @@ class _Offer:
             # Axes may have been refined for the sake of a value that is now loaded.
             statements = self._statements(outputs, heads or ())
         own = {s: None for s in statements if accumulators_in([s.store])}
-        found = components(
-            list(own), self.work.partials, self.work.declines, halves=heads is not None
-        )
-        kernels = as_parts(found, self.work.declines)
-        if kernels[1:] and (whole := as_segments(found, self.work.declines)):
+        declines = self.work.declines
+        found = components(list(own), self.work.partials, declines, halves=heads is not None)
+        kernels = as_parts(found, declines)
+        if kernels[1:] and (whole := as_segments(found, declines)):
             kernels = [whole]
         leftovers = [statement for statement in statements if statement not in own]
         return GemmGroup(self.work.members, outputs, kernels, found, leftovers)
