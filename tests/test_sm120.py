@@ -8,6 +8,7 @@ import pytest
 import torch
 from emulator import holds
 from support import bf16, swiglu
+from test_fusion_budget import BUDGETS
 
 import fusewright as fw
 from fusewright.backends.reference import run_graph
@@ -95,7 +96,7 @@ def test_a_mainloop_has_its_instruction_and_does_not_spill(name):
 @pytest.mark.parametrize("name", CASES)
 def test_every_case_builds(name):
     lowered = CASES[name].lower("sm120")
-    assert len(lowered.kernels) <= CASES[name].kernels
+    assert len(lowered.kernels) <= BUDGETS[name].get("sm120", BUDGETS[name]["sm90"])[0]
     if spilled := check_build(lowered, "sm_120a"):
         warnings.warn(f"{name} spills {spilled} bytes", stacklevel=1)
 

@@ -9,6 +9,7 @@ from fusewright.ir.dtypes import FP8
 from fusewright.ir.kernels import (
     Axes,
     BlockReduce,
+    Dot,
     GemmKernel,
     Layout,
     MemoryOp,
@@ -70,6 +71,32 @@ def declines_segmented_b(kernel: GemmKernel) -> str | None:
     if kernel.has_segmented_b:
         return "this backend's mainloop does not switch weights between ranges of columns"
     return None
+
+
+def segment_grain(kernel: GemmKernel) -> int:
+    """The columns that a tile must divide, or 0 unless each segment has its own B."""
+    return math.gcd(*(len(s.columns) for s in kernel.segments)) if kernel.has_segmented_b else 0
+
+
+def declines_switching_b(kernel: GemmKernel, narrowest: int) -> str | None:
+    """Why a mainloop cannot pick one segment's B for each tile, of `narrowest` columns or more."""
+    if not kernel.has_segmented_b:
+        return None
+    if kernel.batch or any(b.scales for b in kernel.operands("b")):
+        return "weights with a batch or with block scales cannot be switched between tiles"
+    grain, inner = segment_grain(kernel), sizes.estimate(extent_of(kernel.n[1:]))
+    own = all(dot.columns == s.columns for s in kernel.segments for dot in s.dots)
+    alike = len({len(segment.dots) for segment in kernel.segments}) == 1
+    if not (own and alike) or grain % narrowest or grain % inner:
+        return "no tile divides the columns of each of its weights"
+    return None
+
+
+def dots_by_part(kernel: GemmKernel) -> list[tuple[Dot, ...]]:
+    """For each part of a tile its dot, or its dot in each segment if those have their own B."""
+    if not kernel.has_segmented_b:
+        return [(dot,) for dot in kernel.dots]
+    return list(zip(*(segment.dots for segment in kernel.segments), strict=True))
 
 
 def declines_epilogue(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str | None:

@@ -12,7 +12,7 @@ from fusewright.backends.cute.gemm.accesses import coalesced_count, scale_grain
 from fusewright.backends.cute.gemm.resources import Resources
 from fusewright.backends.cute.gemm.schedule import Schedule
 from fusewright.backends.cute.module import Module, group
-from fusewright.backends.tiles import block_shape, is_k_major
+from fusewright.backends.tiles import block_shape, dots_by_part, is_k_major
 from fusewright.ir.kernels import (
     ALIGNMENT,
     Axes,
@@ -52,9 +52,7 @@ class GemmModule(Module[GemmKernel]):
         super().__init__(kernel, variant, target)
         assert isinstance(variant.schedule, Schedule)
         self.schedule = variant.schedule
-        own = [segment.dots for segment in kernel.segments] if kernel.has_segmented_b else []
-        self.parts = list(zip(*own or [tuple(kernel.dots)], strict=True))
-        """For each part of a tile its dot, or its dot in each segment that has its own B."""
+        self.parts = dots_by_part(kernel)
         self.resources = self.resources_of(kernel)
         self.imports = (
             f"from {_DEVICE} import coalesced, direct, partials, {self.skeleton}, tma_tiles",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,7 +10,13 @@ from fusewright.backends.cute.gemm.accesses import (
     tile_layout,
 )
 from fusewright.backends.cute.gemm.resources import Resources
-from fusewright.backends.tiles import largest_block, operand_layout, promotes
+from fusewright.backends.tiles import (
+    declines_switching_b,
+    largest_block,
+    operand_layout,
+    promotes,
+    segment_grain,
+)
 from fusewright.backends.vectors import widest_alignment
 from fusewright.ir.kernels import (
     ALIGNMENT,
@@ -19,7 +24,6 @@ from fusewright.ir.kernels import (
     GemmKernel,
     Layout,
     Variant,
-    extent_of,
 )
 from fusewright.ir.sizes import estimate
 from fusewright.ir.target import Target
@@ -32,13 +36,6 @@ _NARROWEST_SWIZZLE = 32
 _NARROWEST_SEGMENT = 64
 
 
-def _segment_grain(kernel: GemmKernel) -> int:
-    """Where segments have their own B, a tile's columns must divide this. Otherwise it is 0."""
-    if not kernel.has_segmented_b:
-        return 0
-    return math.gcd(*(len(segment.columns) for segment in kernel.segments))
-
-
 def declines_mainloop(kernel: GemmKernel) -> str | None:
     """Why Hopper's mainloops cannot take the kernel's products, or the weights of its segments."""
     is_sum = len(kernel.products) > 1 or any(dot.factor for dot in kernel.dots)
@@ -46,16 +43,7 @@ def declines_mainloop(kernel: GemmKernel) -> str | None:
         return "only plain 16-bit products can share accumulators"
     if len({dot.factor for dot in kernel.dots}) > 1:
         return "the parts of a tile would need different factors"
-    if not kernel.has_segmented_b:
-        return None
-    if kernel.batch or any(b.scales for b in kernel.operands("b")):
-        return "weights with a batch or with block scales cannot be switched between tiles"
-    grain, inner = _segment_grain(kernel), estimate(extent_of(kernel.n[1:]))
-    own = all(dot.columns == s.columns for s in kernel.segments for dot in s.dots)
-    alike = len({len(segment.dots) for segment in kernel.segments}) == 1
-    if not (own and alike) or grain % _NARROWEST_SEGMENT or grain % inner:
-        return "no tile divides the columns of each of its weights"
-    return None
+    return declines_switching_b(kernel, _NARROWEST_SEGMENT)
 
 
 def _layout_choices(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
@@ -91,7 +79,7 @@ def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Itera
     narrowest = _NARROWEST_SWIZZLE / min(resources.tiles.values(), default=1)
     subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
     subtiles = [n for n in subtiles if not any(boundary % n for boundary in kernel.boundaries)]
-    grain = _segment_grain(kernel)
+    grain = segment_grain(kernel)
     for tiled, (threaded, layouts) in itertools.product(
         resources.shapes(), _layout_choices(kernel).items()
     ):

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusewright.backends import gemms, tiles
+from fusewright.backends import gemms
 from fusewright.backends.triton import toolchain
 from fusewright.backends.triton.gemm.emitter import gemm_source
-from fusewright.backends.triton.gemm.schedule import gemm_variants
+from fusewright.backends.triton.gemm.schedule import declines, gemm_variants
 from fusewright.backends.triton.module import require_types
 from fusewright.ir.kernels import Variant
 
 
 class GemmTemplate(gemms.GemmTemplate):
     def declines(self) -> str | None:
-        return tiles.declines_segmented_b(self.kernel) or tiles.declines_epilogue(self.kernel)
+        return declines(self.kernel)
 
     def candidates(self) -> Sequence[Variant]:
         require_types(self.kernel, self.target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fusewright.backends import tiles
 from fusewright.backends.body import size_text
@@ -53,6 +53,18 @@ def _multiply(
                     step.lines.append(f"scale = {scale}")
                 given = f"left, right, {name}, {lanes}, {'scale' if scale else None}"
                 step.lines.append(f"{name} = ops.accumulate({given})")
+
+
+def _pick_weights(kernel: GemmKernel, tile: Tile, dots: Sequence[Dot], first_column: str) -> None:
+    """Give the first segment's B the address and the strides of the segment that has this tile."""
+    for dot in dots[1:]:
+        assert dot.columns is not None
+        reached = f"{first_column} >= {dot.columns.start}"
+        for first, own in zip(dots[0].products, dot.products, strict=True):
+            target, source = tile.accesses[first.b.load], tile.accesses[own.b.load]
+            for suffix in ("", *(f"_{axis.name}" for axis in kernel.strided(own.b.load))):
+                name = target + suffix
+                tile.lines.append(f"{name} = tl.where({reached}, {source}{suffix}, {name})")
 
 
 def _split_blocks(plan: GemmLanes, tile: Tile, first: str, end: Size | str, n: int) -> list[int]:
@@ -106,7 +118,10 @@ def gemm_source(kernel: GemmKernel, variant: Variant) -> str:
     pair = 2 if kernel.pair in columns else 1
     tile.bind("rows", kernel.m, 0, m, *rows)
     tile.bind("cols", columns, 1, pair * n, f"tn * {pair * n}", pair * kernel.n_extent)
-    sums = {dot: tile.fresh("sums") for dot in kernel.dots}
+    parts = tiles.dots_by_part(kernel)
+    for dots in parts:
+        _pick_weights(kernel, tile, dots, f"tn * {n}")
+    sums = {dots[0]: tile.fresh("sums") for dots in parts}
     tile.lines += [f"{name} = {filled((m, pair * n), 0, dot.dtype)}" for dot, name in sums.items()]
     for number, end in enumerate(k_ends):
         # This adds 0. Where ptxas 12.8 can unroll a whole mainloop, it sometimes drops the MMAs.
@@ -120,6 +135,6 @@ def gemm_source(kernel: GemmKernel, variant: Variant) -> str:
     if tile.rank > 2:
         shape[-1] = pair if kernel.pair else shape[-1]
         tile.lines += [f"{name} = tl.reshape({name}, {shape})" for name in sums.values()]
-    tile.names.update(sums.items())
+    tile.names.update((dot, sums[dots[0]]) for dots in parts for dot in dots)
     tile.store(stores)
     return module(tile, programs, 8 if math.prod(schedule.tile) >= 1 << 14 else 4, schedule.stages)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -26,6 +27,7 @@ from fusewright.ir.target import Target
 
 _TILES = ((128, 256), (128, 128), (64, 64), (32, 64))
 _INTERPRETED_TILE = 256, 256
+_NARROWEST_TILE, _WIDEST_BLOCK = 16, 256
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ class GemmLanes(Lanes):
         super().__init__(kernel, kernel.find(BlockReduce))
         self.program_axes = () if kernel.offsets else kernel.batch
         self.inner_axes = kernel.pair_axes
+
+    def bounds(self, op: MemoryOp) -> list[Size]:
+        """A tile lies in one segment, so the B that it picks needs no mask."""
+        picked = op in self.kernel.operand_axes and op.access.columns
+        return [] if picked else super().bounds(op)
 
     def end_bounds(self, names: Container[str], op: MemoryOp | None = None) -> list[Size]:
         return [] if op in self.kernel.mainloop_loads else self.kernel.end_bounds(names)
@@ -87,6 +94,14 @@ def _layout(plan: GemmLanes, op: MemoryOp) -> Layout | None:
     return layout if isinstance(op, Load) and not kernel.mask(op) else None
 
 
+def declines(kernel: GemmKernel) -> str | None:
+    if objection := tiles.declines_epilogue(kernel, _WIDEST_BLOCK):
+        return objection
+    if kernel.has_segmented_b and tiles.declines_sum_of_products(kernel):
+        return "a sum of products cannot also switch weights between ranges of columns"
+    return tiles.declines_switching_b(kernel, max(_NARROWEST_TILE, tiles.largest_block(kernel)[1]))
+
+
 def gemm_variants(kernel: GemmKernel, target: Target, *, large: bool) -> list[Variant]:
     plan = GemmLanes(kernel)
     layouts = tuple(_layout(plan, op) for op in kernel.accesses)
@@ -101,7 +116,8 @@ def gemm_variants(kernel: GemmKernel, target: Target, *, large: bool) -> list[Va
     schedules = []
     for m, n in [_INTERPRETED_TILE] if large else _TILES if roomy else _TILES[1:]:
         m = max(m, plan.block_lanes(kernel.m))
-        n = kernel.parts * max(n // padded(kernel.parts), plan.block_lanes(kernel.n), 16)
+        n = math.gcd(n // padded(kernel.parts), tiles.segment_grain(kernel))
+        n = kernel.parts * max(n, plan.block_lanes(kernel.n), _NARROWEST_TILE)
         stages = min(target.shared_memory // (STAGE_K_BYTES * (m + n)), 4 if m > 32 else 6)
         schedules.append(Schedule((m, n), stages))
     return [Variant(schedule, layouts) for schedule in dict.fromkeys(schedules)]
