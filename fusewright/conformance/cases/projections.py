@@ -186,6 +186,7 @@ CASES = [
         "two-products-split-k",
         lambda a, w, b, v: (a @ w.T) * 0.3 + b @ v.T,
         [*_LONG, *_SECOND],
+        dynamic={"b": [1]},
         pinned={"swap_ab": True, "split_k": 3},
         sizes=(40, 1),
     ),
