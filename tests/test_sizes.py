@@ -181,3 +181,10 @@ def test_pytorch_takes_a_symbolic_size_as_its_number(number):
 def test_a_tensor_made_while_tracing_is_an_error_at_its_line(fn, message):
     with pytest.raises(fw.FusewrightError, match=rf"(?s){message}.*test_sizes\.py"):
         fw.fuse(fn)(torch.randn(3, 4), 2.0)
+
+
+def test_blocks_over_a_difference_of_sizes():
+    quantize = fw.fuse(lambda c, n: fw.quantize(c[:, :, n.shape[0] :], fw.FP8_1x128))
+    c = torch.arange(1.0, 121.0).view(2, 5, 12)
+    scales = on_program(quantize, c, torch.zeros(3, 4)).scale
+    torch.testing.assert_close(scales, c[:, :, 3:].amax(-1, keepdim=True) / 448)

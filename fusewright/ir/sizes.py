@@ -147,10 +147,12 @@ def estimate(size: Size, each: int = 4096) -> int:
     """
     if isinstance(size, int):
         return size
-    values = dict.fromkeys(symbols(size), each)
-    if (value := evaluate(size, values)) >= each // 2:
-        return value
-    return evaluate(_collect((monomial, abs(factor)) for monomial, factor in size.terms), values)
+
+    def of_symbol(name: str) -> int:
+        return ceil_div(estimate(name.size, each), name.by) if isinstance(name, Ceiling) else each
+
+    parts = [factor * math.prod(map(of_symbol, monomial)) for monomial, factor in size.terms]
+    return sum(parts) if sum(parts) >= each // 2 else sum(map(abs, parts))
 
 
 def coefficient(size: Size, name: str) -> Size:
