@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,10 @@ from fusewright.runtime.gradients import forbid_backward
 
 Builder: TypeAlias = Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]
 """Makes a return value, or a part of one, from a runner's values and the result tensors."""
+
+_FLATTENED: weakref.WeakKeyDictionary[Interface, tuple[list[Any], pytree.TreeSpec]]
+_FLATTENED = weakref.WeakKeyDictionary()
+"""PyTorch's flattening leaves a reference cycle behind, so it runs once for each trace."""
 
 
 def _leaf_builder(leaf: Any, call: Call, symbols: Mapping[str, int]) -> Builder:
@@ -49,7 +54,9 @@ def _tree_builder(spec: pytree.TreeSpec, leaves: Iterator[Builder]) -> Builder:
 
 def return_builder(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Builder:
     """Builds the whole return value of calls that differ from `call` only in their addresses."""
-    leaves, spec = flatten(interface.returns)
+    if interface not in _FLATTENED:
+        _FLATTENED[interface] = flatten(interface.returns)
+    leaves, spec = _FLATTENED[interface]
     build = _tree_builder(spec, (_leaf_builder(leaf, call, symbols) for leaf in leaves))
     written = [call.positions[name] for name in interface.written]
     tracked = [call.positions[name] for name, t in call.tensors.items() if t.requires_grad]
