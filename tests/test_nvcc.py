@@ -7,7 +7,8 @@ import pytest
 from support import bf16
 
 import fusewright as fw
-from fusewright.backends.cutlass_cpp import CutlassBackend, toolchain
+from fusewright.backends.cutlass_cpp import toolchain
+from fusewright.driver.lowered import Lowered
 
 
 def lowered():
@@ -16,7 +17,7 @@ def lowered():
 
 def test_a_failed_build_shows_the_first_error_and_the_source(monkeypatch, empty_cache):
     source = "int first = no_such_name;\nint second = nor_this;\n"
-    monkeypatch.setattr(CutlassBackend, "emit", lambda *_: source)
+    monkeypatch.setattr(Lowered, "_source", lambda *_: source)
     with pytest.raises(fw.FusewrightError, match=r'error: identifier "no_such_name"') as failure:
         lowered().compile()
     (kept,) = empty_cache.glob("*/kernel.cu")
