@@ -66,5 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", help="patterns; default: all that have a GEMM")
     parser.add_argument("--every-lane", action="store_true", help=EveryLaneArrives.__doc__)
     options = parser.parse_args()
+    # The sanitizer gives up on a process that builds for long before it starts CUDA.
+    torch.zeros(1, device="cuda")
     for name in select(options.cases):
         launch(CASES[name], options.every_lane)
