@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,6 @@ from fusewright.ir.interface import Interface
 from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.printer import format_graph, format_ir
 from fusewright.ir.program import Program
-from fusewright.ir.regions import LARGEST
 from fusewright.ir.target import Target
 from fusewright.passes import run_passes
 from fusewright.passes.context import Context
@@ -96,7 +96,7 @@ class Lowered:
     @functools.cached_property
     def kernels(self) -> list[EmittedKernel]:
         """The function's kernels, in launch order."""
-        return [EmittedKernel(self._source(k, k.untuned(LARGEST))) for k in self._program.kernels]
+        return [EmittedKernel(self._source(k, k.untuned(math.inf))) for k in self._program.kernels]
 
     def explain(self) -> str:
         """The kernels, the bytes that each moves, and why each edge between them is not fused."""

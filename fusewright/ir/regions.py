@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -46,7 +45,6 @@ class Region(NamedTuple):
 
 
 EVERYWHERE = (Region(),)
-LARGEST = Extents(math.inf, math.inf, math.inf, math.inf)
 
 
 def evaluate_extents(extents: Extents, groups: sizes.Size, symbols: Mapping[str, int]) -> Extents:

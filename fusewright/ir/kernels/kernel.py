@@ -282,8 +282,9 @@ class Kernel(ABC):
     def extents_at(self, symbols: Mapping[str, int]) -> Extents:
         return evaluate_extents(self.extents, self.group_count, symbols)
 
-    def untuned(self, extents: Extents) -> Variant:
-        """The cost model's choice for those sizes, if every access is aligned."""
+    def untuned(self, size: Extents | float) -> Variant:
+        """The cost model's choice if every access is aligned. One number stands for all sizes."""
+        extents = size if isinstance(size, Extents) else Extents(size, size, size, size)
         meant = (v for v in self.variants if any(region.holds(extents) for region in v.regions))
         return next(variant for variant in meant if not variant.gpu)
 
