@@ -38,6 +38,7 @@ class TinyGemm(TinyTemplate):
 class TinyBackend:
     name = "tiny"
     source_suffix = ".txt"
+    optional_ops = ("sin", "cos", "log1p", "expm1", "floor", "ceil", "roundeven", "pow")
 
     def serves(self, target):
         return True

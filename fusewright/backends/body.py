@@ -29,7 +29,13 @@ _OPERATORS = {
 }
 """Ops that mean in Python and in C++ what they mean to us."""
 
-_FUNCTION_NAMES = {"abs": "absolute", "max": "maximum", "min": "minimum", "ne": "differ"}
+_FUNCTION_NAMES = {
+    "abs": "absolute",
+    "max": "maximum",
+    "min": "minimum",
+    "ne": "differ",
+    "pow": "power",
+}
 
 
 def op_table(prefix: str) -> dict[str, str]:

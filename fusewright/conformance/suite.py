@@ -20,6 +20,7 @@ from fusewright.driver import progress
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.registry import REFERENCE, backend_for, device_of
 from fusewright.driver.simulated import Simulated
+from fusewright.ir.backend import UndeclaredOp
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import find_target
 from fusewright.runtime.compiled import load
@@ -66,6 +67,8 @@ def run_case(case: Case, job: Job) -> str:
 def _attempt(name: str, job: Job) -> tuple[str, str]:
     try:
         return run_case(CASES[name], job), ""
+    except UndeclaredOp:
+        return "skipped, since it needs an optional op", ""
     except (AssertionError, FusewrightError) as problem:
         return FAILED, str(problem) or traceback.format_exc()
     except Exception:

@@ -163,6 +163,19 @@ def reshape(solver: Solver, x: Node, shape: Sequence[Size]) -> Node:
     return node("reshape", [x], x.dtype, asked)
 
 
+def positions(solver: Solver, x: Node, axes: Sequence[int]) -> Node:
+    """Each element's place along `axes` in row-major order. It broadcasts against `x`."""
+    result = None
+    for axis in axes:
+        size, after = x.shape[axis], [1] * (len(x.shape) - 1 - axis)
+        own = reshape(solver, node("iota", (), I64, [size]), [size, *after])
+        if result is not None:
+            start = elementwise(solver, "mul", [result, node("size", (), I64, (), value=size)])
+            own = elementwise(solver, "add", [start, own])
+        result = own
+    return cast(constant(0), I64) if result is None else result
+
+
 def permute(x: Node, order: Sequence[int]) -> Node:
     return node("permute", [x], x.dtype, [x.shape[axis] for axis in order], order=tuple(order))
 

@@ -13,7 +13,16 @@ from fusewright.frontend.dims import Dim, size_of
 from fusewright.frontend.misuse import checks_arguments
 from fusewright.frontend.offsets import boundaries
 from fusewright.frontend.positional import also_takes_dim, also_takes_shape
-from fusewright.frontend.tensor import Number, Operand, Tensor, apply, derived, unwrap
+from fusewright.frontend.tensor import (
+    Number,
+    Operand,
+    Tensor,
+    apply,
+    derived,
+    power,
+    rounded,
+    unwrap,
+)
 from fusewright.ir.dtypes import F32, I64
 from fusewright.ir.errors import FusewrightError
 
@@ -130,6 +139,48 @@ def erf(x: Operand) -> Tensor:
 
 
 @checks_arguments
+def sin(x: Operand) -> Tensor:
+    return apply("sin", x)
+
+
+@checks_arguments
+def cos(x: Operand) -> Tensor:
+    return apply("cos", x)
+
+
+@checks_arguments
+def log1p(x: Operand) -> Tensor:
+    return apply("log1p", x)
+
+
+@checks_arguments
+def expm1(x: Operand) -> Tensor:
+    return apply("expm1", x)
+
+
+@checks_arguments
+def floor(x: Operand) -> Tensor:
+    return rounded("floor", x)
+
+
+@checks_arguments
+def ceil(x: Operand) -> Tensor:
+    return rounded("ceil", x)
+
+
+@checks_arguments
+def round(x: Operand, *, decimals: int = 0) -> Tensor:
+    """The nearest multiple of `10 ** -decimals`. A tie goes to the even one."""
+    return rounded("roundeven", x, decimals)
+
+
+@checks_arguments
+def pow(x: Operand, exponent: Operand) -> Tensor:
+    """`x ** exponent`, except that a constant base does not use the approximate `exp`."""
+    return power(x, exponent)
+
+
+@checks_arguments
 def sigmoid(x: Tensor) -> Tensor:
     # `rcp` is within one unit in the last place, at a tenth of the instructions of `/`.
     return apply("rcp", 1 + exp(-x))
@@ -227,8 +278,8 @@ def alibi_slopes(heads: int | Dim) -> Tensor:
     if not isinstance(heads, int | Dim) or heads < 1:
         raise FusewrightError(f"`alibi_slopes` got {heads!r}. Give the number of heads.")
     count = int(heads)
-    h, power = arange(count), 1 << (count.bit_length() - 1)
-    exponent = where(h < power, (h + 1) * (-8 / power), (2 * (h - power) + 1) * (-4 / power))
+    h, whole = arange(count), 1 << (count.bit_length() - 1)
+    exponent = where(h < whole, (h + 1) * (-8 / whole), (2 * (h - whole) + 1) * (-4 / whole))
     return apply("exp2", exponent)
 
 

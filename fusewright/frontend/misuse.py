@@ -15,15 +15,18 @@ from fusewright.ir.errors import FusewrightError, Origin, user_origin
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Class = TypeVar("_Class", bound=type)
 
-_FUNCTIONS = "where maximum minimum exp log sqrt rsqrt tanh erf sigmoid relu silu gelu cat stack"
-_METHODS = "sum mean amax amin abs clamp square reshape permute transpose chunk split flatten"
+_FUNCTIONS = (
+    "where maximum minimum exp log sqrt rsqrt tanh erf sigmoid relu silu gelu cat stack rms_norm "
+    "layer_norm logsumexp softmax sin cos log1p expm1 floor ceil round pow"
+)
+_METHODS = (
+    "sum mean amax amin abs clamp square reshape permute transpose chunk split flatten unflatten "
+    "squeeze unsqueeze any all max min argmax argmin gather index_select take_along_dim"
+)
 
 _REPLACEMENTS = {
-    **{
-        name: f"fw.{name}(...)"
-        for name in f"{_FUNCTIONS} rms_norm layer_norm logsumexp softmax".split()
-    },
-    **{name: f"x.{name}(...)" for name in f"{_METHODS} unflatten squeeze unsqueeze".split()},
+    **{name: f"fw.{name}(...)" for name in _FUNCTIONS.split()},
+    **{name: f"x.{name}(...)" for name in _METHODS.split()},
     **dict.fromkeys(("matmul", "mm", "bmm", "einsum"), "a @ b"),
     **{name: f"x.to(torch.{name})" for name in ("bfloat16", "half", "int", "long", "bool")},
     **{
@@ -34,11 +37,8 @@ _REPLACEMENTS = {
     "sub": "a - b",
     "mul": "a * b",
     "div": "a / b",
-    "pow": "x ** n",
     "linear": "x @ weight.T + bias",
     "addmm": "c + a @ b",
-    "max": "x.amax(...) or fw.maximum(a, b)",
-    "min": "x.amin(...) or fw.minimum(a, b)",
     "masked_fill": "fw.where(mask, value, x)",
     "type_as": "x.to(other.dtype)",
     "t": "x.T",

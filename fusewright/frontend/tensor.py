@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 
-from fusewright.frontend import arithmetic, build, indexing, misuse
+from fusewright.frontend import arithmetic, build, gathers, indexing, misuse, powers, selection
 from fusewright.frontend.active import ACTIVE, active_solver
 from fusewright.frontend.aliasing import Choice
 from fusewright.frontend.arithmetic import Precedence
@@ -17,7 +17,7 @@ from fusewright.frontend.matmul import Factor, matmul
 from fusewright.frontend.mutation import Contents, Place
 from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import F32, I32, I64, U8, DType
+from fusewright.ir.dtypes import BOOL, F32, I32, I64, U8, DType
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
 from fusewright.ir.sizes import Size
@@ -70,6 +70,33 @@ def apply(op: str, *operands: Operand) -> Tensor:
     if all(isinstance(x, int | float) for x in operands):
         return Number(solver, build.elementwise(solver, op, nodes))
     return derived(solver, arithmetic.on_tensors(solver, op, nodes), operands)
+
+
+def power(base: Operand, exponent: Operand, *, from_exp: bool = False) -> Tensor:
+    """`base ** exponent`. With `from_exp`, a constant base may use the approximate `exp`."""
+    base, exponent = (int(x) if isinstance(x, Dim) else x for x in (base, exponent))
+    solver, (x, y) = unwrap(base, exponent)
+    if not isinstance(exponent, Tensor):
+        result = powers.to_constant(solver, x, exponent)
+    elif not isinstance(base, Tensor):
+        result = powers.of_constant(solver, base, y, from_exp=from_exp)
+    else:
+        result = powers.of_tensors(solver, x, y)
+    if isinstance(base, int | float) and isinstance(exponent, int | float):
+        return Number(solver, result)
+    return derived(solver, result, [base, exponent])
+
+
+def rounded(op: str, x: Operand, decimals: int = 0) -> Tensor:
+    solver, (node,) = unwrap(x)
+    return derived(solver, arithmetic.rounded(solver, op, node, decimals), [x])
+
+
+class Extremes(NamedTuple):
+    """What `max` and `min` return when they are given an axis."""
+
+    values: Tensor
+    indices: Tensor
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -219,25 +246,35 @@ class Tensor:
         inverted = apply("invert", self)
         return inverted & 0xFF if self.place.eager_dtype == U8 else inverted
 
-    def __pow__(self, exponent: float) -> Tensor:
-        if isinstance(exponent, Tensor):
-            exponent = math.nan
-        exponent = int(exponent) if isinstance(exponent, Dim) else exponent
-        result = arithmetic.constant_power(self.solver, self.node, exponent)
-        if isinstance(self, Number):
-            return Number(self.solver, result)
-        return derived(self.solver, result, [self, exponent])
+    def pow(self, exponent: Operand) -> Tensor:
+        return power(self, exponent)
 
-    __ipow__ = _augmented(__pow__)
+    __pow__ = pow
+    __ipow__ = _augmented(pow)
 
-    def __rpow__(self, base: float) -> Tensor:
-        base = int(base) if isinstance(base, Dim) else base
-        if not isinstance(base, int | float):
-            raise misuse.not_an_operand(base)
-        result = arithmetic.power_of_constant(self.solver, base, self.node)
-        if isinstance(self, Number):
-            return Number(self.solver, result)
-        return derived(self.solver, result, [base, self])
+    def __rpow__(self, base: Operand) -> Tensor:
+        return power(base, self, from_exp=True)
+
+    def sin(self) -> Tensor:
+        return apply("sin", self)
+
+    def cos(self) -> Tensor:
+        return apply("cos", self)
+
+    def log1p(self) -> Tensor:
+        return apply("log1p", self)
+
+    def expm1(self) -> Tensor:
+        return apply("expm1", self)
+
+    def floor(self) -> Tensor:
+        return rounded("floor", self)
+
+    def ceil(self) -> Tensor:
+        return rounded("ceil", self)
+
+    def round(self, *, decimals: int = 0) -> Tensor:
+        return rounded("roundeven", self, decimals)
 
     def abs(self) -> Tensor:
         return apply("abs", self)
@@ -264,13 +301,17 @@ class Tensor:
         listed = range(self.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
         return sorted({build.axis_of(axis, self.ndim) for axis in listed or range(self.ndim)})
 
+    def _reduced(self, node: Node, axes: Sequence[int], keepdim: bool, eager: DType) -> Tensor:
+        """The tensor for `node`, which is this one without `axes`, and is `eager` in PyTorch."""
+        result = self._copy(node, (), eager)
+        kept = [1 if axis in axes else size for axis, size in enumerate(self._node.shape)]
+        return result._reshaped(kept) if keepdim else result
+
     def _reduce(self, kind: str, dim: Dims, keepdim: bool) -> Tensor:
         axes = self._axes(dim)
         node = build.reduce(kind, self.node, axes)
         counts = kind == "sum" and node.dtype == I64
-        result = self._copy(node, (), I64 if counts else None)
-        kept = [1 if axis in axes else size for axis, size in enumerate(self._node.shape)]
-        return result._reshaped(kept) if keepdim else result
+        return self._reduced(node, axes, keepdim, I64 if counts else self.place.eager_dtype)
 
     def sum(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return self._reduce("sum", dim, keepdim)
@@ -283,6 +324,65 @@ class Tensor:
 
     def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return self.sum(dim, keepdim) / math.prod(self.shape[axis] for axis in self._axes(dim))
+
+    def _truth(self, kind: str, dim: Dims, keepdim: bool) -> Tensor:
+        """As in PyTorch, an empty `dim` reduces nothing, and bytes give bytes."""
+        axes = [] if isinstance(dim, Sequence) and not dim else self._axes(dim)
+        dtype = U8 if self.place.eager_dtype == U8 else BOOL
+        node = build.reduce(kind, build.cast(self.node, BOOL), axes)
+        return self._reduced(build.cast(node, dtype), axes, keepdim, dtype)
+
+    def any(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._truth("max", dim, keepdim)
+
+    def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._truth("min", dim, keepdim)
+
+    # Selection
+
+    def _position(self, kind: str, dim: int | None, keepdim: bool) -> Tensor:
+        axes = selection.axes_to_search(self.solver, self._node, dim)
+        return self._reduced(
+            selection.position(self.solver, kind, self.node, axes), axes, keepdim, I64
+        )
+
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._position("max", dim, keepdim)
+
+    def argmin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._position("min", dim, keepdim)
+
+    def _extreme(self, kind: str, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+        if isinstance(dim, Tensor) and other is None:
+            dim, other = None, dim
+        if other is not None:
+            if dim is not None or keepdim:
+                raise FusewrightError(f"`{kind}` takes an axis or another tensor. Give only one.")
+            return apply(kind, self, other)
+        axes = selection.axes_to_search(self.solver, self._node, dim)
+        # The extreme is one of the elements, so this cast rounds nothing.
+        node = build.cast(build.reduce(kind, self.node, axes), self.place.dtype)
+        values = self._reduced(node, axes, keepdim, self.place.eager_dtype)
+        return values if dim is None else Extremes(values, self._position(kind, dim, keepdim))
+
+    def max(self, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+        """The largest element, the `Extremes` along an axis, or the larger of two tensors."""
+        return self._extreme("max", dim, keepdim, other)
+
+    def min(self, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+        return self._extreme("min", dim, keepdim, other)
+
+    def gather(self, dim: int, index: Tensor) -> Tensor:
+        solver, (table, at) = unwrap(self, index)
+        return self._copy(gathers.elements(solver, table, dim, at), ())
+
+    def take_along_dim(self, indices: Tensor, dim: int | None = None) -> Tensor:
+        solver, (table, at) = unwrap(self, indices)
+        return self._copy(gathers.broadcast_elements(solver, table, dim, at), ())
+
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
+        solver, (table, at) = unwrap(self, index)
+        return self._copy(gathers.slices(solver, table, dim, at), ())
 
     # Views
 
@@ -379,29 +479,13 @@ class Tensor:
         kept = indexing.of_integer(self.solver, self._node.shape[axis], key)
         return self._narrow(axis, kept).squeeze(axis)
 
-    def _gathered(self, rows: Tensor) -> Tensor:
-        solver, (table, index) = unwrap(self, rows)
-        index, count = build.row_index(index, "The index"), dim(solver, table.shape[0])
-        if count < 1:
-            raise FusewrightError("The table has no rows to gather. Pass one with at least a row.")
-        if table.shape[1:] and index.shape:
-            solver.counts_rows(index.shape[-1])
-        # A kernel cannot raise, so an index that is out of range takes the nearest row.
-        at = Tensor(solver, index)
-        groups = index.operand.shape[0] - 1 if index.op == "group_of_row" else None
-        if groups is None or not solver.unify(groups, table.shape[0]):
-            at = (at + (at < 0) * count).clamp(0, count - 1)
-        shape = (*index.shape, *table.shape[1:])
-        return self._copy(build.node("gather", [table, at.node], table.dtype, shape), ())
-
     def __getitem__(self, key: Any) -> Tensor:
         keys = key if isinstance(key, tuple) else (key,)
-        if keys and isinstance(keys[0], Tensor) and self.ndim:
-            return self[(slice(None), *keys[1:])]._gathered(keys[0])
         skipped = self.ndim - sum(k is not None and k is not ... for k in keys)
         if skipped < 0 or sum(k is ... for k in keys) > 1:
             raise FusewrightError(f"Too many indices. Give at most {self.ndim}, and one `...`.")
         result, axis = self, 0
+        tensors: dict[int, Tensor] = {}
         for k in keys:
             if k is ...:
                 axis += skipped
@@ -411,12 +495,18 @@ class Tensor:
                 result, axis = result._sliced(axis, k), axis + 1
             elif isinstance(k, int | Dim) and not isinstance(k, bool):
                 result = result._selected(axis, k)
+            elif isinstance(k, torch.Tensor | Tensor):
+                tensors[axis], axis = k, axis + 1
             else:
                 raise FusewrightError(
-                    f"A {type(k).__name__} cannot be an index. Use integers, slices, `None` and "
-                    "`...`. A tensor of row numbers can come first, as in `table[rows]`."
+                    f"A {type(k).__name__} cannot be an index. Use integers, slices, `None`, `...` "
+                    "and tensors of integers."
                 )
-        return result
+        if not tensors:
+            return result
+        solver, (table, *indices) = unwrap(result, *tensors.values())
+        by_axis = dict(zip(tensors, indices, strict=True))
+        return result._copy(gathers.indexed(solver, table, by_axis), ())
 
     def __len__(self) -> int:
         return int(self.size(0))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
+from fusewright.ir.errors import FusewrightError
 from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.regions import Extents
 from fusewright.ir.target import Target
@@ -56,7 +57,13 @@ Templates: TypeAlias = Mapping[type[Kernel], Callable[[Any, Target], Template[An
 """A backend's template for each kind of kernel. It is never given a kind that is missing."""
 
 
+class UndeclaredOp(FusewrightError):
+    """A function needs an op that is not among the backend's `optional_ops`."""
+
+
 class Backend(Protocol):
+    """It may also have `optional_ops`: the names in `ir.ops.OPTIONAL` that it implements."""
+
     name: str
     source_suffix: str
 

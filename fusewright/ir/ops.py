@@ -1,4 +1,4 @@
-"""The elementwise and reducing primitives, which every backend implements."""
+"""The elementwise and reducing primitives."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ class Elementwise:
     arity: int
     types: tuple[DType, ...]
     result: DType | None = None
+    first_version: int = 1
+    """The oldest version of the Graph text that has the op."""
 
 
 _FLOAT, _INTEGER, _NUMBER, _BITS = (F32,), (I32, I64), (F32, I32, I64), (BOOL, I32, I64)
@@ -30,7 +32,15 @@ ELEMENTWISE = {
     **dict.fromkeys(("bitand", "bitor", "bitxor"), Elementwise(2, _BITS)),
     **dict.fromkeys(("eq", "ne", "lt", "le"), Elementwise(2, _NUMBER, BOOL)),
     "pack_e2m1": Elementwise(2, _FLOAT, E2M1X2),
+    **dict.fromkeys(
+        ("sin", "cos", "log1p", "expm1", "floor", "ceil", "roundeven"),
+        Elementwise(1, _FLOAT, first_version=3),
+    ),
+    "pow": Elementwise(2, _FLOAT, first_version=3),
 }
+
+OPTIONAL = frozenset(name for name, op in ELEMENTWISE.items() if op.first_version > 1)
+"""The ops that a backend is given only if its `optional_ops` names them. It must have the rest."""
 
 COMMUTATIVE = frozenset({"add", "mul", "max", "min", "bitand", "bitor", "bitxor", "eq", "ne"})
 

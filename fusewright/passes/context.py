@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusewright.ir.backend import Backend, Template, Templates
+from fusewright.ir.backend import Backend, Template, Templates, UndeclaredOp
+from fusewright.ir.graph import Graph
 from fusewright.ir.kernels import Kernel
+from fusewright.ir.ops import OPTIONAL
 from fusewright.ir.target import Target
 
 
@@ -23,6 +25,17 @@ class Context:
 
     def template(self, kernel: Kernel) -> Template[Any]:
         return self.templates[type(kernel)](kernel, self.target)
+
+    def check_ops(self, graph: Graph) -> None:
+        """Raise at the user's line if `graph` has an op that the backend may not be given."""
+        missing = OPTIONAL.difference(getattr(self.backend, "optional_ops", ()))
+        for node in graph.nodes:
+            if node.op in missing:
+                raise UndeclaredOp(
+                    f"The {self.backend.name} backend does not list `{node.op}` in its "
+                    "`optional_ops`. Use another backend, or compute this outside the function.",
+                    node.origin,
+                )
 
     def declines(self, kernel: Kernel) -> str | None:
         """Why the backend cannot run `kernel` on the target, or None if it can."""

@@ -10,6 +10,7 @@ from fusewright.backends.cute.row.template import RowTemplate
 from fusewright.backends.tiles import has_scaled_mma
 from fusewright.ir.backend import Templates
 from fusewright.ir.kernels import GemmKernel, RowKernel
+from fusewright.ir.ops import OPTIONAL
 from fusewright.ir.target import Target
 
 _GEMMS = {"sm90": Sm90Gemm, "sm100": Sm100Gemm, "sm103": Sm100Gemm}
@@ -18,6 +19,7 @@ _GEMMS = {"sm90": Sm90Gemm, "sm100": Sm100Gemm, "sm103": Sm100Gemm}
 class CuteBackend:
     name = "cute"
     source_suffix = ".py"
+    optional_ops = OPTIONAL
     builds_in_pool = True
 
     def serves(self, target: Target) -> bool:

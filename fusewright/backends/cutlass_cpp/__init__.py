@@ -10,12 +10,14 @@ from fusewright.backends.cutlass_cpp.row import RowTemplate
 from fusewright.backends.tiles import has_scaled_mma
 from fusewright.ir.backend import Templates
 from fusewright.ir.kernels import GemmKernel, RowKernel
+from fusewright.ir.ops import OPTIONAL
 from fusewright.ir.target import Target
 
 
 class CutlassBackend:
     name = "cutlass_cpp"
     source_suffix = ".cu"
+    optional_ops = OPTIONAL
     builds_in_pool = True
 
     def serves(self, target: Target) -> bool:

@@ -25,6 +25,14 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.torch_types import TO_TORCH
 
 
+def _gather(table: torch.Tensor, index: torch.Tensor, batch: int = 0) -> torch.Tensor:
+    shared = (
+        torch.arange(size, device="cpu").view(size, *[1] * (index.ndim - 1 - axis))
+        for axis, size in enumerate(index.shape[:batch])
+    )
+    return raw(table)[(*shared, index.long())]
+
+
 def _scatter(table: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
     for index, rows in zip(operands[::2], operands[1::2], strict=True):
         raw(table)[index[index >= 0].long()] = raw(rows)[index >= 0]
@@ -116,7 +124,7 @@ def _evaluate(
             padded[tuple(map(slice, operands[0].shape))] = operands[0]
             return padded
         case "gather":
-            return raw(operands[0])[operands[1].long()].view(held_as(node.dtype))
+            return _gather(*operands, **node.attrs).view(held_as(node.dtype))
         case "scatter":
             return _scatter(torch.zeros(shape, dtype=held_as(node.dtype), device="cpu"), operands)
         case "scaled" if "codes" in node.attrs:

@@ -7,12 +7,14 @@ from fusewright.backends.triton.gemm import GemmTemplate
 from fusewright.backends.triton.row import RowTemplate
 from fusewright.ir.backend import Function, Templates
 from fusewright.ir.kernels import GemmKernel, RowKernel
+from fusewright.ir.ops import OPTIONAL
 from fusewright.ir.target import Target
 
 
 class TritonBackend:
     name = "triton"
     source_suffix = ".py"
+    optional_ops = OPTIONAL
 
     def serves(self, target: Target) -> bool:
         return True

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 Value: TypeAlias = tl.tensor
 
@@ -181,6 +184,31 @@ def tanh(x: Value) -> Value:
     y = x * x
     series = x * (1 + y * (-1 / 3 + y * (2 / 15 - y * (17 / 315))))
     return tl.where(y < 1 / 16, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+def _from_libdevice(name: str, on_arrays: Callable[..., Any]) -> Any:
+    """The interpreter cannot call libdevice, so there NumPy computes the function in float64."""
+    if not _INTERPRETED:
+        return getattr(libdevice, name)
+
+    def interpreted(*operands: Value) -> Value:
+        first, *rest = tl.broadcast(*operands) if operands[1:] else operands
+        result = first.handle.clone()
+        arrays = (x.handle.data.astype(np.float64) for x in (first, *rest))
+        result.data = on_arrays(*arrays).astype(np.float32)
+        return tl.tensor(result, first.type)
+
+    return interpreted
+
+
+sin = _from_libdevice("sin", np.sin)
+cos = _from_libdevice("cos", np.cos)
+log1p = _from_libdevice("log1p", np.log1p)
+expm1 = _from_libdevice("expm1", np.expm1)
+floor = _from_libdevice("floor", np.floor)
+ceil = _from_libdevice("ceil", np.ceil)
+roundeven = _from_libdevice("rint", np.rint)
+power = _from_libdevice("pow", np.float_power)
 
 
 @_device

@@ -16,6 +16,7 @@ from fusewright.conformance.cases import (
     heads,
     mainloops,
     norms,
+    primitives,
     projections,
     reductions,
     rows,
@@ -40,6 +41,7 @@ CASES = {
         checkpoints,
         splits,
         cross_entropy,
+        primitives,
     )
     for case in module.CASES
 }

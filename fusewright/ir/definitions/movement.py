@@ -59,10 +59,19 @@ def _check_rows(node: Node, table: Node, index: Node, rows: Node) -> None:
 
 @defines("gather")
 class Gather(Op):
-    """table[index], where each index is in range."""
+    """table[index], where each index is in range.
 
-    def check(self, node: Node, table: Node, index: Node) -> None:
-        _check_rows(node, table, index, node)
+    The first `batch` axes of both are shared: with one, result[b] is table[b][index[b]].
+    """
+
+    def check(self, node: Node, table: Node, index: Node, *, batch: Any = 0) -> None:
+        valid = type(batch) is int and 0 <= batch <= len(index.shape)
+        shared = valid and table.shape[:batch] == index.shape[:batch]
+        require(shared, "`batch` must count leading axes that both operands have", node)
+        _check_rows(node, replace(table, shape=table.shape[batch:]), index, node)
+
+    def first_version(self, node: Node) -> int:
+        return 3 if "batch" in node.attrs else 1
 
 
 @defines("scatter")

@@ -45,6 +45,9 @@ class Elementwise(Pointwise):
         result = rule.result or types[0]
         require(node.dtype == result, f"gives {result}", node)
 
+    def first_version(self, node: Node) -> int:
+        return ELEMENTWISE[node.op].first_version
+
 
 @defines(*_ARITHMETIC)
 class Arithmetic(Elementwise):

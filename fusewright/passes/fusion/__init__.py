@@ -86,6 +86,7 @@ def _overwritten(graph: Graph, memory: Memory) -> set[Buffer]:
 
 
 def fuse(graph: Graph, context: Context) -> Program:
+    context.check_ops(graph)
     graph, declined_sums = _with_sums(with_halves_joined_first(inlined(graph)), context)
     memory, pool = Memory(graph), AxisPool()
     outputs = [

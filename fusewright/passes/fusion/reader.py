@@ -326,13 +326,15 @@ class Reader:
 
     def gather(self, node: Node, index: Shape) -> Step:
         table, rows = node.operands
-        rank, row = len(rows.shape), self.pool.axis("at", table.shape[0], Role.FIXED)
+        batch = node.attrs.get("batch", 0)
+        rank, row = len(rows.shape), self.pool.axis("at", table.shape[batch], Role.FIXED)
 
         def make(element: Load, position: Value) -> Value:
             access = element.access.substituted({row.name: INDIRECT.symbol})
             return Load(access, indirect=Indirect(INDIRECT, position))
 
-        return Step([(table, (row.symbol, *index[rank:])), (rows, index[:rank])], make)
+        in_table = (*index[:batch], row.symbol, *index[rank:])
+        return Step([(table, in_table), (rows, index[:rank])], make)
 
     def scaled(self, node: Node, index: Shape) -> Step:
         (x, scales), block = node.operands, list(index)

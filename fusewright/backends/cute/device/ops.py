@@ -66,6 +66,39 @@ def erf(x: Value) -> Value:
     return Float32(cute.math.erf(x))
 
 
+def sin(x: Value) -> Value:
+    """This calls libdevice, which is accurate for any angle. `sin.approx` is not."""
+    return Float32(cute.math.sin(x))
+
+
+def cos(x: Value) -> Value:
+    return Float32(cute.math.cos(x))
+
+
+def log1p(x: Value) -> Value:
+    return Float32(cute.math.log1p(x))
+
+
+def expm1(x: Value) -> Value:
+    return Float32(cute.math.expm1(x))
+
+
+def power(a: Value, b: Value) -> Value:
+    return Float32(cute.math.pow(a, b))
+
+
+def floor(x: Value) -> Value:
+    return ptx("cvt.rmi.f32.f32 %0, %1;", Float32, x)
+
+
+def ceil(x: Value) -> Value:
+    return ptx("cvt.rpi.f32.f32 %0, %1;", Float32, x)
+
+
+def roundeven(x: Value) -> Value:
+    return ptx("cvt.rni.f32.f32 %0, %1;", Float32, x)
+
+
 def absolute(x: Value) -> Value:
     return Float32(cute.math.abs(x)) if isinstance(x, Float32) else select(x < 0, -x, x)
 

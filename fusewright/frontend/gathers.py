@@ -1,0 +1,158 @@
+"""Reading at indices that are tensors: `x[:, ids]`, `index_select` and `gather`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from fusewright.frontend import build
+from fusewright.frontend.arithmetic import compute
+from fusewright.frontend.solver import Solver
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import BF16, F16, F32, I64
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import Node
+from fusewright.ir.ops import VIEWS, identity
+from fusewright.ir.sizes import Size
+
+
+def _number(solver: Solver, size: Size) -> Node | int:
+    size = solver.resolve(size)
+    return size if isinstance(size, int) else build.node("size", (), I64, (), value=size)
+
+
+def _in_range(solver: Solver, index: Node, count: Size) -> Node:
+    """A negative index counts from the end. A kernel cannot raise, so others take the nearest."""
+    make = functools.partial(compute, solver)
+    index = build.row_index(index, "The index")
+    if not solver.at_most(1, count):
+        raise FusewrightError("The table has no rows to gather. Pass one with at least a row.")
+    if index.op == "group_of_row" and solver.unify(index.operand.shape[0] - 1, count):
+        return index
+    index = make("add", index, make("mul", make("lt", index, 0), _number(solver, count)))
+    return make("min", make("max", index, 0), _number(solver, count - 1))
+
+
+def _moved(x: Node, axes: Sequence[int], to: int) -> Node:
+    """`x` with `axes` side by side, the first of them at `to`."""
+    order = [axis for axis in range(len(x.shape)) if axis not in axes]
+    order[to:to] = axes
+    return x if order == sorted(order) else build.permute(x, order)
+
+
+def _advanced(solver: Solver, table: Node, indices: Mapping[int, Node]) -> Node:
+    """The indices broadcast together. Their axes replace adjacent ones, and otherwise go first."""
+    axes = sorted(indices)
+    table = _moved(table, axes, 0)
+    counts, rest = table.shape[: len(axes)], table.shape[len(axes) :]
+    to = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    for index in indices.values():
+        if rest[to:] and index.shape:
+            solver.counts_rows(index.shape[-1])
+    flat = _in_range(solver, indices[axes[0]], counts[0])
+    for axis, count in zip(axes[1:], counts[1:], strict=True):
+        start = compute(solver, "mul", build.cast(flat, I64), _number(solver, count))
+        flat = compute(solver, "add", start, _in_range(solver, indices[axis], count))
+    if axes[1:]:
+        table = build.reshape(solver, table, (sizes.product(counts), *rest))
+    rows = build.node("gather", [table, flat], table.dtype, (*flat.shape, *rest))
+    return _moved(rows, range(len(flat.shape)), to)
+
+
+def _is_every_row(solver: Solver, table: Node, rows: Node, columns: Node) -> bool:
+    """Whether this is `table[arange(len(table)), columns]`, which needs no flat copy of `table`."""
+    if rows.op != "iota" or len(columns.shape) != 1:
+        return False
+    return all(solver.unify(index.shape[0], table.shape[0]) for index in (rows, columns))
+
+
+def indexed(solver: Solver, table: Node, indices: Mapping[int, Node]) -> Node:
+    """`table[...]`, with an index for some axes. One that has no axes acts as an integer does."""
+    others: dict[int, Node] = {}
+    for number, (axis, index) in enumerate(sorted(indices.items())):
+        axis -= number - len(others)
+        if index.shape:
+            others[axis] = index
+        else:
+            table = _advanced(solver, table, {axis: index})
+    if len(others) == len(table.shape) == 2 and _is_every_row(solver, table, *others.values()):
+        column = build.reshape(solver, others[1], (table.shape[0], 1))
+        return build.reshape(solver, elements(solver, table, 1, column), table.shape[:1])
+    return _advanced(solver, table, others) if others else table
+
+
+def slices(solver: Solver, table: Node, dim: int, index: Node) -> Node:
+    """`torch.index_select`."""
+    if len(index.shape) > 1:
+        raise FusewrightError(
+            f"`index_select` takes a vector, and got {build.describe(solver, index.shape)}. "
+            "Flatten the index, or write `x[:, index]`."
+        )
+    vector = index if index.shape else build.reshape(solver, index, [1])
+    return _advanced(solver, table, {build.axis_of(dim, len(table.shape)): vector})
+
+
+def _axis_of_both(solver: Solver, table: Node, dim: int, index: Node) -> int:
+    if len(index.shape) != len(table.shape):
+        raise FusewrightError(
+            f"The index has shape {build.describe(solver, index.shape)}, and needs as many axes as "
+            f"{build.describe(solver, table.shape)}. Add one, as in `index[:, None]`."
+        )
+    return build.axis_of(dim, len(table.shape))
+
+
+def _is_computed(x: Node) -> bool:
+    """Whether each element is computed for itself: it is no argument's, and is not repeated."""
+    while x.op in VIEWS and x.op != "broadcast":
+        x = x.operand
+    return x.op not in ("input", "broadcast")
+
+
+def _picked(solver: Solver, table: Node, axis: int, index: Node) -> Node:
+    """One element along `axis`, as the maximum of a row in which all the others are -inf.
+
+    A gather needs its table in memory. This does not, so a target's logit needs no stored logits.
+    """
+    hit = compute(solver, "eq", build.positions(solver, table, [axis]), index)
+    terms = compute(solver, "select", hit, table, identity("max", F32))
+    picked = build.cast(build.reduce("max", terms, [axis]), table.dtype)
+    return build.reshape(solver, picked, index.shape)
+
+
+def elements(solver: Solver, table: Node, dim: int, index: Node) -> Node:
+    """`torch.gather`. Along the other axes, the index may be shorter than the table."""
+    axis, last = _axis_of_both(solver, table, dim, index), len(table.shape) - 1
+    for other, (size, used) in enumerate(zip(table.shape, index.shape, strict=True)):
+        if other == axis or solver.unify(size, used):
+            continue
+        if not solver.at_most(used, size):
+            raise FusewrightError(
+                f"Axis {other} is {solver.hint(used)} in the index, and only {solver.hint(size)} "
+                "in the tensor. Shorten the index, or use `take_along_dim`, which broadcasts."
+            )
+        table = build.narrow(table, other, 0, used)
+    index = _in_range(solver, index, table.shape[axis])
+    single = solver.resolve(index.shape[axis]) == 1
+    if single and table.dtype in (F32, BF16, F16) and _is_computed(table):
+        return _picked(solver, table, axis, index)
+    table, index = _moved(table, [axis], last), _moved(index, [axis], last)
+    attrs = {"batch": last} if last else {}
+    gathered = build.node("gather", [table, index], table.dtype, index.shape, **attrs)
+    return _moved(gathered, [last], axis)
+
+
+def broadcast_elements(solver: Solver, table: Node, dim: int | None, index: Node) -> Node:
+    """`torch.take_along_dim`. The other axes broadcast, and without `dim` both are flattened."""
+    if dim is None:
+        table, index = (build.reshape(solver, x, [sizes.product(x.shape)]) for x in (table, index))
+        return elements(solver, table, 0, index)
+    axis = _axis_of_both(solver, table, dim, index)
+    others = [(*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in (table, index)]
+    joint = build.broadcast_shape(solver, others)
+
+    def stretched(x: Node) -> Node:
+        shape = (*joint[:axis], x.shape[axis], *joint[axis + 1 :])
+        same = list(map(solver.resolve, shape)) == list(map(solver.resolve, x.shape))
+        return x if same else build.stretch(solver, x, shape)
+
+    return elements(solver, stretched(table), axis, stretched(index))

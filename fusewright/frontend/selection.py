@@ -1,0 +1,67 @@
+"""The position of a maximum or a minimum, as an ordinary reduction.
+
+Each element becomes an int64 with its rank in the upper half and its position in the lower. The
+least of those is the first of the best elements, in whatever order they are combined. So the
+elements are read once, and the reduction can be split, or done in an epilogue, like any other.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from fusewright.frontend import build
+from fusewright.frontend.arithmetic import compute
+from fusewright.frontend.solver import Solver
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import I32, I64
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import Node
+
+_POSITION_BITS = 32
+_POSITION_MASK = (1 << _POSITION_BITS) - 1
+_MAGNITUDE_MASK = 0x7FFFFFFF
+_LEAST_NAN = 0x7F800001
+
+
+def axes_to_search(solver: Solver, x: Node, dim: int | None) -> list[int]:
+    """One axis, or all of them for None. As in PyTorch, none may be empty."""
+    rank = len(x.shape)
+    axes = range(rank) if dim is None else [build.axis_of(dim, max(rank, 1))][:rank]
+    for axis in axes:
+        if not solver.at_most(1, x.shape[axis]):
+            raise FusewrightError(
+                f"Axis {axis} is empty, so it has no largest or smallest element. Pass a tensor "
+                "that has some."
+            )
+    return list(axes)
+
+
+def _rank(solver: Solver, kind: str, x: Node) -> Node:
+    """An int32 that is lower for a better element. NaN is the best, and the two zeros are equal."""
+    make = functools.partial(compute, solver)
+    if x.dtype == I32:
+        return make("invert", x) if kind == "max" else x
+    # A float's bits rise with its magnitude. All NaNs get the bits just above those of infinity.
+    magnitude = make("min", make("bitand", build.bitcast(x, I32), _MAGNITUDE_MASK), _LEAST_NAN)
+    worse_than_zero = make("lt", x, 0) if kind == "max" else make("lt", 0, x)
+    return make("select", worse_than_zero, magnitude, make("neg", magnitude))
+
+
+def position(solver: Solver, kind: str, x: Node, axes: Sequence[int]) -> Node:
+    """Where the first "max" or "min" is, among the elements of `axes` in row-major order."""
+    make = functools.partial(compute, solver)
+    x = build.cast(x, build.common_type([x.dtype, I32]))
+    positions = build.positions(solver, x, axes)
+    count = sizes.product(x.shape[axis] for axis in axes)
+    if x.dtype != I64 and solver.at_most(count, 1 << _POSITION_BITS):
+        upper = make("shl", build.cast(_rank(solver, kind, x), I64), _POSITION_BITS)
+        # The mask changes no position. It tells the compiler that the halves do not overlap.
+        keys = make("bitor", upper, make("bitand", positions, _POSITION_MASK))
+        return make("bitand", build.reduce("min", keys, axes), _POSITION_MASK)
+    # The rank and the position do not fit one key, so a second reduction finds the first match.
+    ranks = x if x.dtype == I64 else _rank(solver, kind, x)
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    best = build.reduce(kind if x.dtype == I64 else "min", ranks, axes)
+    matches = make("eq", ranks, build.reshape(solver, best, kept))
+    return build.reduce("min", make("select", matches, positions, I64.extremes[1]), axes)
