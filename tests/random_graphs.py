@@ -109,6 +109,26 @@ class Step:
         if self.x.shape[0] > 0:
             return self.x[(self.lib.arange(3) * self.choice) % self.x.shape[0]]
 
+    def take(self):
+        if (length := self.x.shape[self.axis]) > 0:
+            if self.choice % 2:
+                return self.x[self.along((self.lib.arange(3) * self.choice) % length)]
+            return self.x.gather(self.axis, self.x.clamp(0, 99).to(torch.int64) % length)
+
+    def search(self):
+        x, axis = self.x, self.axis
+        if x.shape[axis] > 0:
+            values, at = (x.max if self.choice % 2 else x.min)(axis, keepdim=True)
+            return values + x.gather(axis, at) + at if self.choice % 3 else self.wide(at)
+
+    def truth(self):
+        test = (self.x > 0).any if self.choice % 2 else self.x.all
+        return self.wide(test(self.axis, keepdim=self.choice < 3))
+
+    def rounding(self):
+        quarters = self.x / 4
+        return [quarters.floor, quarters.ceil, quarters.round][self.choice % 3]()
+
     def matmul(self):
         x = self.x
         if x.ndim >= 2 and x.shape[:-1].numel() * x.shape[-2] < 50_000:

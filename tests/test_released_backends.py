@@ -10,7 +10,7 @@ from test_backends import register  # noqa: F401
 import fusewright as fw
 from fusewright.backends.body import Scope, op_table
 from fusewright.conformance.cases import CASES
-from fusewright.conformance.suite import Job, run_case
+from fusewright.conformance.suite import Job, run_case, run_suite
 from fusewright.ir.program import AT, GemmSchedule, Packing, Variant, access_of, in_role
 
 
@@ -21,7 +21,9 @@ def tiny(register, monkeypatch):  # noqa: F811
     return register
 
 
-@pytest.mark.parametrize("name", ["gather", "qkv-pairs", "decode-groupwise-with-everything"])
+@pytest.mark.parametrize(
+    "name", ["gather", "qkv-pairs", "decode-groupwise-with-everything", "primitive-gather"]
+)
 def test_the_released_example_passes_conformance(name, tiny):
     assert run_case(CASES[name], Job("sm90", "tiny")) == "passed on the CPU"
 
@@ -108,3 +110,10 @@ def test_scales_have_their_roles_and_axes(tiny):
     lines = described(lambda x, w: x @ w.T, x, w)
     assert all(line.endswith("['at', 'depth_at'] indirect") for line in lines[2:4])
     assert lines[-1].endswith("['a', 'b']")
+
+
+def test_it_is_never_given_an_op_that_it_does_not_declare(tiny):
+    with pytest.raises(fw.FusewrightError, match=r"does not list `sin`(.|\n)*x\.sin\(\)"):
+        fw.fuse(lambda x: x.sin(), backend="tiny").lower(bf16(4, 8))
+    ((_, outcome, _),) = run_suite(["primitive-pow"], Job("sm90", "tiny"), 0, 60)
+    assert outcome.startswith("skipped")

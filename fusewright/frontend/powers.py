@@ -53,10 +53,16 @@ def of_tensors(solver: Solver, x: Node, y: Node) -> Node:
         return make("pow", x, y)
     factor = x = build.cast(x, dtype)
     result = build.cast(build.constant(1), dtype)
-    for bit in range(8 * y.dtype.size):
-        is_set = make("bitand", make("shr", y, bit), 1)
-        result = make("mul", result, make("select", is_set, factor, 1))
+    low_bits = math.ceil(8 * dtype.size / 3) - 2
+    for bit in range(low_bits):
+        result = make("mul", result, make("select", make("bitand", y, 1 << bit), factor, 1))
         factor = make("mul", factor, factor)
+    # An even base has wrapped to 0 by now. An odd one is 1 + t, where t has `low_bits + 2` trailing
+    # zeros. So t cubed wraps to 0, and three terms of the binomial series do the other bits.
+    rest, t = build.cast(make("shr", y, low_bits), dtype), make("sub", factor, 1)
+    pairs = make("shr", make("mul", rest, make("sub", rest, 1)), 1)
+    series = make("add", make("mul", make("add", make("mul", pairs, t), rest), t), 1)
+    result = make("mul", result, make("select", factor, series, make("eq", rest, 0)))
     vanishes = make("bitand", make("lt", y, 0), make("ne", make("abs", x), 1))
     return make("select", vanishes, 0, result)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice
 
 Value: TypeAlias = tl.tensor
 
