@@ -130,6 +130,8 @@ def test_spelling_does_not_matter(retype):
         ("y: f32[M, 8] = input(strides=(8, 1))", "`input` needs version=2"),
         ("y: f32[8*M] = as_strided(x, offset=0, strides=(1,))", "`as_strided` needs version=2"),
         ("y: bf16[M, 8] = dequantize(x, x, block=8)", "`dequantize` needs version=3"),
+        ("y: f32[M, 8] = sin(x)", "`sin` needs version=3"),
+        ("y: f32[M, 8] = gather(x, x, batch=1)", "`gather` needs version=3"),
         ("import os", "expected `name: type"),
     ],
 )

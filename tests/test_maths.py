@@ -1,12 +1,13 @@
 """Trigonometry, rounding and powers, each element against PyTorch in float64."""
 
 import math
+import re
 
 import pytest
 import torch
 from eager import function
 from emulator import Emulated
-from support import on_reference
+from support import on_reference, output_of, python
 
 import fusewright as fw
 from fusewright.conformance.cases import CASES
@@ -89,3 +90,18 @@ def test_rounding_an_integer_makes_a_copy():
 @pytest.mark.parametrize("name", ["primitive-floor-ceil-round", "primitive-pow-special"])
 def test_the_cpp_kernels_in_the_emulator(name):
     CASES[name].check(Emulated(CASES[name].lower("sm120")), "cpu")
+
+
+def test_triton_compiles_them_without_approximations(tmp_path, monkeypatch):
+    """Its interpreter never calls libdevice, so only a build shows that the calls are right."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    script = """
+        import torch, fusewright as fw
+        fn = lambda x: (x.sin().floor() + x.cos().ceil() + x.log1p().round() + x.expm1()) ** 1.5
+        fw.fuse(fn).lower(torch.ones(()), target="sm89").compile()
+    """
+    output_of(python(script))
+    code = "".join(path.read_text() for path in tmp_path.glob("*/fused.ptx"))
+    assert "cvt.rpi.f32.f32" in code
+    assert not re.search(r"(sin|cos|lg2)\.approx|cvt\.r.i\.ftz", code)

@@ -493,10 +493,10 @@ class Tensor:
                 result, axis = result.unsqueeze(axis), axis + 1
             elif isinstance(k, slice):
                 result, axis = result._sliced(axis, k), axis + 1
-            elif isinstance(k, int | Dim) and not isinstance(k, bool):
-                result = result._selected(axis, k)
             elif isinstance(k, torch.Tensor | Tensor):
                 tensors[axis], axis = k, axis + 1
+            elif isinstance(k, int | Dim) and not isinstance(k, bool):
+                result = result._selected(axis, k)
             else:
                 raise FusewrightError(
                     f"A {type(k).__name__} cannot be an index. Use integers, slices, `None`, `...` "

@@ -169,6 +169,14 @@ CASES = [
         pinned=PINGPONG,
     ),
     same(
+        "primitive-argmax-router",
+        lambda x, w: (*(x @ w.T).max(-1), (x @ w.T).argmin(0)),
+        [WHOLE_X, Data((64, WHOLE_X.shape[1]), whole=True)],
+        dtypes=[F32, I64, I64],
+        kernels=2,
+        pinned=PINGPONG,
+    ),
+    same(
         "primitive-gather",
         lambda x, along, down, ids: (x.gather(1, along), x.gather(0, down % x.shape[0]), x[:, ids]),
         [Data((M, 200)), below(200, M, 24), below(1000, M, 200), below(200, 24)],

@@ -126,7 +126,8 @@ class EpilogueReader(Reader):
             return self.product(node, index)
         if self._is_group(node):
             return Step((), lambda: InGroup(Index(*self.group), node, index[0]))
-        if node.op == "gather" and self._is_group(groups := node.operands[1]):
+        whole_rows = node.op == "gather" and not node.attrs.get("batch")
+        if whole_rows and self._is_group(groups := node.operands[1]):
             row = node.operands[0], (*self.group, *index[1:])
             return Step([row], lambda value: InGroup(value, groups, index[0]))
         if node.op == "pad" and node not in self.members:
