@@ -92,6 +92,7 @@ def test_the_cpp_kernels_in_the_emulator(name):
     CASES[name].check(Emulated(CASES[name].lower("sm120")), "cpu")
 
 
+@pytest.mark.exhaustive
 def test_triton_compiles_them_without_approximations(tmp_path, monkeypatch):
     """Its interpreter never calls libdevice, so only a build shows that the calls are right."""
     monkeypatch.setenv("TRITON_INTERPRET", "0")

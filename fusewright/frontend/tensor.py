@@ -485,7 +485,7 @@ class Tensor:
         if skipped < 0 or sum(k is ... for k in keys) > 1:
             raise FusewrightError(f"Too many indices. Give at most {self.ndim}, and one `...`.")
         result, axis = self, 0
-        tensors: dict[int, Tensor] = {}
+        tensors: dict[int, object] = {}
         for k in keys:
             if k is ...:
                 axis += skipped

@@ -124,7 +124,7 @@ def _evaluate(
             padded[tuple(map(slice, operands[0].shape))] = operands[0]
             return padded
         case "gather":
-            return _gather(*operands, **node.attrs).view(held_as(node.dtype))
+            return _gather(operands[0], operands[1], **node.attrs).view(held_as(node.dtype))
         case "scatter":
             return _scatter(torch.zeros(shape, dtype=held_as(node.dtype), device="cpu"), operands)
         case "scaled" if "codes" in node.attrs:
