@@ -116,9 +116,13 @@ def test_the_inputs_of_stored_checks_do_not_change():
     assert (self_test.VERSION, [start(*kind) for kind in kinds]) == (1, STORED)
 
 
-def verdicts(lowered, function):
-    for kernel in lowered._program.kernels:
+def verdicts(lowered, function, kernels=None):
+    """A split variant is never built itself, so its steps are tested in its place."""
+    for kernel in kernels or lowered._program.kernels:
         for variant in kernel.variants:
+            if variant.split:
+                yield from verdicts(lowered, function, kernel.steps(variant))
+                continue
             problem = make_self_test(lowered._program, kernel, variant, lowered._symbols)
             yield first_use._verdict(function(kernel, variant), problem, CPU)
 
@@ -150,6 +154,14 @@ def test_rows_that_a_self_test_scatters_to_one_place_raise_no_alarm():
     starts = torch.tensor([0, 8], dtype=torch.int32)
     lowered = fw.fuse(append).lower(bf16(16, 64), starts, bf16(2, 4, 64), target="sm120")
     assert set(verdicts(lowered, lambda *pair: emulated(lowered._source(*pair)))) == {"passed"}
+
+
+def test_the_last_bits_of_an_argmaxs_partials_raise_no_alarm():
+    """The C++ kernel's tanh rounds differently from the reference's."""
+    fused = fw.fuse(lambda x, w: fw.softcap(x @ w.T, 30.0).argmax(-1))
+    lowered = fused.lower(bf16(8, 64), bf16(300, 64), target="sm120")
+    emulate, idle = lambda *pair: emulated(lowered._source(*pair)), lambda *_: lambda *_: None
+    assert [next(verdicts(lowered, way)) == "passed" for way in (emulate, idle)] == [True, False]
 
 
 @pytest.mark.exhaustive

@@ -10,6 +10,7 @@ import torch
 
 from fusewright.backends.reference import ReferenceKernel
 from fusewright.ir import sizes
+from fusewright.ir.dtypes import F32, I64
 from fusewright.ir.kernels import (
     ALIGNMENT,
     Axis,
@@ -21,6 +22,7 @@ from fusewright.ir.kernels import (
     MemoryOp,
     Offsets,
     Pointer,
+    Reduction,
     Scales,
     Store,
     Variant,
@@ -158,6 +160,14 @@ class _SomeTiles(ReferenceKernel):
         return settled
 
 
+def _holds_ranks(store: Store) -> bool:
+    """Whether it stores an argmax's keys, whose upper halves are made from the bits of floats."""
+    value = store.value
+    if not isinstance(value, Reduction) or (value.kind, value.dtype) != ("min", I64):
+        return False
+    return any(x.op == "bitcast" and x.operands[0].dtype == F32 for x in reachable([value]))
+
+
 def make_self_test(
     program: Program,
     kernel: Kernel,
@@ -181,10 +191,15 @@ def make_self_test(
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         memory = test.memory(torch.device("cpu"))
         reference(*test.bound(memory))
+    regions = list(test.regions)
     for store in kernel.stores:
         (region, start), offsets = pointers[store].address, reference.settled(store)
         offsets = offsets[_spread(len(offsets), _MOST_SAMPLES)] + start // store.dtype.size
+        values = memory[region][offsets]
+        if store.buffer.role == "temporary" and _holds_ranks(store):
+            # A float's last bits may differ, so the upper halves are compared as floats are.
+            regions[region] = Region(F32.name, 2 * test.regions[region].length, "any")
+            offsets, values = 2 * offsets + 1, values >> 32
         if len(offsets):
-            name = store.buffer.name
-            samples.append(Sample(name, region, offsets.tolist(), memory[region][offsets].tolist()))
-    return replace(test, arguments=[*test.arguments, *constants], samples=samples)
+            samples.append(Sample(store.buffer.name, region, offsets.tolist(), values.tolist()))
+    return replace(test, regions=regions, arguments=[*test.arguments, *constants], samples=samples)
