@@ -71,7 +71,9 @@ def test_builds(name):
         if kernel.skeleton == "gemm":
             check_instructions(kernel, variant.schedule, built.ptx)
             check_registers(built)
-        assert built.stack == 0
+        # libdevice reduces a large angle in an array of seven words, which is not a spill.
+        has_angles = any(value.op in ("sin", "cos") for value in kernel.body)
+        assert built.stack in ((0, 32) if has_angles else (0,))
 
 
 @pytest.mark.parametrize("name", NAMES)

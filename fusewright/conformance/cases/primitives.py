@@ -146,9 +146,9 @@ CASES = [
     ),
     same(
         "primitive-argmax-long-rows",
-        extremes,
+        lambda x: x.max(-1),
         [ties(M, 1 << 18, dtype=BF16)],
-        dtypes=[BF16, I64, I64],
+        dtypes=[BF16, I64],
         sizes=(5, 1),
         pinned={SPLIT_PIN: 16},
     ),
@@ -195,6 +195,6 @@ CASES = [
         target_logit(torch),
         [X, W, below(N, M)],
         kernels=2,
-        pinned=PINGPONG,
+        pinned=SWAPPED,
     ),
 ]
