@@ -3,7 +3,7 @@
 import pytest
 import torch
 from eager import function
-from support import bf16, on_program, on_reference
+from support import bf16, like_pytorch, on_program, on_reference
 
 import fusewright as fw
 from fusewright.conformance.cases.primitives import SPECIAL, ties
@@ -123,6 +123,17 @@ def test_an_lm_head_does_not_write_its_logits(body):
     program = fw.fuse(fn).lower(*args, target="sm89")._program
     assert len(program.kernels) == 2
     assert all(store.value.op.endswith("reduce") for store in program.kernels[0].stores)
+
+
+def test_a_targets_log_probability():
+    def fn(x, w, targets):
+        y = x @ w.T
+        return (y - fw.logsumexp(y, keepdim=True)).gather(-1, targets)
+
+    def exactly(x, w, targets):
+        return (x @ w.T).log_softmax(-1).gather(-1, targets)
+
+    like_pytorch(fn, bf16(9, 64), bf16(300, 64), torch.randint(300, (9, 1)), oracle=exactly)
 
 
 @pytest.mark.parametrize("target", ["sm89", "sm120"])

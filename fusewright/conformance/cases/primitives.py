@@ -98,14 +98,6 @@ def lm_head(x: Value, w: Value, noise: Value) -> Any:
     return ((x @ w.T).to(BF16).to(noise.dtype) * 0.5 + noise).max(-1)
 
 
-def target_logit(lib: Any) -> Function:
-    def fn(x: Value, w: Value, targets: Value) -> Any:
-        y = x @ w.T
-        return (y - lib.logsumexp(y, -1, keepdim=True)).gather(-1, targets[:, None])
-
-    return fn
-
-
 EVERY_FLOAT = Data((M, 1024), F32, fill=every_float)
 SPECIALS = Data(SPECIAL.shape, F32, fill=lambda shape, generator: SPECIAL.clone())
 POWERS_OF_TWO = Data((32,), F32, fill=lambda shape, generator: 0.5 ** torch.arange(shape[0]))
@@ -189,10 +181,9 @@ CASES = [
         [X, W, Data((M, 50)), below(50, M, N)],
         pinned=PINGPONG,
     ),
-    Case(
+    same(
         "primitive-gather-target",
-        target_logit(fw),
-        target_logit(torch),
+        lambda x, w, targets: (x @ w.T).gather(-1, targets[:, None]),
         [X, W, below(N, M)],
         kernels=2,
         pinned=SWAPPED,
