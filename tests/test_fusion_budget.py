@@ -14,7 +14,6 @@ import torch
 from fusewright.backends.released import templates_of
 from fusewright.conformance.case import Data, M
 from fusewright.conformance.cases import CASES
-from fusewright.driver.explain import _traffic
 from fusewright.driver.fused import Fused, Options
 from fusewright.driver.registry import backend_for
 from fusewright.ir.target import TARGETS
@@ -49,11 +48,7 @@ def measure(case, targets):
         backend = backend_for(TARGETS[name])
         context = Context(backend, TARGETS[name], templates_of(backend, TARGETS[name]))
         *_, (_, program) = run_passes(trace.graph, context, UNSCHEDULED)
-        moved = sum(
-            sum(_traffic(kernel, accesses, symbols).values())
-            for kernel in program.kernels
-            for accesses in (kernel.loads, kernel.stores)
-        )
+        moved = sum(kernel.bytes_moved(symbols) for kernel in program.kernels)
         measured[name] = [len(program.kernels), moved]
     return measured
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
+from fusewright.driver.forecast import Forecast, KernelForecast, Times
 from fusewright.ir import sizes
-from fusewright.ir.kernels import Buffer, Kernel, MemoryOp, Variant
 from fusewright.ir.printer import format_domain, format_guard, format_variant
 from fusewright.ir.program import Program
 from fusewright.passes.context import Context
@@ -19,28 +19,25 @@ def _amount(count: float, unit: str) -> str:
     return f"{count:.3g} {prefix}{unit}"
 
 
-def _traffic(
-    kernel: Kernel, ops: Sequence[MemoryOp], symbols: Mapping[str, int]
-) -> dict[Buffer, int]:
-    """The bytes of each buffer, counting each element once."""
-    moved: dict[Buffer, int] = {}
-    for op in ops:
-        if (buffer := op.buffer).role != "scalar":
-            count = moved.get(buffer, 0) + sizes.evaluate(kernel.elements_touched(op), symbols)
-            moved[buffer] = min(count, sizes.evaluate(sizes.product(buffer.shape), symbols))
-    return {buffer: count * buffer.dtype.size for buffer, count in moved.items()}
+def _times(times: Times) -> str:
+    estimate, floor = (f"{seconds * 1e6:,.1f} us" for seconds in (times.seconds, times.floor))
+    ratio = f", {times.seconds / times.floor:.1f} times its floor of {floor}" if times.floor else ""
+    return f"about {estimate}{ratio}"
 
 
-def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -> Iterator[str]:
+def _kernel_lines(forecast: KernelForecast, symbols: Mapping[str, int]) -> Iterator[str]:
+    kernel, chosen, times = forecast
     if kernel.flops:
         work = _amount(sizes.evaluate(kernel.flops, symbols), "FLOP")
         yield f"does    {work}" + (f", {kernel.parts} parts to a tile" if kernel.parts > 1 else "")
     for verb, ops in (("reads ", kernel.loads), ("writes", kernel.stores)):
-        if moved := _traffic(kernel, ops, symbols):
+        if moved := kernel.traffic(ops, symbols):
             each = ", ".join(
                 f"{buffer.name} {_amount(count, 'B')}" for buffer, count in moved.items()
             )
             yield f"{verb}  {_amount(sum(moved.values()), 'B')}: {each}"
+    if times:
+        yield f"takes   {_times(times)}"
     if kernel.group_count != 1 and kernel.variants[1:]:
         yield "M below is the mean number of rows in a group"
     for variant in kernel.variants:
@@ -54,24 +51,32 @@ def _kernel_lines(kernel: Kernel, chosen: Variant, symbols: Mapping[str, int]) -
             )
 
 
-def heading(program: Program, context: Context, example: Mapping[str, int]) -> list[str]:
+def _totals(forecast: Forecast) -> Iterator[str]:
+    kernels, symbols = [each.kernel for each in forecast.kernels], forecast.symbols
+    moved = sum(kernel.bytes_moved(symbols) for kernel in kernels)
+    flops = sum(sizes.evaluate(kernel.flops, symbols) for kernel in kernels)
+    work = f"{_amount(flops, 'FLOP')}, " if flops else ""
+    workspace = _amount(forecast.workspace, "B") + " of" if forecast.workspace else "no"
+    yield f"total: {work}{_amount(moved, 'B')} moved, {workspace} workspace"
+    if times := forecast.times:
+        yield f"time:  {_times(times)}"
+        yield f"Times are a model's estimates for the {times.card}, not measurements."
+
+
+def heading(program: Program, context: Context, forecast: Forecast) -> list[str]:
     count = len(program.kernels)
     title = (
         f"{program.name}: {count} kernel{'s' * (count != 1)} for {context.target.name}, "
         f"by the {context.backend.name} backend"
     )
-    given = ", ".join(f"{name} = {value}" for name, value in example.items())
-    return [title, f"sizes: {given}"] if example else [title]
+    given = ", ".join(f"{name} = {value}" for name, value in forecast.given.items())
+    return [title, *([f"sizes: {given}"] if given else []), *_totals(forecast)]
 
 
-def kernel_reports(program: Program, example: Mapping[str, int]) -> Iterator[tuple[str, list[str]]]:
-    """`example` gives the symbols the values that bytes are counted for."""
-    symbols = dict(example)
-    for number, kernel in enumerate(program.kernels):
-        chosen = kernel.untuned(kernel.extents_at(symbols))
-        symbols |= {count.symbol: count.at(symbols) for count in kernel.counts(chosen)}
-        title = f"kernel {number}: {kernel.skeleton}({format_domain(kernel)})"
-        yield title, list(_kernel_lines(kernel, chosen, symbols))
+def kernel_reports(forecast: Forecast) -> Iterator[tuple[str, list[str]]]:
+    for number, each in enumerate(forecast.kernels):
+        title = f"kernel {number}: {each.kernel.skeleton}({format_domain(each.kernel)})"
+        yield title, list(_kernel_lines(each, forecast.symbols))
 
 
 def unfused(program: Program) -> list[str]:
@@ -79,11 +84,11 @@ def unfused(program: Program) -> list[str]:
     return [f"{name}, the {reason}" for name, reason in program.reasons.items() if name in read]
 
 
-def explain(program: Program, context: Context, example: Mapping[str, int]) -> str:
-    sections = list(kernel_reports(program, example))
+def explain(program: Program, context: Context, forecast: Forecast) -> str:
+    sections = list(kernel_reports(forecast))
     if reasons := unfused(program):
         sections.append(("not fused:", reasons))
-    lines = heading(program, context, example)
+    lines = heading(program, context, forecast)
     for title, items in sections:
         lines += ["", title, *(f"  {item}" for item in items)]
     return "\n".join(lines)

@@ -14,6 +14,7 @@ from fusewright.driver import progress
 from fusewright.driver.dump import dump_folder, write_dump
 from fusewright.driver.earlier_kernels import EarlierKernels
 from fusewright.driver.explain import explain
+from fusewright.driver.forecast import Forecast, forecast
 from fusewright.driver.pool.batch import build_all
 from fusewright.driver.recorded import with_records
 from fusewright.driver.self_tests import make_self_test
@@ -99,8 +100,11 @@ class Lowered:
         return [EmittedKernel(self._source(k, k.untuned(math.inf))) for k in self._program.kernels]
 
     def explain(self) -> str:
-        """The kernels, the bytes that each moves, and why each edge between them is not fused."""
-        return explain(self._program, self._context, self._symbols)
+        """The kernels, their bytes and estimated times, and why each edge is not fused."""
+        return explain(self._program, self._context, self._forecast())
+
+    def _forecast(self) -> Forecast:
+        return forecast(self._interface, self._program, self._context, self._symbols)
 
     def compile(self) -> Compiled:
         """Build every variant, or find it in the cache. This needs no GPU."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from fusewright.driver.explain import heading, kernel_reports, unfused
+from fusewright.driver.forecast import Forecast
 from fusewright.driver.lowered import Lowered
 from fusewright.ir.drawing import colour, draw
 from fusewright.ir.printer import format_guard, format_ir
@@ -42,8 +43,8 @@ def _list(items: Iterable[str]) -> str:
     return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>"
 
 
-def _kernels(lowered: Lowered) -> Iterator[str]:
-    reports = kernel_reports(lowered._program, lowered._symbols)
+def _kernels(lowered: Lowered, forecast: Forecast) -> Iterator[str]:
+    reports = kernel_reports(forecast)
     for number, (kernel, (title, lines)) in enumerate(
         zip(lowered._program.kernels, reports, strict=True)
     ):
@@ -68,18 +69,18 @@ def _passes(lowered: Lowered) -> Iterator[str]:
 
 
 def page(lowered: Lowered) -> str:
-    program = lowered._program
-    title, *sizes = map(escape, heading(program, lowered._context, lowered._symbols))
+    program, forecast = lowered._program, lowered._forecast()
+    title, *totals = map(escape, heading(program, lowered._context, forecast))
     reasons = unfused(program)
     parts = [
         _HEAD,
         f"<title>{title}</title><h1>{title}</h1>",
-        *(f"<p>{line}</p>" for line in sizes),
+        *(f"<p>{line}</p>" for line in totals),
         "<main><section><h2>Values</h2>",
         "<p>Square boxes are in memory. Point at a box for its type and your line.</p>",
         draw(program),
         "</section><section><h2>Kernels</h2>",
-        *_kernels(lowered),
+        *_kernels(lowered, forecast),
         *(["<h2>Not fused</h2>", _list(reasons)] if reasons else []),
         "<h2>Passes</h2>",
         *_passes(lowered),

@@ -36,6 +36,10 @@ class Template(ABC, Generic[_Kernel]):
         """The model that chooses among the candidates. Without one, the first is taken."""
         return _Indifferent()
 
+    def estimator(self) -> Estimator | None:
+        """The model whose times `explain` prints. Without one, it prints none."""
+        return None
+
     @abstractmethod
     def emit(self, variant: Variant) -> str:
         """The source of one variant. Variants with equal sources are built once."""
@@ -123,6 +127,18 @@ class CostModel(Protocol):
 
     def order_of_sums(self, variant: Variant) -> Hashable:
         """A key of the order of additions. Variants with equal keys give equal bits."""
+
+
+class Estimator(Protocol):
+    """How long one kernel takes on one card, given the value of each symbol of its sizes."""
+
+    card: str
+
+    def seconds(self, variant: Variant, symbols: Mapping[str, int]) -> float:
+        """The time of a variant that is not split, its launch included."""
+
+    def floor(self, symbols: Mapping[str, int]) -> float:
+        """The seconds of a launch, and of the kernel's bytes or arithmetic at the card's limit."""
 
 
 class _Indifferent:

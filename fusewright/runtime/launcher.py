@@ -47,21 +47,25 @@ _Step: TypeAlias = tuple[str, list[int | _Address]]
 
 
 class _Binder:
-    def __init__(self, plan: Plan, call: Call, symbols: Mapping[str, int], gpu: str) -> None:
-        self.call, self.gpu = call, gpu
+    """An argument that is not among `tensors` counts as aligned, with its expected strides."""
+
+    def __init__(
+        self, plan: Plan, tensors: Mapping[str, torch.Tensor], symbols: Mapping[str, int], gpu: str
+    ) -> None:
+        self.tensors, self.gpu = tensors, gpu
         self.symbols = dict(symbols)
         self.steps: list[_Step] = []
         owned = (*plan.interface.arguments, *plan.results)
         self.addresses = {buffer.name: _Address(base, 0) for base, buffer in enumerate(owned)}
         self.workspace_base, self.workspace = len(owned), 0
-        choices = [self.choose(launch) for launch in plan.launches]
+        self.choices = [self.choose(launch) for launch in plan.launches]
         for slot in sorted(set(plan.slots.values())):
             tenants = [buffer for buffer, number in plan.slots.items() if number == slot]
             address = self.reserve(max(self.value(buffer.footprint) for buffer in tenants))
             self.addresses.update({buffer.name: address for buffer in tenants})
 
         shared = most = self.workspace
-        for launch, choice in zip(plan.launches, choices, strict=True):
+        for launch, choice in zip(plan.launches, self.choices, strict=True):
             if self.value(launch.work):
                 self.add(launch, choice)
                 most, self.workspace = max(most, self.workspace), shared
@@ -88,22 +92,18 @@ class _Binder:
         )
 
     def choose(self, launch: Launch) -> Choice:
-        if (
-            longest := max(map(self.value, launch.indexed_in_32_bits), default=0)
-        ) > _MOST_GEMM_EXTENT:
-            raise FusewrightError(
-                f"A matmul has an axis of {longest}, and the limit is {_MOST_GEMM_EXTENT}. "
-                "Call the function on parts of it."
-            )
         extents = evaluate_extents(launch.extents, launch.groups, self.symbols)
         choice = next(choice for choice in launch.choices if self.admits(choice, extents))
         for name, extent, grain in choice.counts:
             self.symbols[name] = sizes.ceil_div(self.value(extent), grain)
         return choice
 
+    def is_given(self, buffer: Buffer) -> bool:
+        return buffer.role == "argument" and buffer.name in self.tensors
+
     def strides(self, buffer: Buffer) -> Sequence[int]:
-        if buffer.role == "argument" and buffer.pitches is None:
-            return self.call.tensors[buffer.name].stride()
+        if self.is_given(buffer) and buffer.pitches is None:
+            return self.tensors[buffer.name].stride()
         return [self.value(stride) for stride in buffer.strides]
 
     def locate(self, argument: Argument) -> tuple[int, dict[Axis, int]]:
@@ -118,7 +118,7 @@ class _Binder:
     def fits(self, argument: Argument, start: int, actual: Mapping[Axis, int]) -> bool:
         """Whether an access has the layout that its kernel assumes. An axis of extent 1 does."""
         buffer, (needed, _) = argument.access.buffer, self.laid_out(argument, actual)
-        pointer = self.call.tensors[buffer.name].data_ptr() if buffer.role == "argument" else 0
+        pointer = self.tensors[buffer.name].data_ptr() if self.is_given(buffer) else 0
         same = all(self.value(a.extent) == 1 or needed[a] == actual[a] for a in argument.axes)
         empty = any(self.value(axis.extent) == 0 for axis in argument.axes)
         return (same or empty) and (pointer + start) % argument.alignment == 0
@@ -195,12 +195,40 @@ class _Binder:
         self.steps.append((choice.library, launch.signature(choice).pack(pointers, self.symbols)))
 
 
+class DryRun(NamedTuple):
+    choices: list[int]
+    """For each of the plan's launches, the number of the choice that it takes."""
+    symbols: dict[str, int]
+    """The call's symbols, and those that its choices define."""
+    workspace: int
+
+
+def dry_run(plan: Plan, symbols: Mapping[str, int]) -> DryRun:
+    """What an untuned call would do, on aligned tensors that have their expected strides."""
+    binder = _Binder(plan, {}, symbols, gpu="")
+    pairs = zip(plan.launches, binder.choices, strict=True)
+    choices = [launch.choices.index(choice) for launch, choice in pairs]
+    return DryRun(choices, binder.symbols, binder.workspace)
+
+
+def _require_32_bit_extents(plan: Plan, symbols: Mapping[str, int]) -> None:
+    extents = (size for launch in plan.launches for size in launch.indexed_in_32_bits)
+    longest = max((sizes.evaluate(size, symbols) for size in extents), default=0)
+    if longest > _MOST_GEMM_EXTENT:
+        raise FusewrightError(
+            f"A matmul has an axis of {longest}, and the limit is {_MOST_GEMM_EXTENT}. "
+            "Call the function on parts of it."
+        )
+
+
 def bind(
     plan: Plan, functions: Mapping[str, Function], call: Call, symbols: Mapping[str, int]
 ) -> Runner:
     device, defaults = call.device(), call.defaults
     on_gpu, index = device.type == "cuda", device.index
-    binder = _Binder(plan, call, symbols, torch.cuda.get_device_name(device) if on_gpu else "CPU")
+    gpu = torch.cuda.get_device_name(device) if on_gpu else "CPU"
+    binder = _Binder(plan, call.tensors, symbols, gpu)
+    _require_32_bit_extents(plan, binder.symbols)
     workspace = binder.workspace
     sm_count = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
 

@@ -23,14 +23,18 @@ from fusewright.ir.target import Target
 
 DRAM_BYTES_PER_CYCLE = 13
 """The bandwidth of DRAM, divided by the number of SMs."""
-_ONE_SM_SHARE = 3
+ONE_SM_SHARE = 3
 """One SM can pull this many times its share when the others are idle."""
-_LATENCY = 700
-_CLUSTER_LATENCY = 250
+LATENCY = 700
+CLUSTER_LATENCY = 250
 """Cycles for the CTAs of a row to exchange one reduction's partials."""
+SCALAR_ACCESS = 8
+"""Instructions for an element that is not part of a vector."""
+SCALAR_COST = 1.5
+"""The markup on the bytes of a dense access without vectors."""
 _IDLE_COST = 0.3
 _CLUSTER_COST = {"registers": 0.05, "shared": 0.02, "global": 0.0}
-_HOLD_COST = {"registers": 1.0, "shared": 1.05, "global": 1.6}
+HOLD_COST = {"registers": 1.0, "shared": 1.05, "global": 1.6}
 _BUSY_WORK_PER_BYTE = 3
 """With more instructions a byte than this, a kernel gains from fewer, longer threads."""
 _FP4_ROUNDING = 9
@@ -65,23 +69,30 @@ class RowModel:
             if access.among(loop) and (access.among(kernel.rows) or not kernel.rows):
                 moved = op.dtype.size / (kernel.columns_sharing(op) if loop == kernel.cols else 1)
                 along = access.among(kernel.rows if transposed else loop)
-                total += moved * (
-                    1 if vectorised else 1.5 if access.stride(along[-1:]) in (0, 1) else 8
-                )
+                dense = access.stride(along[-1:]) in (0, 1)
+                total += moved * (1 if vectorised else SCALAR_COST if dense else 8)
         return total
+
+    def instructions(self, variant: Variant) -> float:
+        """The instructions for each column."""
+        ops = zip(self.kernel.accesses, variant.layouts, strict=True)
+        return self.work + sum(
+            SCALAR_ACCESS / self.kernel.columns_sharing(op) for op, layout in ops if not layout
+        )
+
+    def combining(self, schedule: RowSchedule) -> int:
+        """The cycles in which a row's threads combine their partials."""
+        across_ctas = self.passes * CLUSTER_LATENCY if schedule.ctas_per_row > 1 else 0
+        return self.reductions * 30 * schedule.threads_per_row.bit_length() + across_ctas
 
     def _per_column(self, variant: Variant, transposed: bool) -> tuple[float, list[float]]:
         """Instructions, and the bytes along the columns and then along each other loop."""
         kernel, vectors = self.kernel, tuple(map(bool, variant.layouts))
         if (vectors, transposed) not in self._known:
-            ops = zip(kernel.accesses, vectors, strict=True)
-            work = self.work + sum(
-                8 / kernel.columns_sharing(op) for op, vectorised in ops if not vectorised
-            )
             moved = [
                 self._bytes_per_column(vectors, x, transposed) for x in (kernel.cols, *self.loops)
             ]
-            self._known[vectors, transposed] = work, moved
+            self._known[vectors, transposed] = self.instructions(variant), moved
         return self._known[vectors, transposed]
 
     def _markup(self, schedule: RowSchedule, steps: int, work: float, each: float) -> float:
@@ -89,7 +100,7 @@ class RowModel:
         threads, cluster = schedule.threads_per_row, schedule.ctas_per_row
         in_hand, staged = schedule.chunk * schedule.unroll, schedule.hold == "shared"
         best_in_hand = 32 if work > _BUSY_WORK_PER_BYTE * each else 16
-        markup = _HOLD_COST[schedule.hold] if self.passes else 1
+        markup = HOLD_COST[schedule.hold] if self.passes else 1
         markup *= 1 + 0.03 * abs(
             math.log2(in_hand * steps / 64 if staged else in_hand / best_in_hand)
         )
@@ -123,17 +134,15 @@ class RowModel:
         waits = self.passes + 1 if schedule.hold == "global" else 1
         # An SM's schedulers are busy from 256 threads on, and a cluster brings more SMs.
         issuing = in_hand * work * max(1 / cluster, threads / 256)
-        latency = steps * (_LATENCY * waits + issuing) + (0 if any(variant.layouts) else _LATENCY)
+        latency = steps * (LATENCY * waits + issuing) + (0 if any(variant.layouts) else LATENCY)
         for loop, moved in zip(self.loops, others, strict=True):
             length = estimate(extent_of(loop), 64)
             traffic += length * moved
-            latency += _LATENCY * ceil_div(length, 4 * threads)
-        latency += self.reductions * 30 * threads.bit_length()
-        if cluster > 1:
-            latency += self.passes * _CLUSTER_LATENCY
+            latency += LATENCY * ceil_div(length, 4 * threads)
+        latency += self.combining(schedule)
         traffic *= self._markup(schedule, steps, work, each)
         traffic += groups * threads * (2 + 2 * self.reductions)
         busy = np.minimum(
-            self.sm_count, _ONE_SM_SHARE * groups * ceil_div(at.m, schedule.rows_per_cta)
+            self.sm_count, ONE_SM_SHARE * groups * ceil_div(at.m, schedule.rows_per_cta)
         )
         return at.m * traffic / (busy * DRAM_BYTES_PER_CYCLE) + latency

@@ -255,6 +255,16 @@ class GemmKernel(Kernel):
             return sizes.divide(count * len(op.access.columns), self.n_extent) or count
         return count
 
+    def groups_reached(self, symbols: Mapping[str, int]) -> int:
+        """The most groups that can have rows. The weights of the others are never read."""
+        return min(sizes.evaluate(size, symbols) for size in (self.group_count, self.m_extent))
+
+    def elements_reached(self, op: MemoryOp, symbols: Mapping[str, int]) -> int:
+        count = super().elements_reached(op, symbols)
+        if self.offsets and op is not self.offsets and self.varies_along(op, self.batch) and count:
+            return count * self.groups_reached(symbols) // sizes.evaluate(self.group_count, symbols)
+        return count
+
     def strided(self, op: MemoryOp) -> Axes:
         """An operand has a stride for every axis of each of its groups, as a tensor map does."""
         if op not in self.operand_axes:

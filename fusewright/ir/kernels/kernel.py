@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
@@ -232,6 +232,23 @@ class Kernel(ABC):
         if op.indirect:
             return extent_of(axis for axis in self.axes if axis.name in self.varies[op])
         return extent_of(op.access.among(self.axes))
+
+    def elements_reached(self, op: MemoryOp, symbols: Mapping[str, int]) -> int:
+        """The most elements that `op` can move in a launch at those sizes."""
+        return sizes.evaluate(self.elements_touched(op), symbols)
+
+    def traffic(self, ops: Iterable[MemoryOp], symbols: Mapping[str, int]) -> dict[Buffer, int]:
+        """The bytes of each buffer that `ops` move, counting each element once."""
+        moved: dict[Buffer, int] = {}
+        for op in ops:
+            if (buffer := op.buffer).role != "scalar":
+                count = moved.get(buffer, 0) + self.elements_reached(op, symbols)
+                moved[buffer] = min(count, sizes.evaluate(sizes.product(buffer.shape), symbols))
+        return {buffer: count * buffer.dtype.size for buffer, count in moved.items()}
+
+    def bytes_moved(self, symbols: Mapping[str, int]) -> int:
+        """All that the kernel reads and writes."""
+        return sum(sum(self.traffic(ops, symbols).values()) for ops in (self.loads, self.stores))
 
     def mask(self, op: MemoryOp) -> tuple[Size, ...]:
         """Sizes of which one is negative wherever `op` must not happen."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.backends import tiles
+from fusewright.backends.costs import h100
 from fusewright.backends.cute.gemm.cost import HopperModel
 from fusewright.backends.cute.gemm.emitter import GemmModule
+from fusewright.backends.cute.gemm.estimate import GemmEstimator
 from fusewright.backends.cute.gemm.sm100_cost import Sm100Model
 from fusewright.backends.cute.gemm.sm100_emitter import Sm100Module, fp8_formats
 from fusewright.backends.cute.gemm.variants import declines_mainloop, gemm_variants
-from fusewright.ir.backend import CostModel, Template
+from fusewright.ir.backend import CostModel, Estimator, Template
 from fusewright.ir.dtypes import I8
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.kernels import GemmKernel, Variant
@@ -32,6 +34,9 @@ class Sm90Gemm(Template[GemmKernel]):
 
     def cost_model(self) -> CostModel:
         return self.model(self.module.resources_of(self.kernel), self.target)
+
+    def estimator(self) -> Estimator | None:
+        return GemmEstimator(self.kernel, self.cost_model()) if self.target == h100.TARGET else None
 
     def emit(self, variant: Variant) -> str:
         return self.module(self.kernel, variant, self.target).text()

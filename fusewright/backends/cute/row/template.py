@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.backends import rows
+from fusewright.backends.costs import h100
 from fusewright.backends.cute.row.emitter import RowModule
+from fusewright.backends.cute.row.estimate import RowEstimator
 from fusewright.backends.cute.row.variants import row_variants
+from fusewright.ir.backend import Estimator
 from fusewright.ir.kernels import Variant
 
 
 class RowTemplate(rows.RowTemplate):
     def candidates(self) -> Sequence[Variant]:
         return list(row_variants(self.kernel, self.target))
+
+    def estimator(self) -> Estimator | None:
+        return RowEstimator(self.kernel) if self.target == h100.TARGET else None
 
     def emit(self, variant: Variant) -> str:
         return RowModule(self.kernel, variant, self.target).text()
