@@ -21,8 +21,7 @@ import torch
 from benchmarks import scores
 from benchmarks.measure import PeerFault, gain_of_tuning, measure
 from benchmarks.report import RESULTS, VERSION, as_json, tables
-from benchmarks.shapes import POPULATIONS
-from benchmarks.suite import LISTED_ROWS, ROWS, Job, workloads
+from benchmarks.suite import DRAWN_ROWS, LISTED_ROWS, ROWS, Job, workloads
 from benchmarks.timing_process import TimingProcess
 from benchmarks.warm_up import lower_all, share_cores, warm_ours, warm_peers
 from fusewright.conformance.suite import gpu_target
@@ -119,7 +118,7 @@ def _figures(row: str, found: dict[Job, Any], options: argparse.Namespace) -> tu
     """The row's table in the results, and what it holds there."""
     if options.tune:
         return "tuning", {"gains": {job.workload.label: gain for job, gain in found.items()}}
-    if row in POPULATIONS:
+    if row in DRAWN_ROWS:
         return "drawn", {"seed": options.seed, "cases": list(found.values())}
     figures: dict[str, Any] = {"workloads": list(found.values())}
     if row == "gated" and not options.cases:

@@ -36,15 +36,26 @@ def _slabs(
         yield slice(start, stop), own
 
 
+def _tensors(result: Any) -> tuple[torch.Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def result_of(function: Function, workload: Workload, args: Sequence[Any]) -> Any:
+    """It leaves `args` as they are, so that no contender's writes can hide another's errors."""
+    return function(*(x.clone() if at in workload.written else x for at, x in enumerate(args)))
+
+
 def errors(
     workload: Workload, args: Sequence[Any], oracle: Function, results: Mapping[str, Any]
 ) -> dict[str, float]:
-    """The relative error of each result in its worst slab. A NaN anywhere makes it NaN."""
-    views = {name: workload.view(result) for name, result in results.items()}
-    elements = max(view.numel() for view in views.values())
+    """The relative error of each result in its worst tensor and slab. Any NaN makes it NaN."""
+    views = {name: _tensors(workload.view(result)) for name, result in results.items()}
+    elements = max(x.numel() for view in views.values() for x in view)
     found: dict[str, list[torch.Tensor]] = {name: [] for name in views}
     for rows, own in _slabs(args, workload.row_axes, elements):
-        exact = oracle(*own)
+        exact = _tensors(oracle(*own))
         for name, view in views.items():
-            found[name].append((view[rows].double() - exact).norm() / exact.norm())
+            for got, wanted in zip(view, exact, strict=True):
+                difference = torch.atleast_1d(got)[rows].double() - wanted
+                found[name].append(difference.norm() / wanted.norm())
     return {name: float(torch.stack(each).max()) for name, each in found.items()}

@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.check import errors
+from benchmarks.check import errors, result_of
+from benchmarks.programs import Program
 from benchmarks.report import OURS
-from benchmarks.suite import Job, lowered
+from benchmarks.scores import COPIED_FROM
+from benchmarks.shapes import Case
+from benchmarks.suite import Job, estimated_seconds, lowered
 from benchmarks.workload import Function, Peer, Workload
 from fusewright.driver.benchmark_inputs import BenchmarkInputs
 from fusewright.runtime.timing import race, sets_to_exceed_cache
@@ -63,15 +66,19 @@ def _rotating(workload: Workload) -> list[Sequence[Any]]:
 
 
 def _race(
-    workload: Workload, contenders: Mapping[str, Function], inputs: list[Sequence[Any]]
+    workload: Workload,
+    contenders: Mapping[str, Function],
+    inputs: list[Sequence[Any]],
+    estimate: float | None = None,
 ) -> dict[str, list[float]]:
+    """`estimate` is our expected time, so that a case far above its floor gets fewer rounds."""
     if not (case := workload.case):
         least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
         return race(contenders, inputs * math.ceil(least / len(inputs)), ROUNDS)
-    arithmetic = 2 * case.m * case.n * case.k / _FLOPS
+    arithmetic = 2 * case.m * case.n * case.k / _FLOPS if isinstance(case, Case) else 0
     seconds = max(_LAUNCH_SECONDS, arithmetic, _length(inputs[0]) / _BYTES_PER_SECOND)
     calls = inputs * math.ceil(_GRAPH_SECONDS / (seconds * len(inputs)))
-    affordable = int(_CONTENDER_SECONDS / (seconds * len(calls)))
+    affordable = int(_CONTENDER_SECONDS / (max(seconds, estimate or 0) * len(calls)))
     return race(contenders, calls, min(max(affordable, _FEWEST_ROUNDS), ROUNDS))
 
 
@@ -97,12 +104,12 @@ def _checked(
 ) -> tuple[dict[str, Function], float]:
     """Ours with the peers that run and are right, and our error."""
     contenders = {OURS: ours}
-    by_oracle = {workload.oracle: {OURS: ours(*args)}}
+    by_oracle = {workload.oracle: {OURS: result_of(ours, workload, args)}}
     torch.cuda.synchronize()
     for name, peer in peers.items():
         try:
             run = peer.load()
-            result = run(*args)
+            result = result_of(run, workload, args)
             torch.cuda.synchronize()
         except Exception as problem:
             _missing(name, workload, f"{type(problem).__name__}: {problem}")
@@ -135,27 +142,44 @@ def _entry(times: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
     }
 
 
+def _drawn_entry(
+    workload: Workload, medians: Mapping[str, float], estimate: float | None
+) -> dict[str, Any]:
+    """What a case was, and what was timed for it besides the contenders."""
+    if isinstance(case := workload.case, Case):
+        shape = [case.m, case.n, case.k]
+        return {"shape": shape, "epilogue": case.epilogue, "layer": str(case.layer)}
+    assert case is not None
+    return {
+        "label": workload.label,
+        "kind": case.kind,
+        "bytes": workload.traffic,
+        "copy_us": medians.get(COPY),
+        "model_us": None if estimate is None else round(estimate * 1e6, 3),
+    }
+
+
 def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
     """The workload's entry in the results. A peer that is skipped, fails or is wrong has None."""
     workload, peers = job.workload, job.peers()
     inputs = _rotating(workload)
     wanted = {name: peer for name, peer in peers.items() if name not in skipped}
     contenders, error = _checked(workload, lowered(job).compile(), wanted, inputs[0])
-    if workload.traffic:
+    is_program = isinstance(workload.case, Program)
+    if workload.traffic and (workload.traffic > COPIED_FROM or not is_program):
         contenders[COPY] = _copier(workload.traffic, len(inputs))
-    times = _race(workload, contenders, inputs)
-    others = [name for name in dict.fromkeys([*peers, *contenders]) if name != OURS]
+    estimate = estimated_seconds(job) if is_program else None
+    times = _race(workload, contenders, inputs, estimate)
     error = float(f"{error:.2e}")
-    if case := workload.case:
+    if workload.case:
         medians = {name: round(statistics.median(each), 3) for name, each in times.items()}
         return {
-            "shape": [case.m, case.n, case.k],
-            "epilogue": case.epilogue,
-            "layer": str(case.layer),
+            **_drawn_entry(workload, medians, estimate),
             "us": medians[OURS],
             "error": error,
-            "peers": {name: medians.get(name) for name in others},
+            "peers": {name: medians.get(name) for name in peers},
         }
+    others = [name for name in dict.fromkeys([*peers, *contenders]) if name != OURS]
     return {
         "label": workload.label,
         "us": round(statistics.median(times[OURS]), 2),

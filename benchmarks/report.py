@@ -17,6 +17,7 @@ OURS = "Fusewright"
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 _START, _END = "<!-- figures: python -m benchmarks.report -->\n", "<!-- end of figures -->\n"
+_SCORE_HEADING = "Cases", "Peers", "Geometric mean", "Worst", f"Under {scores.BEHIND}"
 _LATENCIES = {
     "uncached_first_call_s": "First call with an empty cache: imports the DSL, builds all variants",
     "cached_first_call_ms": "First call in a new process, from the cache",
@@ -90,29 +91,50 @@ def _provenance(measured: Mapping[str, Any]) -> str:
     return f"At commit {measured['commit']} on {measured['date']}{seed}, with {packages}:"
 
 
+def _score_cells(mean: float, worst: float, worst_case: str, share: float) -> list[str]:
+    return [f"**{mean:.2f}**", f"**{worst:.2f}** at {worst_case}", f"{share:.0%}"]
+
+
 def _score_line(name: str, cases: Sequence[scores.Measured]) -> list[str]:
     peers = "; ".join(sorted({peer for case in cases for peer in case["peers"]}))
     missing = sum(None in case["peers"].values() for case in cases)
     count = str(len(cases)) + (f", {missing} with a peer missing" if missing else "")
     if (score := scores.score(cases)) is None:
         return [name, count, peers, "missing", "", ""]
-    worst = f"**{score.worst:.2f}** at {score.worst_case}"
-    return [name, count, peers, f"**{score.mean:.2f}**", worst, f"{score.share_behind:.0%}"]
+    return [name, count, peers, *_score_cells(*score)]
 
 
 def _score_lines(row: str, cases: Sequence[scores.Measured]) -> Iterator[list[str]]:
     yield _score_line(f"`{row}`", cases)
-    bare = [case for case in cases if not case["epilogue"]]
+    bare = [case for case in cases if not case.get("epilogue")]
     if 0 < len(bare) < len(cases):
         yield _score_line(f"`{row}`, bare", bare)
         yield _score_line(f"`{row}`, with an epilogue", [c for c in cases if c["epilogue"]])
 
 
+def _programs(row: str, cases: Sequence[scores.Measured]) -> Iterator[str]:
+    """The tables that only a row of programs has: by kind, against a copy and against the model."""
+    kinds: dict[str, list[scores.Measured]] = {}
+    for case in (case for case in cases if "kind" in case):
+        kinds.setdefault(case["kind"], []).append(case)
+    if kinds:
+        heading = [f"`{row}`, by kind", *_SCORE_HEADING]
+        yield from _table(heading, itertools.starmap(_score_line, kinds.items()))
+    if share := scores.share_of_copy(cases):
+        heading = [f"`{row}`", "Geometric mean", "Worst", f"Under {scores.SLOW_SHARE}"]
+        name = f"Share of a copy, over {scores.COPIED_FROM // 10**6} MB"
+        yield from _table(heading, [[name, *_score_cells(*share)]])
+    if prediction := scores.prediction(cases):
+        heading = [f"`{row}`", "Geometric mean", "Farthest", f"Off by over {scores.NEAR} times"]
+        yield from _table(heading, [["The model's time over ours", *_score_cells(*prediction)]])
+
+
 def _drawn(rows: Mapping[str, Any]) -> Iterator[str]:
-    heading = ["Drawn row", "Cases", "Peers", "Geometric mean", "Worst", f"Under {scores.BEHIND}"]
     for source, group in itertools.groupby(rows.items(), lambda row: _provenance(row[1])):
-        lines = (line for name, measured in group for line in _score_lines(name, measured["cases"]))
-        yield from [source, "", *_table(heading, lines)]
+        cases = {name: measured["cases"] for name, measured in group}
+        lines = (line for row in cases.items() for line in _score_lines(*row))
+        yield from [source, "", *_table(["Drawn row", *_SCORE_HEADING], lines)]
+        yield from (line for row in cases.items() for line in _programs(*row))
 
 
 def _tuning(rows: Mapping[str, Any]) -> Iterator[str]:

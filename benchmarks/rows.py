@@ -20,6 +20,7 @@ from benchmarks.workload import (
     dequantized,
     inductor,
     normal,
+    wide,
 )
 
 NORM_SHAPES = ((16384, 4096), (16384, 7168))
@@ -56,12 +57,8 @@ def attention(scores: Any, mask: Any, sinks: Any) -> Any:
     return p.to(scores.dtype), top, total
 
 
-def _wide(x: torch.Tensor) -> torch.Tensor:
-    return x if x.dtype == torch.float64 else x.float()
-
-
 def normed(x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
-    return functional.rms_norm(_wide(x), gain.shape, _wide(gain), eps=1e-6)
+    return functional.rms_norm(wide(x), gain.shape, wide(gain), eps=1e-6)
 
 
 def torch_add_norm_fp8(x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor) -> Any:
@@ -82,8 +79,8 @@ def torch_norm_fp4(x: torch.Tensor, gain: torch.Tensor) -> Any:
 
 
 def torch_attention(scores: torch.Tensor, mask: torch.Tensor, sinks: torch.Tensor) -> Any:
-    heads, keys = (_wide(scores).new_ones(n).cumsum(0) for n in (HEADS, KEYS))
-    x = CAP * torch.tanh(_wide(scores) * 0.125 / CAP) + (2 ** (-8 * heads / HEADS))[:, None] * (
+    heads, keys = (wide(scores).new_ones(n).cumsum(0) for n in (HEADS, KEYS))
+    x = CAP * torch.tanh(wide(scores) * 0.125 / CAP) + (2 ** (-8 * heads / HEADS))[:, None] * (
         keys - 1
     )
     x = x.masked_fill(mask[:, :, None] == 0, -math.inf)

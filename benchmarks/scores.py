@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 Measured: TypeAlias = Mapping[str, Any]
 """A case's entry in the results."""
 
 BEHIND = 0.95
+COPIED_FROM = 64 * 10**6
+"""A program that must move more bytes than this is also timed against a copy of as many."""
+SLOW_SHARE, NEAR = 0.8, 1.25
 
 
 def ratio(case: Measured) -> float | None:
@@ -19,6 +22,8 @@ def ratio(case: Measured) -> float | None:
 
 
 def label(case: Measured) -> str:
+    if "label" in case:
+        return str(case["label"])
     return "x".join(map(str, case["shape"])) + (
         f" + {case['epilogue']}" if case["epilogue"] else ""
     )
@@ -37,9 +42,41 @@ class Score(NamedTuple):
     share_behind: float
 
 
-def score(cases: Iterable[Measured]) -> Score | None:
-    if not (pairs := rated(cases)):
+def _summary(pairs: Sequence[tuple[float, Measured]], behind: float) -> Score | None:
+    if not pairs:
         return None
     ratios = [value for value, _ in pairs]
-    behind = sum(value < BEHIND for value in ratios) / len(ratios)
-    return Score(statistics.geometric_mean(ratios), ratios[0], label(pairs[0][1]), behind)
+    worst, case = min(pairs, key=lambda pair: pair[0])
+    share = sum(value < behind for value in ratios) / len(ratios)
+    return Score(statistics.geometric_mean(ratios), worst, label(case), share)
+
+
+def score(cases: Iterable[Measured]) -> Score | None:
+    return _summary(rated(cases), BEHIND)
+
+
+def _over_ours(cases: Iterable[Measured], key: str) -> list[tuple[float, Measured]]:
+    return [(case[key] / case["us"], case) for case in cases if case.get(key)]
+
+
+def share_of_copy(cases: Iterable[Measured]) -> Score | None:
+    """A copy's time over ours, for the cases that were timed against one."""
+    return _summary(_over_ours(cases, "copy_us"), SLOW_SHARE)
+
+
+class Prediction(NamedTuple):
+    """Each ratio is the model's time over the measured one."""
+
+    mean: float
+    farthest: float
+    farthest_case: str
+    share_far: float
+
+
+def prediction(cases: Iterable[Measured]) -> Prediction | None:
+    if not (pairs := _over_ours(cases, "model_us")):
+        return None
+    ratios = [value for value, _ in pairs]
+    farthest, case = max(pairs, key=lambda pair: max(pair[0], 1 / pair[0]))
+    far = sum(not 1 / NEAR <= value <= NEAR for value in ratios) / len(ratios)
+    return Prediction(statistics.geometric_mean(ratios), farthest, label(case), far)

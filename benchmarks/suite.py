@@ -7,7 +7,7 @@ import importlib
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks import block, drawn, experts, fp8, gemm, rows
+from benchmarks import any_rows, block, drawn, experts, fp8, gemm, known_cases, programs, rows
 from benchmarks.shapes import POPULATIONS, draw
 from benchmarks.workload import Peer, Workload
 from fusewright.driver.fused import Fused
@@ -18,11 +18,14 @@ from fusewright.runtime.compiled import Compiled
 TRITON = "our Triton backend"
 _LISTED = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
 LISTED_ROWS = list(dict.fromkeys(workload.row for workload in _LISTED))
-ROWS = [*POPULATIONS, *LISTED_ROWS]
+DRAWN_ROWS = [*POPULATIONS, programs.ROW]
+ROWS = [*DRAWN_ROWS, *LISTED_ROWS]
 
 
 @functools.cache
 def workloads(row: str, seed: int) -> list[Workload]:
+    if row == programs.ROW:
+        return [*map(any_rows.workload, programs.draw(seed)), *known_cases.WORKLOADS]
     if row in POPULATIONS:
         return [drawn.workload(row, case) for case in draw(row, seed)]
     return [workload for workload in _LISTED if workload.row == row]
@@ -74,3 +77,9 @@ class Job(NamedTuple):
 @functools.cache
 def lowered(job: Job) -> Lowered:
     return lower_for_one_call(job.workload, job.target)
+
+
+def estimated_seconds(job: Job) -> float | None:
+    """The time that `explain` prints, if there is a model of the target."""
+    times = lowered(job)._forecast().times
+    return times.seconds if times else None

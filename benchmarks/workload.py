@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import fusewright as fw
+from benchmarks.programs import Program
 from benchmarks.shapes import Case
 from fusewright.conformance.quantization import values_of
 
@@ -45,17 +46,25 @@ class Workload:
     """On the relative error of a whole result. Peers may round to bfloat16 more than once."""
     exceed_cache: bool = True
     view: Function = lambda result: result
-    """What to compare of a result, such as the values that a quantised one stands for."""
+    """What to compare of a result, such as the values that a quantised one stands for.
+    It may be a tuple of tensors."""
     traffic: int | None = None
     """The bytes that must move, where those are the limit. A copy of as many is then a peer."""
-    case: Case | None = None
+    case: Case | Program | None = None
     """What the seed drew, in a drawn row."""
     row_axes: Mapping[int, int] = field(default_factory=dict)
     """By argument, the axis that runs along the result's rows. The oracle then works in slabs."""
+    written: tuple[int, ...] = ()
+    """The arguments that a call writes to. Each contender is checked on copies of its own."""
 
 
 def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=scale)
+
+
+def wide(x: Any) -> Any:
+    """In fp32, as our arithmetic is, unless it is an oracle's float64."""
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def dequantized(result: Any, fmt: fw.Format) -> Any:

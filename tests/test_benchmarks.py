@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -16,7 +17,20 @@ import torch
 from support import ROOT
 
 from benchmarks import __main__ as command_line
-from benchmarks import chart, check, drawn, measure, report, rows, shapes, suite
+from benchmarks import (
+    any_rows,
+    chart,
+    check,
+    drawn,
+    known_cases,
+    measure,
+    programs,
+    report,
+    rows,
+    scores,
+    shapes,
+    suite,
+)
 from benchmarks.epilogues import EPILOGUES
 from benchmarks.timing_process import TimingProcess
 from benchmarks.workload import Peer
@@ -85,6 +99,67 @@ def test_a_drawn_case_is_one_variant_that_agrees_with_its_oracle(row, epilogue, 
     assert max(check.errors(workload, args, workload.oracle, results).values()) < workload.tolerance
 
 
+def test_a_seed_draws_programs_of_every_kind_and_size():
+    found = programs.draw(1)
+    assert found == programs.draw(1) and not set(found) & set(programs.draw(2))
+    assert len(suite.workloads("any-rows", 1)) == 100 + len(known_cases.CASES)
+    parities = {(program.kind, program.shape[0] % 2) for program in found}
+    assert parities == set(itertools.product(programs.KINDS, (0, 1)))
+    many = [program for seed in range(10) for program in programs.draw(seed)]
+    powers = [math.log10(programs.traffic(program)) for program in many]
+    assert 6 <= min(powers) < 6.1 and 8.9 < max(powers) <= 9
+    assert statistics.mean(powers) == pytest.approx(7.5, abs=0.1)
+    assert {program.work for program in many} == set(programs.OPERANDS)
+
+
+def small_program(kind, work="gated", reduction="sum", odd=False):
+    inner = (5, 37) if odd else (4, 48)
+    shape = 11 if odd else 12, *inner[-len(programs.KINDS[kind].inner) :]
+    shape = (shape[0], 256) if kind == "quantize-block" else shape
+    return any_rows.workload(programs.Program(kind, shape, work, reduction))
+
+
+SMALL_PROGRAMS = [
+    small_program(kind, work, reduction if programs.KINDS[kind].reduced else "", odd)
+    for (odd, kind), work, reduction in zip(
+        itertools.product((False, True), programs.KINDS),
+        itertools.cycle(programs.OPERANDS),
+        itertools.cycle(programs.REDUCTIONS),
+        strict=False,
+    )
+]
+SMALL_KNOWN = [make((12, 4, 96)[-len(shape) :]) for make, shape in known_cases.CASES]
+
+
+@pytest.mark.parametrize("workload", SMALL_PROGRAMS + SMALL_KNOWN, ids=lambda w: w.label)
+def test_a_program_and_its_peer_agree_with_the_oracle(workload, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    args = workload.inputs("cpu")
+    ours = Simulated(suite.lower_for_one_call(workload, "sm90"))
+    contenders = {"ours": ours, "peer": workload.peers["Inductor"].load()}
+    results = {name: check.result_of(run, workload, args) for name, run in contenders.items()}
+    errors = check.errors(workload, args, workload.oracle, results)
+    assert errors["ours"] < workload.tolerance and errors["peer"] < workload.tolerance
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [w for w in SMALL_PROGRAMS if "quantize" not in w.label],
+    ids=lambda workload: workload.label,
+)
+def test_a_program_must_move_its_inputs_and_its_result(workload):
+    args = workload.inputs("cpu")
+    read = (x for at, x in enumerate(args) if at not in workload.written)
+    assert workload.traffic == sum(x.nbytes for x in read) + workload.oracle(*args).nbytes
+
+
+def test_the_check_sees_a_wrong_second_result():
+    workload = SMALL_KNOWN[-1]
+    args = workload.inputs("cpu")
+    dx, dw = workload.oracle(*args)
+    assert check.errors(workload, args, workload.oracle, {"x": (dx, dw * 1.1)})["x"] > 0.09
+
+
 @pytest.mark.parametrize("damage", [0.0, math.nan])
 @pytest.mark.parametrize("row", [0, 50, 100])
 def test_the_check_sees_one_wrong_row_in_any_slab(row, damage, monkeypatch):
@@ -121,6 +196,7 @@ def benchmark(monkeypatch, tmp_path):
         (measure, "sets_to_exceed_cache", lambda length: 2),
         (measure, "race", race),
         (measure, "lowered", lowered),
+        (measure, "estimated_seconds", lambda job: 15e-6),
         (command_line, "gpu_target", lambda: "sm90"),
         (command_line, "share_cores", lambda: None),
         (command_line, "warm_ours", lambda *_: 0),
@@ -160,6 +236,41 @@ def test_a_wrong_result_of_ours_loses_its_row_and_no_other(benchmark, tmp_path, 
         benchmark({"any-m": [wrong, good], "long-k": [small("long-k")]})
     assert "OUR RESULT IS WRONG" in capsys.readouterr().err
     assert list(json.loads((tmp_path / "card.json").read_bytes())["drawn"]) == ["long-k"]
+
+
+def test_a_peer_cannot_hide_a_wrong_write_of_ours(benchmark, capsys):
+    idle = replace(small_program("scatter"), ours=lambda *args: args[-1])
+    with pytest.raises(SystemExit, match="not recorded: any-rows"):
+        benchmark({"any-rows": [replace(idle, peers={"eager": Peer(lambda: idle.oracle)})]})
+    assert "OUR RESULT IS WRONG" in capsys.readouterr().err
+
+
+def test_programs_are_recorded_with_a_copy_and_the_model(benchmark, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    short, long = small_program("gather"), small_program("gather-reduce")
+    monkeypatch.setattr(measure, "COPIED_FROM", short.traffic)
+    benchmark({"any-rows": [short, long]})
+    cases = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-rows"]["cases"]
+    assert [(case["copy_us"], case["model_us"]) for case in cases] == [(None, 15), (12, 15)]
+    assert all(case["peers"] == {"Inductor": 12} for case in cases)
+    page = capsys.readouterr().out
+    assert f"| `any-rows` | 2 | Inductor | **1.20** | **1.20** at {short.label} | 0% |" in page
+    assert f"| gather-reduce | 1 | Inductor | **1.20** | **1.20** at {long.label} | 0% |" in page
+    assert f"over 64 MB | **1.20** | **1.20** at {long.label} | 0% |" in page
+    assert f"time over ours | **1.50** | **1.50** at {short.label} | 100% |" in page
+
+
+def test_the_model_is_scored_by_its_error_in_either_direction():
+    times = {"near": 11.0, "over": 20.0, "under": 2.5, "no model": None}
+    cases = [{"label": label, "us": 10.0, "model_us": us} for label, us in times.items()]
+    mean, *others = scores.prediction(cases)
+    assert mean == pytest.approx(0.55 ** (1 / 3)) and others == [0.25, "under", 2 / 3]
+
+
+def test_a_row_without_cases_is_reported_as_missing():
+    row = {"commit": "x", "date": "today", "packages": {}, "seed": 3, "cases": []}
+    page = report.tables({"card": "Card", "rows": {}, "drawn": {"any-rows": row}})
+    assert "| `any-rows` | 0 |  | missing |" in page and "model" not in page
 
 
 def test_the_first_cases_of_a_row_are_not_recorded_as_the_row(benchmark, tmp_path):
