@@ -22,9 +22,8 @@ class Cliff(NamedTuple):
 
 
 CLIFFS = {
-    "middle-axis": Cliff(
-        {"reduce-middle", "gather-reduce", "experts-sum"},
-        "the reduced axis becomes the columns, and is scheduled as if it had 4,096",
+    "gathered-sum": Cliff(
+        {"gather-reduce"}, "a thread loads and checks a row's number again for each single element"
     ),
     "leading-axis": Cliff(
         {"reduce-leading", "column-sum"},

@@ -14,6 +14,7 @@ from fusewright.conformance.cases import (
     gating,
     groups,
     heads,
+    leading_axes,
     mainloops,
     norms,
     primitives,
@@ -42,6 +43,7 @@ CASES = {
         splits,
         cross_entropy,
         primitives,
+        leading_axes,
     )
     for case in module.CASES
 }

@@ -8,7 +8,8 @@ other.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,16 @@ from fusewright.backends.cute.row.sectors import LOOP_UNROLL, Sectors
 from fusewright.backends.hardware import WARP, ceil_div
 from fusewright.backends.row_schedule import RowSchedule
 from fusewright.ir import sizes
-from fusewright.ir.kernels import Load, MemoryOp, Reduce, RowKernel, Variant, extent_of, reachable
+from fusewright.ir.kernels import (
+    Axis,
+    Load,
+    MemoryOp,
+    Reduce,
+    RowKernel,
+    Variant,
+    extent_of,
+    reachable,
+)
 from fusewright.ir.regions import Extents
 from fusewright.ir.target import Target
 
@@ -36,12 +46,17 @@ class RowTiming:
     def __init__(self, kernel: RowKernel, target: Target, symbols: Mapping[str, int]) -> None:
         self.kernel, self.sm_count, self.symbols = kernel, target.sm_count, symbols
         self.model, self.sectors = rows.RowModel(kernel, target), Sectors(kernel, symbols)
-        self.extents = Extents(*(max(1, size) for size in kernel.extents_at(symbols)))
+        self.extents = Extents(self._count(kernel.rows), self._count(kernel.cols), 1, 1)
+
+    def _count(self, axes: Iterable[Axis]) -> int:
+        """An empty axis counts as one, so that sizes can be scaled from it."""
+        return math.prod(max(1, sizes.evaluate(axis.extent, self.symbols)) for axis in axes)
 
     def bytes_of(self, op: MemoryOp, at: Extents) -> Any:
         """Those at `symbols`, scaled along each symbolic axis that `op` follows."""
         kernel, own = self.kernel, self.extents
-        moved = float(op.dtype.size * kernel.elements_reached(op, self.symbols))
+        along = (axis for axis in kernel.axes if axis.name in kernel.varies[op])
+        moved = float(op.dtype.size * self._count(along))
         for axes, scale in ((kernel.rows, at.m / own.m), (kernel.cols, at.n / own.n)):
             if kernel.varies_along(op, tuple(a for a in axes if sizes.symbols(a.extent))):
                 moved = moved * scale

@@ -43,6 +43,17 @@ def is_persistent(kernel: RowKernel) -> bool:
     return bool(kernel.rows) and any(not kernel.varies[node] for node in kernel.inner_loops)
 
 
+def reduces_leading_axis(kernel: RowKernel) -> bool:
+    """Whether a reduction runs along a symbolic axis that is not the dense one of some load."""
+    outer = kernel.cols[:1]
+    if not kernel.row_reductions or not sizes.symbols(extent_of(outer)):
+        return False
+    return any(
+        load.access.stride(outer) not in (0, 1) or position_varies(kernel, load, outer)
+        for load in kernel.loads
+    )
+
+
 def _chunk_bytes(kernel: RowKernel, op: MemoryOp, chunk: int) -> int:
     reach = kernel.chunk_shape(chunk) or {}
     return op.dtype.size * math.prod(reach[axis] for axis in op.access.among(reach))
@@ -148,6 +159,9 @@ def _schedules(kernel: RowKernel, chunk: int) -> Iterator[RowSchedule]:
         for threads in (1, 8, WARP):
             rows = max(WARP, _CTA_THREADS // threads)
             yield RowSchedule(threads, rows, chunk, min(count, streamed), "global", transposed=True)
+        # A thread that has a row to itself does a whole batch's work, however short the row is.
+        for unroll in (2, 4) if reduces_leading_axis(kernel) else ():
+            yield RowSchedule(1, _CTA_THREADS, chunk, unroll, "global", transposed=True)
 
 
 def row_variants(kernel: RowKernel, target: Target) -> Iterator[Variant]:
