@@ -25,12 +25,6 @@ CLIFFS = {
     "gathered-sum": Cliff(
         {"gather-reduce"}, "a thread loads and checks a row's number again for each single element"
     ),
-    "leading-axis": Cliff(
-        {"reduce-leading", "column-sum"},
-        "a column sum is never split, so a narrow one has few CTAs or uncoalesced loads",
-        lambda shape: shape[-1] < 4096,
-    ),
-    "all-axes": Cliff({"reduce-all", "sum-of-squares"}, "one cluster of 8 CTAs reads everything"),
     "tensor-scale": Cliff(
         {"quantize-tensor"},
         "each thread group reduces the maxima of all rows again",

@@ -1,4 +1,4 @@
-"""Reductions that are split across CTAs, on the backends that have no clusters."""
+"""Reductions that are split across CTAs, with a second kernel to finish."""
 
 import dataclasses
 
@@ -42,6 +42,12 @@ def test_k_is_split_only_where_there_are_few_tiles(target):
 def test_a_few_very_long_rows_are_split(target):
     lowered = fw.fuse(lambda x: fw.rms_norm(x)).lower(meta(2, 1 << 20), target=target)
     assert ranges_at(lowered, 2) > 1 and ranges_at(lowered, 8192) == 1
+
+
+def test_cute_splits_a_long_leading_axis_only_where_there_are_few_columns():
+    fused = fw.fuse(lambda x: x.sum(0))
+    narrow, wide = (fused.lower(meta(8, n), target="sm90") for n in (256, 16384))
+    assert ranges_at(narrow, 262144) > 1 and ranges_at(narrow, 8) == ranges_at(wide, 262144) == 1
 
 
 def test_batch_invariance_splits_nothing():

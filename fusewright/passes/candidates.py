@@ -79,15 +79,14 @@ class Candidates:
         return self.model.order_of_sums(variant)
 
     def _extents_of(self, step: Kernel, at: Extents) -> Extents:
-        """Each extent of `step` is static, or a multiple of the whole kernel's."""
-        ones = dict.fromkeys(sizes.symbols(*step.extents, *self.kernel.extents), 1)
-        pairs = zip(step.extents_at(ones), self.kernel.extents_at(ones), strict=True)
-        return Extents(
-            *(
-                own if isinstance(size, int) else given * own // max(whole, 1)
-                for size, given, (own, whole) in zip(step.extents, at, pairs, strict=True)
-            )
-        )
+        """Each extent of `step` is static, or in proportion to the whole kernel's."""
+
+        def scaled(own: sizes.Size, whole: sizes.Size, given: Any) -> Any:
+            if isinstance(own, int):
+                return own
+            return np.ceil(given * (sizes.estimate(own) / max(sizes.estimate(whole), 1)))
+
+        return Extents(*map(scaled, step.extents, self.kernel.extents, at))
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
         if variant.split is None:

@@ -7,6 +7,7 @@ import torch
 from fusewright.conformance.case import Data, M, Value
 from fusewright.conformance.cases.common import F32, same
 from fusewright.conformance.cases.rows import row_numbers
+from fusewright.conformance.cases.splits import ranges
 
 
 def experts_sum(y: Value, place: Value, weight: Value) -> Any:
@@ -18,6 +19,14 @@ def over_the_middle(x: Value) -> Any:
     return (x.abs() + 1).sum(1), (-x.abs() - 1).amax(1)
 
 
+def down_the_columns(x: Value, weight: Value) -> Any:
+    return ((x * weight).abs() + 1).sum(0), (-x.abs() - 1).amax(0)
+
+
+def gathered_total(table: Value, rows: Value) -> Any:
+    return (table[rows].abs() + 1).sum()
+
+
 CASES = [
     same(
         "sum-of-chosen-experts",
@@ -26,4 +35,19 @@ CASES = [
         sizes=(8, 2, 3, 17),
     ),
     same("middle-axis", over_the_middle, [Data((5, M, 67))], 2, sizes=(5, 1, 2, 4, 40, 300)),
+    same(
+        "column-sums-in-ranges",
+        down_the_columns,
+        [Data((M, 37)), Data((M, 1), F32)],
+        2,
+        sizes=(1500, 512, 1),
+        pinned=ranges(512),
+    ),
+    same(
+        "total-in-ranges",
+        gathered_total,
+        [Data((50, 72)), Data((M,), torch.int64, fill=row_numbers)],
+        sizes=(777, 32, 5, 0),
+        pinned=ranges(32),
+    ),
 ]

@@ -269,7 +269,7 @@ class Kernel(ABC):
         return [Count(str(axis.extent), 1, 1) for axis in self.partial_axes]
 
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
-        """The same work as two kernels, if the longest reduction can be cut into equal `ranges`.
+        """The same work as two kernels, if the longest reduction can be cut into so many `ranges`.
 
         The first stores a partial for each range. The second adds them in order and does the rest.
         """

@@ -7,16 +7,20 @@ a pair is therefore a trailing run of them, which a reduction may remove.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+from fusewright.ir.dtypes import BOOL, I64
 from fusewright.ir.kernels.access import Access, Axes, Axis, Buffer, extent_of, names_of, position
 from fusewright.ir.kernels.kernel import Kernel
 from fusewright.ir.kernels.values import (
     BlockReduce,
+    Const,
+    Index,
     Load,
     Pair,
+    Pointwise,
     Reduce,
     Store,
     Unpair,
@@ -25,8 +29,9 @@ from fusewright.ir.kernels.values import (
     reachable,
     rebuild,
 )
+from fusewright.ir.ops import identity
 from fusewright.ir.regions import Extents
-from fusewright.ir.sizes import Size
+from fusewright.ir.sizes import Size, blocks
 
 
 def columns_after(columns: Axes, axis: Axis) -> int:
@@ -44,6 +49,22 @@ def columns_sharing(columns: Axes, varies: frozenset[str]) -> int:
             break
         count *= axis.extent
     return count
+
+
+def _stopped_at_end(totals: Sequence[Reduce], axis: Axis) -> tuple[Value, ...]:
+    """The terms of `totals`, which load nothing and add nothing beyond the end of `axis`."""
+    bound = axis.extent - 1 - axis.symbol
+
+    def masked(value: Value) -> Value:
+        if isinstance(value, Load) and value.access.among([axis]):
+            return replace(value, access=replace(value.access, mask=(*value.access.mask, bound)))
+        return value
+
+    inside = Pointwise("le", (Const(0, I64), Index(bound)), BOOL)
+    terms = rebuild([total.term for total in totals], masked)
+    nothings = (Const(identity(total.kind, total.dtype), total.dtype) for total in totals)
+    pairs = zip(terms, nothings, strict=True)
+    return tuple(Pointwise("select", (inside, x, nothing), x.dtype) for x, nothing in pairs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,14 +157,20 @@ class RowKernel(Kernel):
         totals = self.row_reductions
         if not totals or set(totals) & set(reachable(total.term for total in totals)):
             return None
-        outer = self.cols[0]
-        if not isinstance(outer.extent, int) or outer.extent % ranges:
-            return None
         if buffers_of(self.loads) & buffers_of(self.stores):
             return None
-        split, inner = Axis("split", ranges), Axis(outer.name, outer.extent // ranges)
-        moved = {outer.name: inner.symbol + inner.extent * split.symbol}
-        terms = rebuild([total.term for total in totals], lambda value: value.substituted(moved))
+        outer = self.cols[0]
+        split, inner = Axis("split", ranges), Axis(outer.name, blocks(outer.extent, ranges))
+        if not isinstance(outer.extent, int):
+            # The ranges are interleaved, so that neighbouring rows read neighbouring memory.
+            rows, at = (split, *self.rows), inner.symbol * ranges + split.symbol
+            terms = _stopped_at_end(totals, outer)
+        elif outer.extent % ranges == 0:
+            rows, at = (*self.rows, split), inner.symbol + inner.extent * split.symbol
+            terms = tuple(total.term for total in totals)
+        else:
+            return None
+        terms = rebuild(terms, lambda value: value.substituted({outer.name: at}))
         stores: list[Store] = []
         finished: dict[Value, Value] = {}
         for total, term in zip(totals, terms, strict=True):
@@ -157,7 +184,7 @@ class RowKernel(Kernel):
         finish = RowKernel(rebuild(self.stores, lambda v: finished.get(v, v)), self.rows, self.cols)
         if not any(finish.varies_along(store, self.cols) for store in finish.stores):
             finish = replace(finish, cols=())
-        return RowKernel(tuple(stores), (*self.rows, split), (inner, *self.cols[1:])), finish
+        return RowKernel(tuple(stores), rows, (inner, *self.cols[1:])), finish
 
     def violations(self) -> Iterator[str]:
         if self.find(BlockReduce):

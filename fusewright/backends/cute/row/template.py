@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from fusewright.backends import rows
 from fusewright.backends.costs import h100
@@ -10,8 +11,12 @@ from fusewright.backends.cute.row.cost import LeadingAxisModel
 from fusewright.backends.cute.row.emitter import RowModule
 from fusewright.backends.cute.row.estimate import RowEstimator
 from fusewright.backends.cute.row.variants import reduces_leading_axis, row_variants
+from fusewright.backends.hardware import WARP, ceil_div
 from fusewright.ir.backend import CostModel, Estimator
 from fusewright.ir.kernels import Variant
+from fusewright.ir.regions import Extents
+
+_RANGES = 32, 512
 
 
 class RowTemplate(rows.RowTemplate):
@@ -22,6 +27,14 @@ class RowTemplate(rows.RowTemplate):
         if reduces_leading_axis(self.kernel):
             return LeadingAxisModel(self.kernel, self.target)
         return super().cost_model()
+
+    def splits(self) -> Sequence[int]:
+        """A cluster has too few CTAs for a leading axis, which may be all of a large tensor."""
+        return _RANGES if reduces_leading_axis(self.kernel) else ()
+
+    def split_overhead(self, at: Extents) -> Any:
+        """Coalesced loads along a leading axis need a warp of rows in each CTA."""
+        return super().split_overhead(at._replace(m=ceil_div(at.m, WARP)))
 
     def estimator(self) -> Estimator | None:
         return RowEstimator(self.kernel) if self.target == h100.TARGET else None
