@@ -120,6 +120,8 @@ def _figures(row: str, found: dict[Job, Any], options: argparse.Namespace) -> tu
         return "tuning", {"gains": {job.workload.label: gain for job, gain in found.items()}}
     if row in DRAWN_ROWS:
         return "drawn", {"seed": options.seed, "cases": list(found.values())}
+    for workload in found.values():
+        workload["peers"] = {p: e for p, e in workload["peers"].items() if p not in options.skip}
     figures: dict[str, Any] = {"workloads": list(found.values())}
     if row == "gated" and not options.cases:
         try:

@@ -283,10 +283,7 @@ def test_the_first_cases_of_a_row_are_not_recorded_as_the_row(benchmark, tmp_pat
 def test_a_listed_row_keeps_its_quartiles(benchmark, tmp_path):
     benchmark({"dense": [replace(small("any-m"), case=None)]}, "--skip", suite.TRITON)
     (workload,) = json.loads((tmp_path / "card.json").read_bytes())["rows"]["dense"]["workloads"]
-    assert workload["peers"] == {
-        "cuBLAS": {"us": 12.0, "ratio": 1.2, "quartiles": [1.2, 1.2]},
-        suite.TRITON: None,
-    }
+    assert workload["peers"] == {"cuBLAS": {"us": 12.0, "ratio": 1.2, "quartiles": [1.2, 1.2]}}
 
 
 def test_the_timing_process_is_replaced_after_a_hang_or_a_death():
