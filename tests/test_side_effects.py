@@ -3,7 +3,7 @@
 import pytest
 import torch
 from eager import assert_like_eager, function, whole
-from support import bf16
+from support import bf16, like_pytorch
 
 import fusewright as fw
 
@@ -116,3 +116,12 @@ def test_updating_parts_of_a_product_stays_one_kernel():
         return gate * up
 
     assert len(fw.fuse(fn).lower(bf16(8, 64), bf16(128, 64)).kernels) == 1
+
+
+def test_one_element_is_updated_once_beside_a_gemm_of_many_tiles():
+    def fn(x, w, steps):
+        y = x @ w.T
+        steps[0] += 1
+        return y
+
+    like_pytorch(fn, bf16(300, 64), bf16(600, 64), torch.zeros(4))

@@ -21,6 +21,7 @@ from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, Variant
 from fusewright.ir.kernels.row import RowKernel
 from fusewright.ir.kernels.values import (
     BlockReduce,
+    Fill,
     Load,
     MemoryOp,
     Pair,
@@ -31,6 +32,7 @@ from fusewright.ir.kernels.values import (
     Store,
     Unpair,
     Value,
+    buffers_of,
     reachable,
     rebuild,
 )
@@ -419,6 +421,9 @@ class GemmKernel(Kernel):
         users = (v for v in self.body if any(isinstance(x, Reduce) for x in v.operands))
         if not all(isinstance(user, Store) for user in users):
             yield "a GEMM cannot use its own reduction"
+        filled_from = buffers_of(v for v in reachable(self.find(Fill)) if isinstance(v, Load))
+        if filled_from & buffers_of(self.stores):
+            yield "a fill cannot read what its kernel writes"
         yield from self._reduction_violations()
         yield from self._segment_violations()
 
