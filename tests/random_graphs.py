@@ -121,6 +121,15 @@ class Step:
             values, at = (x.max if self.choice % 2 else x.min)(axis, keepdim=True)
             return values + x.gather(axis, at) + at if self.choice % 3 else self.wide(at)
 
+    def best(self):
+        x, axis = self.x, self.axis
+        if x.shape[axis] >= (k := 1 + self.choice % 3):
+            values, at = x.topk(k, axis, largest=self.choice % 2 == 0)
+            return values + x.gather(axis, at)
+
+    def running_total(self):
+        return self.x.clamp(-3, 3).cumsum(self.axis)
+
     def truth(self):
         test = (self.x > 0).any if self.choice % 2 else self.x.all
         return self.wide(test(self.axis, keepdim=self.choice < 3))

@@ -26,8 +26,8 @@ _LEAST_NAN = 0x7F800001
 
 def axes_to_search(solver: Solver, x: Node, dim: int | None) -> list[int]:
     """One axis, or all of them for None. As in PyTorch, none may be empty."""
-    rank = len(x.shape)
-    axes = range(rank) if dim is None else [build.axis_of(dim, max(rank, 1))][:rank]
+    count = len(x.shape)
+    axes = range(count) if dim is None else [build.axis_of(dim, max(count, 1))][:count]
     for axis in axes:
         if not solver.at_most(1, x.shape[axis]):
             raise FusewrightError(
@@ -37,7 +37,7 @@ def axes_to_search(solver: Solver, x: Node, dim: int | None) -> list[int]:
     return list(axes)
 
 
-def _rank(solver: Solver, kind: str, x: Node) -> Node:
+def rank(solver: Solver, kind: str, x: Node) -> Node:
     """An int32 that is lower for a better element. NaN is the best, and the two zeros are equal."""
     make = functools.partial(compute, solver)
     if x.dtype == I32:
@@ -48,6 +48,19 @@ def _rank(solver: Solver, kind: str, x: Node) -> Node:
     return make("select", worse_than_zero, magnitude, make("neg", magnitude))
 
 
+def key(solver: Solver, upper: Node, lower: Node) -> Node:
+    """An int64 that orders by the int32 `upper`, and then by `lower`."""
+    shifted = compute(solver, "shl", build.cast(upper, I64), _POSITION_BITS)
+    # The mask changes no position. It tells the compiler that the halves do not overlap.
+    return compute(solver, "bitor", shifted, compute(solver, "bitand", lower, _POSITION_MASK))
+
+
+def halves(solver: Solver, keys: Node) -> tuple[Node, Node]:
+    """The inverse of `key`."""
+    upper = build.cast(compute(solver, "shr", keys, _POSITION_BITS), I32)
+    return upper, compute(solver, "bitand", keys, _POSITION_MASK)
+
+
 def position(solver: Solver, kind: str, x: Node, axes: Sequence[int]) -> Node:
     """Where the first "max" or "min" is, among the elements of `axes` in row-major order."""
     make = functools.partial(compute, solver)
@@ -55,12 +68,10 @@ def position(solver: Solver, kind: str, x: Node, axes: Sequence[int]) -> Node:
     positions = build.positions(solver, x, axes)
     count = sizes.product(x.shape[axis] for axis in axes)
     if x.dtype != I64 and solver.at_most(count, 1 << _POSITION_BITS):
-        upper = make("shl", build.cast(_rank(solver, kind, x), I64), _POSITION_BITS)
-        # The mask changes no position. It tells the compiler that the halves do not overlap.
-        keys = make("bitor", upper, make("bitand", positions, _POSITION_MASK))
-        return make("bitand", build.reduce("min", keys, axes), _POSITION_MASK)
+        keys = key(solver, rank(solver, kind, x), positions)
+        return halves(solver, build.reduce("min", keys, axes))[1]
     # The rank and the position do not fit one key, so a second reduction finds the first match.
-    ranks = x if x.dtype == I64 else _rank(solver, kind, x)
+    ranks = x if x.dtype == I64 else rank(solver, kind, x)
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     best = build.reduce(kind if x.dtype == I64 else "min", ranks, axes)
     matches = make("eq", ranks, build.reshape(solver, best, kept))

@@ -15,7 +15,9 @@ from fusewright.frontend.arithmetic import Precedence
 from fusewright.frontend.dims import Dim, TracedShape, dim, sizes_of
 from fusewright.frontend.matmul import Factor, matmul
 from fusewright.frontend.mutation import Contents, Place
+from fusewright.frontend.prefix_sums import cumsum
 from fusewright.frontend.solver import Solver
+from fusewright.frontend.top_k import top_k
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, F32, I32, I64, U8, DType
 from fusewright.ir.errors import FusewrightError
@@ -93,7 +95,7 @@ def rounded(op: str, x: Operand, decimals: int = 0) -> Tensor:
 
 
 class Extremes(NamedTuple):
-    """What `max` and `min` return when they are given an axis."""
+    """What `topk` returns, and `max` and `min` when they are given an axis."""
 
     values: Tensor
     indices: Tensor
@@ -325,6 +327,12 @@ class Tensor:
     def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return self.sum(dim, keepdim) / math.prod(self.shape[axis] for axis in self._axes(dim))
 
+    def cumsum(self, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+        if dtype is not None:
+            return self.to(dtype).cumsum(dim).to(dtype)
+        totals = cumsum(self.solver, self.node, dim)
+        return self._copy(totals, (), I64 if totals.dtype == I64 else None)
+
     def _truth(self, kind: str, dim: Dims, keepdim: bool) -> Tensor:
         """As in PyTorch, an empty `dim` reduces nothing, and bytes give bytes."""
         axes = [] if isinstance(dim, Sequence) and not dim else self._axes(dim)
@@ -371,6 +379,16 @@ class Tensor:
 
     def min(self, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
         return self._extreme("min", dim, keepdim, other)
+
+    def topk(
+        self, k: int | Dim, dim: int = -1, largest: bool = True, sorted: bool = True
+    ) -> Extremes:
+        """The result is sorted either way."""
+        count = int(k) if isinstance(k, Dim) else k
+        values, indices = top_k(self.solver, self.node, count, dim, largest)
+        # Each value is one of the elements, so this cast rounds nothing.
+        values = build.cast(values, self.place.dtype)
+        return Extremes(self._copy(values, ()), self._copy(indices, (), I64))
 
     def gather(self, dim: int, index: Tensor) -> Tensor:
         solver, (table, at) = unwrap(self, index)

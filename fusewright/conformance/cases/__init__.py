@@ -24,6 +24,7 @@ from fusewright.conformance.cases import (
     scaled,
     splits,
     swap_ab,
+    top_k,
     unaligned,
 )
 
@@ -44,6 +45,7 @@ CASES = {
         cross_entropy,
         primitives,
         leading_axes,
+        top_k,
     )
     for case in module.CASES
 }

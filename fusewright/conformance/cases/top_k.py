@@ -1,0 +1,48 @@
+"""Top-k and running totals, as routers and samplers use them."""
+
+from typing import Any
+
+import torch
+
+from fusewright.conformance.case import Case, Data, M, Value
+from fusewright.conformance.cases.common import BF16, F32, PINGPONG, WHOLE_X, same
+from fusewright.conformance.cases.primitives import I64, ties
+
+
+def sorted_first(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True) -> Any:
+    """`torch.topk` may break ties in any way, and a stable sort breaks them as we do."""
+    return tuple(t.narrow(dim, 0, k) for t in x.sort(dim=dim, descending=largest, stable=True))
+
+
+def best_of(name: str, x: Data, k: int, dim: int = -1, largest: bool = True, **more: Any) -> Case:
+    return Case(
+        name,
+        lambda x: x.topk(k, dim, largest),
+        lambda x: sorted_first(x, k, dim, largest),
+        [x],
+        [x.dtype, I64],
+        **more,
+    )
+
+
+def router(x: Value, w: Value) -> Any:
+    return (x @ w.T).topk(4)
+
+
+CASES = [
+    best_of("top-k-of-experts", ties(M, 160), 8),
+    best_of("top-k-smallest-of-a-middle-axis", ties(M, 20, 3, dtype=BF16), 3, 1, False),
+    best_of("top-k-of-a-vocabulary", ties(M, 50257, dtype=BF16), 5, sizes=(5, 1)),
+    Case(
+        "top-k-router",
+        router,
+        lambda x, w: sorted_first(x @ w.T, 4),
+        [WHOLE_X, Data((64, WHOLE_X.shape[1]), whole=True)],
+        [F32, I64],
+        pinned=PINGPONG,
+    ),
+    same("cumsum-short", lambda x: x.cumsum(-1), [Data((M, 50))]),
+    same(
+        "cumsum-in-blocks", lambda x: (x > 0).cumsum(-1), [Data((M, 1001))], dtypes=[I64], kernels=2
+    ),
+]

@@ -1,0 +1,86 @@
+"""topk and cumsum give PyTorch's results. Its stable sort is the oracle for ties."""
+
+import pytest
+import torch
+from support import bf16, like_pytorch, on_program, on_reference
+
+import fusewright as fw
+from fusewright.conformance.cases.primitives import SPECIAL, ties
+from fusewright.conformance.cases.top_k import sorted_first
+
+
+def assert_sorted_first(x, k, dim=-1, largest=True, ways=(on_reference, on_program)):
+    values, indices = sorted_first(x, k, dim, largest)
+    for way in ways:
+        got = way(lambda x: x.topk(k, dim, largest), x)
+        torch.testing.assert_close(got.values, values, rtol=0, atol=0, equal_nan=True)
+        assert (got.indices.dtype, got.indices.tolist()) == (torch.int64, indices.tolist())
+        assert (got.values.signbit() == values.signbit())[values == values].all()
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_special_values_keep_their_order_and_the_sign_of_zero(run, largest):
+    assert_sorted_first(torch.cartesian_prod(SPECIAL, SPECIAL), 2, largest=largest, ways=[run])
+
+
+@pytest.mark.parametrize(("k", "dim"), [(0, 1), (1, 0), (5, 0), (7, 1), (9, -1), (64, 1)])
+def test_ties_and_nan_along_any_axis(k, dim):
+    x = ties(5, 67, 9, dtype=torch.bfloat16).make(0, torch.default_generator)
+    assert_sorted_first(x, k, dim, largest=k != 7)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_the_extremes_of_integers(dtype, largest):
+    limits = torch.iinfo(dtype)
+    values = torch.tensor([limits.min, 0, limits.max - 1, limits.max], dtype=dtype)
+    assert_sorted_first(torch.cartesian_prod(values, values, values), 3, largest=largest)
+
+
+@pytest.mark.parametrize(
+    ("k", "message"),
+    [(65, "from 0 to 64"), (-1, "from 0 to 64"), (2.0, "constant k"), (9, "has 8 elements")],
+)
+def test_a_k_out_of_range_names_the_limit(k, message):
+    with pytest.raises(fw.FusewrightError, match=message):
+        fw.fuse(lambda x: x.topk(k))(torch.ones(2, 8))
+
+
+def test_too_few_rows_are_refused_after_a_call_that_had_enough():
+    fused = fw.fuse(lambda x: x.topk(3, 0).indices)
+    assert fused(torch.arange(4.0)[:, None]).tolist() == [[3], [2], [1]]
+    with pytest.raises(fw.FusewrightError, match="has 2 elements"):
+        fused(torch.ones(2, 1))
+
+
+def test_a_row_is_read_once_and_a_routers_scores_are_never_written():
+    assert len(fw.fuse(lambda x: x.topk(8)).lower(bf16(4, 50257)).kernels) == 1
+    router = fw.fuse(lambda x, w: fw.softmax(x @ w.T).topk(8))
+    assert len(router.lower(bf16(300, 256), bf16(128, 256)).kernels) == 1
+
+
+@pytest.mark.parametrize("length", [0, 1, 37, 256, 257, 4096, 4099])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_running_totals_of_any_length(length, dim):
+    x = torch.randn(3, length).movedim(-1, dim).contiguous()
+    like_pytorch(lambda x: (x.cumsum(dim), (x > 0).cumsum(dim)), x)
+
+
+def test_running_totals_as_kernels(run):
+    x = torch.randint(-(2**31), 2**31, (3, 300), dtype=torch.int32)
+    torch.testing.assert_close(run(lambda x: x.cumsum(1), x), x.cumsum(1))
+
+
+@pytest.mark.parametrize("length", [40, 700])
+def test_infinity_and_nan_only_reach_later_totals(length):
+    x = torch.ones(2, length)
+    x[0, 20], x[1, 35] = torch.inf, torch.nan
+    like_pytorch(lambda x: x.cumsum(1), x)
+
+
+def test_one_function_takes_running_totals_of_changing_lengths():
+    fused = fw.fuse(lambda x: x.cumsum(0, dtype=torch.int32))
+    for length in (5, 300, 256, 301, 5000, 1):
+        x = torch.randint(9, (length, 2))
+        torch.testing.assert_close(fused(x), x.cumsum(0, dtype=torch.int32))
+    assert len(fused._traces) <= 4
