@@ -188,3 +188,12 @@ def test_blocks_over_a_difference_of_sizes():
     c = torch.arange(1.0, 121.0).view(2, 5, 12)
     scales = on_program(quantize, c, torch.zeros(3, 4)).scale
     torch.testing.assert_close(scales, c[:, :, 3:].amax(-1, keepdim=True) / 448)
+
+
+def test_a_product_of_single_elements_after_another_gemm():
+    def fn(x, w, a, b):
+        return x @ w.T, a[:1, :1] @ b[:1, :1]
+
+    args = whole(5, 16), whole(8, 16), whole(2, 8) + 3, whole(2, 8) + 3
+    for got, want in zip(on_program(fn, *args), fn(*(t.double() for t in args)), strict=True):
+        assert got.tolist() == want.tolist()

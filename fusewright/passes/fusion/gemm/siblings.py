@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from fusewright.ir.kernels import Buffer, Fill, GemmKernel, Kernel, Reduce, buffers_of, rebuild
+from fusewright.ir.kernels import Buffer, Dot, Fill, GemmKernel, Kernel, Reduce, buffers_of, rebuild
 from fusewright.passes.fusion.gemm.kernels import Declines, as_segments
 from fusewright.passes.fusion.gemm.rule import GemmGroup
 from fusewright.passes.fusion.stages import Stage, operand_kinds
@@ -35,7 +35,7 @@ def with_siblings_joined(
 def _only_passes_values_on(kernel: Kernel) -> bool:
     gathers = any(load.indirect for load in kernel.loads)
     updates = buffers_of(kernel.loads) & buffers_of(kernel.stores)
-    return not (kernel.axes or kernel.find(Reduce) or gathers or updates)
+    return not (kernel.axes or kernel.find(Reduce) or kernel.find(Dot) or gathers or updates)
 
 
 def with_single_values_joined(ordered: Sequence[Kernel], declines: Declines) -> list[Kernel]:
