@@ -37,6 +37,8 @@ def _run_command(line):
         arguments = words[words.index("fusewright") + 1 :]
         assert cli._parser().parse_args(arguments).action
         assert arguments[0] in _LONG or cli.main(arguments) == 0
+    elif "python" in words:
+        assert (ROOT / words[words.index("python") + 1]).is_file()
     else:
         assert words[:2] == ["pip", "install"]
         assert (ROOT / words[2].partition("[")[0] / "pyproject.toml").exists()

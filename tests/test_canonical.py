@@ -1,9 +1,9 @@
 """Equal maths gives equal kernels, and the canonical form keeps every bit."""
 
+import cProfile
 import inspect
 import itertools
 import math
-import time
 
 import pytest
 import torch
@@ -237,14 +237,15 @@ result(z{i})
 """
 
 
-def test_graph_passes_take_time_in_proportion_to_the_graph():
-    def seconds(count):
+def test_graph_passes_take_work_in_proportion_to_the_graph():
+    """Calls are counted, since a time would include collecting other tests' garbage."""
+
+    def calls(count):
         start = "graph('g', version=1)\nh0: f32[M, 256] = input()\nc0: f32[M, 1] = input()"
         graph = parse_graph(start + "".join(LAYER.format(i=i, next=i + 1) for i in range(count)))
-        before = time.process_time()
-        *_, (_, result) = run_passes(graph, CONTEXT, GRAPH_PASSES)
-        elapsed = time.process_time() - before
+        with cProfile.Profile() as profile:
+            *_, (_, result) = run_passes(graph, CONTEXT, GRAPH_PASSES)
         assert format_graph(result).count("= exp(") == 2 * count
-        return elapsed
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(100) < 3 * 10 * seconds(10)
+    assert calls(100) < 20 * calls(10)
