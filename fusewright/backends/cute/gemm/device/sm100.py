@@ -45,7 +45,9 @@ class Kernel(GemmKernel):
         """The registers of a thread, for each warpgroup after the epilogue's."""
         if self.producer.threaded:
             return [112, 32]
-        return [88 if self.gemm.block_scaled else 56 if self.gemm.offsets else 40]
+        if self.gemm.block_scaled:
+            return [88]
+        return [56 if self.gemm.offsets or self.gemm.schedule.swap_ab else 40]
 
     def run(self) -> None:
         """The roles part at once, since ptxas spills values that are live across `setmaxnreg`."""
