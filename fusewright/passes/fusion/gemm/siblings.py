@@ -35,7 +35,8 @@ def with_siblings_joined(
 def _only_passes_values_on(kernel: Kernel) -> bool:
     gathers = any(load.indirect for load in kernel.loads)
     updates = buffers_of(kernel.loads) & buffers_of(kernel.stores)
-    return not (kernel.axes or kernel.find(Reduce) or kernel.find(Dot) or gathers or updates)
+    reduces = any(isinstance(value, Reduce | Dot) for value in kernel.body)
+    return not (kernel.axes or reduces or gathers or updates)
 
 
 def with_single_values_joined(ordered: Sequence[Kernel], declines: Declines) -> list[Kernel]:
