@@ -163,6 +163,12 @@ def reshape(solver: Solver, x: Node, shape: Sequence[Size]) -> Node:
     return node("reshape", [x], x.dtype, asked)
 
 
+def reduce_keeping(solver: Solver, kind: str, x: Node, axes: Sequence[int]) -> Node:
+    """A reduction whose axes stay, with a size of 1, so that it broadcasts against `x`."""
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return reshape(solver, reduce(kind, x, axes), kept)
+
+
 def positions(solver: Solver, x: Node, axes: Sequence[int]) -> Node:
     """Each element's place along `axes` in row-major order. It broadcasts against `x`."""
     result = None

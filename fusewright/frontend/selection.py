@@ -72,7 +72,6 @@ def position(solver: Solver, kind: str, x: Node, axes: Sequence[int]) -> Node:
         return halves(solver, build.reduce("min", keys, axes))[1]
     # The rank and the position do not fit one key, so a second reduction finds the first match.
     ranks = x if x.dtype == I64 else rank(solver, kind, x)
-    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    best = build.reduce(kind if x.dtype == I64 else "min", ranks, axes)
-    matches = make("eq", ranks, build.reshape(solver, best, kept))
+    best = build.reduce_keeping(solver, kind if x.dtype == I64 else "min", ranks, axes)
+    matches = make("eq", ranks, best)
     return build.reduce("min", make("select", matches, positions, I64.extremes[1]), axes)

@@ -25,8 +25,7 @@ def _reduced(solver: Solver, kind: str, x: Node, among: Node | None, axis: int) 
     """The "max" or "min" of those elements of `x`, with `axis` kept."""
     if among is not None:
         x = compute(solver, "select", among, x, identity(kind, I64))
-    kept = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return build.reshape(solver, build.reduce(kind, x, [axis]), kept)
+    return build.reduce_keeping(solver, kind, x, [axis])
 
 
 def _by_keys(solver: Solver, x: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
