@@ -12,6 +12,7 @@ from support import bf16, schedule_at
 import fusewright as fw
 from fusewright.backends.cute.gemm.sm100_resources import Sm100Resources
 from fusewright.driver.simulated import Simulated
+from fusewright.ir.kernels import Count
 
 SHARED_MEMORY, TENSOR_COLUMNS = 227 * 1024, 512
 
@@ -123,7 +124,7 @@ def test_one_build_serves_both_kinds_of_fp8(tmp_path):
         lowered.compile().save(tmp_path / name)
         (launch,) = fw.load(tmp_path / name)._plan.launches
         (choice,) = launch.choices
-        assert choice.counts == ((launch.symbols[-1], formats, 1),)
+        assert choice.counts == (Count(launch.symbols[-1], formats, 1),)
         libraries.add(choice.library)
     assert len(libraries) == 1
 

@@ -17,6 +17,8 @@ EMITTED = {}
 class Schedule:
     tile: tuple[int, int]
     reduced_rows: int
+    rows_per_cta: int = 64
+    most_ctas: int = 4
 
 
 class TinyTemplate(Template):

@@ -20,3 +20,5 @@ class RowSchedule:
     """The size of a cluster. Each of its CTAs has `threads_per_row` threads on the row."""
     transposed: bool = False
     """True if neighbouring threads take neighbouring rows, not neighbouring columns."""
+    most_ctas: int | None = None
+    """With column reductions, the most CTAs or clusters to launch. Each stores its own partials."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from fusewright.backends.costs import splits
 from fusewright.backends.costs.rows import RowModel
@@ -34,7 +34,12 @@ def row_splits(kernel: RowKernel) -> list[int]:
 class RowTemplate(Template[RowKernel]):
     """The legality and the cost of a row kernel with a `RowSchedule`."""
 
+    reduces_columns: ClassVar[bool] = False
+    """True if the skeleton can run a kernel's `column_reductions`."""
+
     def declines(self) -> str | None:
+        if self.kernel.column_reductions and not self.reduces_columns:
+            return "this backend's row skeleton cannot reduce over its rows"
         if not chunk_sizes(self.kernel):
             return "its blocks do not line up with the lanes of a warp"
         return None

@@ -93,10 +93,12 @@ class _Binder:
 
     def choose(self, launch: Launch) -> Choice:
         extents = evaluate_extents(launch.extents, launch.groups, self.symbols)
-        choice = next(choice for choice in launch.choices if self.admits(choice, extents))
-        for name, extent, grain in choice.counts:
-            self.symbols[name] = sizes.ceil_div(self.value(extent), grain)
-        return choice
+        for choice in launch.choices:
+            # The layout of a store of partials depends on their number.
+            self.symbols |= {count.symbol: count.at(self.symbols) for count in choice.counts}
+            if self.admits(choice, extents):
+                return choice
+        raise AssertionError("the last choice takes any call")
 
     def is_given(self, buffer: Buffer) -> bool:
         return buffer.role == "argument" and buffer.name in self.tensors

@@ -10,7 +10,7 @@ import msgspec
 
 from fusewright.ir.dtypes import DTYPES
 from fusewright.ir.interface import Interface
-from fusewright.ir.kernels import Access, Axes, Axis, Buffer
+from fusewright.ir.kernels import Access, Axes, Axis, Buffer, Count
 from fusewright.ir.regions import Extents, Region
 from fusewright.ir.sizes import Shape, Size
 from fusewright.runtime import manifest_schema as schema
@@ -92,7 +92,8 @@ def _write_choice(choice: Choice) -> schema.Choice:
         [region.limits for region in choice.regions],
         choice.gpu,
         choice.n_multiple,
-        [(name, str(extent), tile) for name, extent, tile in choice.counts],
+        [(count.symbol, str(count.extent), count.grain) for count in choice.counts],
+        {count.symbol: count.most for count in choice.counts if count.most is not None},
     )
 
 
@@ -102,7 +103,10 @@ def _read_choice(stored: schema.Choice, buffers: Mapping[str, Buffer]) -> Choice
         tuple(_read_edge(edge, buffers) for edge in stored.edges),
         tuple(Region(**limits) for limits in stored.regions),
         stored.cols_multiple,
-        tuple((name, read_size(extent), tile) for name, extent, tile in stored.tile_counts),
+        tuple(
+            Count(name, read_size(extent), tile, stored.count_limits.get(name))
+            for name, extent, tile in stored.tile_counts
+        ),
         stored.gpu,
     )
 

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import UNSET, Meta, Struct
+from msgspec import UNSET, Meta, Struct, field
 
 from fusewright.ir.regions import Range, Region
 
@@ -71,7 +71,7 @@ class Edge(Struct):
     copied: list[str]
 
 
-class Choice(Struct):
+class Choice(Struct, omit_defaults=True):
     """One variant of a kernel."""
 
     library: str
@@ -80,6 +80,8 @@ class Choice(Struct):
     gpu: str | None
     cols_multiple: _Positive
     tile_counts: list[tuple[str, str, _Positive]]
+    count_limits: dict[str, _Positive] = field(default_factory=dict)
+    """The most that each of `tile_counts` may be, for those that have a limit."""
 
 
 class Extents(Struct):

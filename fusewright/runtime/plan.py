@@ -48,8 +48,8 @@ class Choice:
     arguments: tuple[Argument, ...]
     regions: tuple[Region, ...]
     n_multiple: int
-    counts: tuple[tuple[str, Size, int], ...]
-    """Symbols that this choice defines, each as an extent over a grain, rounded up."""
+    counts: tuple[Count, ...]
+    """The symbols that this choice defines."""
     gpu: str | None
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+import torch
+
 from fusewright.backends.reference.tile import Memory, Tile, whole
-from fusewright.ir.kernels import MemoryOp, RowKernel, Schedule
+from fusewright.ir.kernels import MemoryOp, RowKernel, RowTiling, Variant
 
 _ROWS_AT_ONCE = 61
 """Any number would do. An odd one shows up a body that depends on neighbouring rows."""
@@ -13,7 +15,7 @@ _ROWS_AT_ONCE = 61
 
 def row_tiles(
     kernel: RowKernel,
-    schedule: Schedule,
+    schedule: RowTiling,
     symbols: Mapping[str, int],
     memory: Mapping[MemoryOp, Memory],
 ) -> Iterator[Tile[RowKernel]]:
@@ -22,5 +24,14 @@ def row_tiles(
     # Reductions and pairs take single axes of the columns, so each has a dimension of its own.
     groups = (*loops, *((axis,) for axis in kernel.cols))
     others = [(group, whole(group, symbols)) for group in groups]
-    for rows in whole(kernel.rows, symbols).split(_ROWS_AT_ONCE):
-        yield Tile(kernel, [(kernel.rows, rows), *others], symbols)
+    rows = whole(kernel.rows, symbols)
+    if not kernel.partial_axes:
+        for some in rows.split(_ROWS_AT_ONCE):
+            yield Tile(kernel, [(kernel.rows, some), *others], symbols)
+        return
+    # A tile has all the rows of one CTA, so that the partials come out as the schedule's do.
+    (count,) = kernel.counts(Variant(schedule, ()))
+    ctas, tiles = count.at(symbols), rows.split(schedule.rows_per_cta)
+    for number, cta in enumerate(torch.arange(ctas).split(1)):
+        dims = [(kernel.partial_axes, cta), (kernel.rows, torch.cat(tiles[number :: ctas or 1]))]
+        yield Tile(kernel, [*dims, *others], {**symbols, count.symbol: ctas})

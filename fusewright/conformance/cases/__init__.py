@@ -5,6 +5,7 @@ from fusewright.conformance.cases import (
     block_scaled,
     blocks,
     checkpoints,
+    column_reductions,
     corners,
     cross_entropy,
     decode,
@@ -46,6 +47,7 @@ CASES = {
         primitives,
         leading_axes,
         top_k,
+        column_reductions,
     )
     for case in module.CASES
 }

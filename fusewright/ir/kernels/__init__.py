@@ -15,7 +15,7 @@ from fusewright.ir.kernels.access import (
 from fusewright.ir.kernels.dot import SIDES, Dot, Offsets, Operand, Product, Scales, Side
 from fusewright.ir.kernels.gemm import GemmKernel, Segment, TileAxes, Tiling, in_segment
 from fusewright.ir.kernels.kernel import Count, Kernel, Layout, Schedule, Split, Variant
-from fusewright.ir.kernels.row import RowKernel, columns_after, columns_sharing
+from fusewright.ir.kernels.row import RowKernel, RowTiling, columns_after, columns_sharing
 from fusewright.ir.kernels.signature import Pointer, Signature
 from fusewright.ir.kernels.values import (
     BlockReduce,
@@ -69,6 +69,7 @@ __all__ = [
     "ReducingLoad",
     "Reduction",
     "RowKernel",
+    "RowTiling",
     "Scales",
     "Schedule",
     "Segment",

@@ -288,9 +288,7 @@ class GemmKernel(Kernel):
         return tuple(extents.values())
 
     def sizes_used(self) -> Iterator[Size]:
-        counts = {axis.extent for axis in self.partial_axes}
-        own_loops = {axis.extent for loop in self.loops for axis in loop}
-        yield from (size for size in super().sizes_used() if size not in counts - own_loops)
+        yield from super().sizes_used()
         yield from self.unpadded or ()
         yield from (scales.mn for scales in self.find(Scales) if scales.mn is not None)
 

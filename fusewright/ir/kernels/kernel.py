@@ -97,9 +97,12 @@ class Count(NamedTuple):
     symbol: str
     extent: Size
     grain: int
+    most: int | None = None
+    """A limit on its value."""
 
     def at(self, symbols: Mapping[str, int]) -> int:
-        return sizes.ceil_div(sizes.evaluate(self.extent, symbols), self.grain)
+        count = sizes.ceil_div(sizes.evaluate(self.extent, symbols), self.grain)
+        return count if self.most is None else min(count, self.most)
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,8 +195,8 @@ class Kernel(ABC):
         return tuple(axis.extent for axis in self.strided(load))
 
     def sizes_used(self) -> Iterator[Size]:
-        """The sizes that the kernel's code evaluates."""
-        yield from (axis.extent for axis in self.axes)
+        """The sizes that the kernel's code evaluates. Its grid gives the number of partials."""
+        yield from (axis.extent for axis in self.axes if axis not in self.partial_axes)
         yield from (bound for op in self.accesses for bound in op.access.mask)
         computed = (value for value in self.body if not isinstance(value, MemoryOp))
         yield from (sizes.symbol(name) for value in computed for name in value.mentions)

@@ -2,18 +2,21 @@
 
 Each value varies along a leading run of the axes of the columns. A quantisation block, a head or
 a pair is therefore a trailing run of them, which a reduction may remove.
+
+A column reduction is the one thing that rows share. It runs over all rows and can only be stored,
+so each CTA adds up the terms of its own rows and stores a partial.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Protocol, Self, cast
 
 from fusewright.ir.dtypes import BOOL, I64
 from fusewright.ir.kernels.access import Access, Axes, Axis, Buffer, extent_of, names_of, position
-from fusewright.ir.kernels.kernel import Kernel
+from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, Variant
 from fusewright.ir.kernels.values import (
     BlockReduce,
     Const,
@@ -31,7 +34,7 @@ from fusewright.ir.kernels.values import (
 )
 from fusewright.ir.ops import identity
 from fusewright.ir.regions import Extents
-from fusewright.ir.sizes import Size, blocks
+from fusewright.ir.sizes import Size, blocks, symbol
 
 
 def columns_after(columns: Axes, axis: Axis) -> int:
@@ -67,15 +70,36 @@ def _stopped_at_end(totals: Sequence[Reduce], axis: Axis) -> tuple[Value, ...]:
     return tuple(Pointwise("select", (inside, x, nothing), x.dtype) for x, nothing in pairs)
 
 
+class RowTiling(Schedule, Protocol):
+    """What other layers know of the schedule of a row kernel with column reductions.
+
+    Of P CTAs, number p takes the tiles p, p + P and so on, and adds their terms in that order.
+    """
+
+    @property
+    def rows_per_cta(self) -> int:
+        """The rows of one tile."""
+
+    @property
+    def most_ctas(self) -> int | None:
+        """P is the number of tiles, up to this limit. A cluster counts as one CTA."""
+
+
 @dataclass(frozen=True, eq=False)
 class RowKernel(Kernel):
     rows: Axes
     cols: Axes
+    cta: Axis | None = None
+    """Set once each column reduction only covers a CTA's rows, and is stored as a partial."""
     skeleton: ClassVar[str] = "row"
 
     @property
     def domain(self) -> dict[str, Axes]:
-        return {"rows": self.rows, "cols": self.cols}
+        return {"rows": self.rows, "cols": self.cols, "ctas": self.partial_axes}
+
+    @property
+    def problem(self) -> tuple[Hashable, ...]:
+        return self.rows, self.cols
 
     @property
     def columns(self) -> Axes:
@@ -90,7 +114,8 @@ class RowKernel(Kernel):
         return extent_of(self.rows)
 
     def once_per_launch(self, store: Store) -> bool:
-        return super().once_per_launch(store) or (bool(self.rows) and not self.varies[store])
+        uniform = not self.varies[store] and store.value not in self.column_reductions
+        return super().once_per_launch(store) or (bool(self.rows) and uniform)
 
     def columns_sharing(self, value: Value) -> int:
         return columns_sharing(self.cols, self.varies[value])
@@ -101,9 +126,33 @@ class RowKernel(Kernel):
         return [node for node in self.find(Reduce) if node.over[:1] == self.cols[:1]]
 
     @property
+    def column_reductions(self) -> list[Reduce]:
+        """The reductions over all rows. Each has a result for every column, or just one."""
+        return [node for node in self.find(Reduce) if node.over[0] in self.rows]
+
+    @property
     def inner_loops(self) -> list[Reduce]:
-        """The reductions over axes of their own, which are not among the columns."""
-        return [node for node in self.find(Reduce) if node.over[0] not in self.cols]
+        """The reductions over axes of their own, which are neither rows nor columns."""
+        walked = (*self.rows, *self.cols)
+        return [node for node in self.find(Reduce) if node.over[0] not in walked]
+
+    @property
+    def partial_axes(self) -> Axes:
+        return (self.cta,) if self.cta else ()
+
+    def with_partial_axes(self, tag: str) -> Self:
+        if not self.column_reductions:
+            return self
+        return replace(self, cta=Axis("cta", symbol(f"cta_count{tag}")))
+
+    def partials_of(self, reduction: Reduce) -> Axes:
+        return self.partial_axes if reduction.over == self.rows else ()
+
+    def counts(self, variant: Variant) -> list[Count]:
+        if self.cta is None:
+            return []
+        tiling = cast(RowTiling, variant.schedule)
+        return [Count(str(self.cta.extent), self.points, tiling.rows_per_cta, tiling.most_ctas)]
 
     def block_of(self, node: Reduce) -> tuple[int, int] | None:
         """For a reduction within blocks: the columns of a block, and the columns of one term."""
@@ -140,12 +189,16 @@ class RowKernel(Kernel):
         return [chunk for chunk in range(least, most + 1) if self.chunk_shape(chunk) is not None]
 
     def with_totals(self, totals: Mapping[Load, Reduce], *, few: bool) -> Self | None:
-        """A row may reduce partials once. In elementwise work, each element becomes a row."""
+        """A row may reduce partials once. In elementwise work, each element becomes a row.
+
+        Each CTA may also reduce the few partials of a single total, which all rows share.
+        """
         kernel, every = self, (*self.rows, *self.cols)
         whole = all(self.strided(op) == every for op in (*totals, *self.stores))
         if whole and not self.find(Reduce):
             kernel = replace(self, rows=every, cols=())
-        if any(kernel.strided(load) != kernel.rows or load.access.mask for load in totals):
+        allowed = (kernel.rows, ()) if few else (kernel.rows,)
+        if any(kernel.strided(load) not in allowed or load.access.mask for load in totals):
             return None
         if not kernel.rows and len(kernel.cols) > 1:
             return None
@@ -154,6 +207,8 @@ class RowKernel(Kernel):
 
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
         """Cut the row, if no reduction along it needs another and nothing is written in place."""
+        if self.column_reductions:
+            return None
         totals = self.row_reductions
         if not totals or set(totals) & set(reachable(total.term for total in totals)):
             return None
@@ -189,9 +244,18 @@ class RowKernel(Kernel):
     def violations(self) -> Iterator[str]:
         if self.find(BlockReduce):
             yield "a row kernel reduces its blocks with `reduce`"
-        for node in self.find(Reduce):
+        yield from self._column_violations()
+        for node in (node for node in self.find(Reduce) if node.over[0] not in self.rows):
             start = self.cols.index(node.over[0]) if node.over[0] in self.cols else None
             if start is not None and self.cols[start : start + len(node.over)] != node.over:
                 yield "a reduction must cover adjacent axes"
             if not self.varies[node] <= names_of((*self.rows, *self.cols[: start or 0])):
                 yield "a reduction must give one value for each row or block"
+
+    def _column_violations(self) -> Iterator[str]:
+        for node in self.column_reductions:
+            if node.over != self.rows or self.varies[node] not in (set(), names_of(self.cols)):
+                yield "a column reduction must cover all rows, and keep all columns or none"
+            for user in (value for value in self.body if node in value.operands):
+                if not isinstance(user, Store) or user.indirect or user.access.mask:
+                    yield "a column reduction can only be stored, and must be stored whole"

@@ -8,6 +8,7 @@ undoes an earlier stage, and any value can go through memory, so fusion cannot f
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
 
 from fusewright.ir.definitions import inlined
@@ -23,6 +24,7 @@ from fusewright.passes.fusion.gemm.rule import gemm_group, objection_to_bare
 from fusewright.passes.fusion.gemm.siblings import with_siblings_joined, with_single_values_joined
 from fusewright.passes.fusion.memory import Memory, Readers, result_buffers
 from fusewright.passes.fusion.order import in_order
+from fusewright.passes.fusion.row.across_rows import needless_totals, reductions_across_rows
 from fusewright.passes.fusion.row.rule import RowRule, is_fill, with_fill
 from fusewright.passes.fusion.row.work import RowWork, waves
 from fusewright.passes.fusion.stages import Stage, in_stage_order, stages_of
@@ -33,6 +35,8 @@ from fusewright.passes.fusion.traffic import cheapest_to_store
 __all__ = ["fuse", "result_buffers"]
 
 _CHEAPER = "a later kernel would read more to compute it again"
+_MOST_TRIALS = 3
+"""Row work is planned this often without the column reductions that failed, and then with none."""
 
 
 def _with_sums(graph: Graph, context: Context) -> tuple[Graph, dict[Node, str]]:
@@ -79,6 +83,17 @@ def _with_fills(
     return others
 
 
+def _with_row_kernels(
+    gemms: Sequence[Kernel], leftovers: Sequence[Statement], work: RowWork, outputs: list[Output]
+) -> list[Kernel]:
+    """The GEMMs, and row kernels for `outputs` and for all that the GEMMs need or left over."""
+    kernels = list(gemms)
+    stores = [*(s for gemm in gemms for s in gemm.stores), *(s.store for s in leftovers)]
+    statements = [*leftovers, *work.statements(outputs, stores)]
+    statements = _with_fills(kernels, statements, work.rule.context)
+    return [*kernels, *(k for wave in waves(statements, kernels) for k in work.rule.kernels(wave))]
+
+
 def _overwritten(graph: Graph, memory: Memory) -> set[Buffer]:
     """The arguments of which a write replaces every element."""
     plain = (place for place, value in graph.writes if value.op != "scatter")
@@ -111,13 +126,20 @@ def fuse(graph: Graph, context: Context) -> Program:
     rows = RowRule(context)
     taken = {output for _, group in groups for output in group.outputs}
     leftovers = [statement for _, group in groups for statement in group.leftovers]
-    stores = [*(s for gemm in gemms for s in gemm.stores), *(s.store for s in leftovers)]
-    work = RowWork(memory, pool, rows, stages[0].numbers)
-    statements = work.statements([output for output in outputs if output not in taken], stores)
-    statements = _with_fills(gemms, [*leftovers, *statements], context)
+    in_gemms = {node for _, group in groups for node in group.members}
+    across = reductions_across_rows((node for node in nodes if node not in in_gemms), memory)
+    for trial in itertools.count(1):
+        work = RowWork(memory.copy(), pool, rows, stages[0].numbers, across)
+        unordered = _with_row_kernels(
+            gemms, leftovers, work, [x for x in outputs if x not in taken]
+        )
+        failed = work.given_up.union(map(work.memory.contents.get, needless_totals(unordered)))
+        if not failed:
+            break
+        across = {x: across[x] for x in across if x not in failed and trial < _MOST_TRIALS}
+    memory = work.memory
 
-    row_kernels = (kernel for wave in waves(statements, gemms) for kernel in rows.kernels(wave))
-    ordered, copies = in_order([*gemms, *row_kernels], memory, _overwritten(graph, memory))
+    ordered, copies = in_order(unordered, memory, _overwritten(graph, memory))
     kernels = tuple(with_single_values_joined([*ordered, *rows.kernels(copies)], context.declines))
     arguments, results = tuple(memory.arguments.values()), tuple(memory.results)
     return Program(graph.name, arguments, results, kernels, graph.guards, memory.explained())

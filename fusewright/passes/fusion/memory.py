@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -68,6 +69,13 @@ class Memory:
         self.revision = 0
         """Counts the changes to `stored`."""
         self._count = 0
+
+    def copy(self) -> Memory:
+        """For a trial, whose decisions may be thrown away."""
+        other = copy.copy(self)
+        other.stored, other.buffers = dict(self.stored), dict(self.buffers)
+        other.contents, other.reasons = dict(self.contents), dict(self.reasons)
+        return other
 
     def holds(self, node: Node) -> bool:
         return node in self.arguments or node in self.stored

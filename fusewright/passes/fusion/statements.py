@@ -43,6 +43,11 @@ class Statement:
     store: Store
     axes: Axes
 
+    @property
+    def across(self) -> Axes:
+        """Those of its own axes that it reduces over, as a column reduction does."""
+        return tuple(axis for axis in self.store.value.binds if axis in self.axes)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Marked(Value):

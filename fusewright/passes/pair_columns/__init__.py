@@ -26,6 +26,7 @@ def pair_columns(program: Program, context: Context) -> Program:
     def best(kernel: Kernel) -> Kernel:
         rule = _RULES.get(type(kernel))
         paired = rule(kernel) if rule else None
-        return paired if paired and not context.declines(paired) else kernel
+        refused = paired is None or any(paired.violations()) or context.declines(paired)
+        return paired if paired and not refused else kernel
 
     return replace(program, kernels=tuple(map(best, program.kernels)))

@@ -35,6 +35,8 @@ class Nest:
     loops: tuple[Loop, ...]
     overshoots: bool
     """Whether some of its loads may fall outside their buffers."""
+    across: Axes
+    """The leading axes that its stores reduce over, which must be the kernel's rows."""
 
     def free(self, loop: Loop) -> frozenset[Axis]:
         """The axes that choose among the results of a reduction."""

@@ -14,7 +14,7 @@ from fusewright.passes.fusion.row.columns import Member, Nest
 from fusewright.passes.fusion.statements import Masked, Statement
 
 _LONGEST_BLOCK = 512
-_LONGEST_LONE_ROW = 1 << 16
+LONGEST_LONE_ROW = 1 << 16
 
 
 class Nests:
@@ -36,11 +36,12 @@ class Nests:
         return self._under[root]
 
     def of(self, statements: Iterable[Statement]) -> dict[Nest, list[Statement]]:
-        alike: dict[tuple[Axes, tuple[Loop, ...], bool], list[Statement]] = {}
+        alike: dict[tuple[Axes, tuple[Loop, ...], bool, Axes], list[Statement]] = {}
         for statement in statements:
             loops, padded = self._loops_and_padding(statement.store)
             overshoots = padded or bool(statement.store.access.mask)
-            alike.setdefault((statement.axes, loops, overshoots), []).append(statement)
+            key = statement.axes, loops, overshoots, statement.across
+            alike.setdefault(key, []).append(statement)
         return {Nest(tuple(s.store for s in some), *key): some for key, some in alike.items()}
 
     def reductions(self, stores: Sequence[Value], loops: Iterable[Loop]) -> list[Node]:
@@ -51,7 +52,7 @@ class Nests:
     def members(self, nest: Nest) -> list[Member]:
         """The ways to divide a nest's axes into rows and columns, the best first."""
         axes, free = nest.axes, {loop: nest.free(loop) for loop in nest.loops}
-        lone_row = len(axes) <= 1 or _at_most(axes, _LONGEST_LONE_ROW)
+        lone_row = not nest.across and (len(axes) <= 1 or _at_most(axes, LONGEST_LONE_ROW))
         # Every CTA repeats a reduction of everything, so that must be short: a vector at most.
         repeated = [loop for loop in free if not (free[loop] or lone_row or loop.over_a_vector)]
         if repeated:
@@ -65,6 +66,10 @@ class Nests:
         if strays:
             nodes = self.reductions(nest.stores, (loop for loop in free if free[loop] in strays))
             raise Refusal("its user's rows are not the rows that it reduces", *nodes)
+        if nest.across:
+            if not all(kept.issuperset(nest.across) for kept in chain):
+                raise Refusal("it needs a reduction that is not within one of its rows")
+            return [Member(nest, nest.across, axes[len(nest.across) :])]
         axes = tuple(sorted(axes, key=lambda axis: sum(axis not in kept for kept in chain)))
         splits = _splits(axes, free, len(chain[0])) if chain else _elementwise_splits(axes)
         return [Member(nest, axes[:split], axes[split:]) for split in dict.fromkeys(splits)]

@@ -86,6 +86,7 @@ class RowRule:
         plain = row_kernel(members[-1:])
         if (
             plain
+            and not nest.across
             and not any(map(plain.block_of, plain.find(Reduce)))
             and not any(plain.violations())
         ):
@@ -140,7 +141,9 @@ class RowRule:
         # Reductions fix what a row is, so they go first and the rest adapts.
         nests = self.nests.of(s for s in statements if s.axes and s not in fills)
         by_rows: dict[Size, list[_Group]] = {}
-        for nest in sorted(nests, key=lambda nest: (not nest.loops, -len(nest.axes))):
+        for nest in sorted(
+            nests, key=lambda nest: (not nest.across, not nest.loops, -len(nest.axes))
+        ):
             add(nest, by_rows)
 
         singles = [s for s in statements if not s.axes and s not in fills]

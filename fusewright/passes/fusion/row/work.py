@@ -9,6 +9,7 @@ from fusewright.ir.kernels import Buffer, Kernel, Load, Store, Value, buffers_of
 from fusewright.passes.fusion.axes import AxisPool
 from fusewright.passes.fusion.memory import Memory, Readers, Refusal
 from fusewright.passes.fusion.reader import Reader, store_refused
+from fusewright.passes.fusion.row.across_rows import AcrossRows
 from fusewright.passes.fusion.row.rule import RowRule, is_fill
 from fusewright.passes.fusion.statements import Output, Statement
 
@@ -19,9 +20,21 @@ class RowWork:
     """A worklist of outputs. A temporary joins it when a statement first loads that temporary."""
 
     def __init__(
-        self, memory: Memory, pool: AxisPool, rule: RowRule, stages: Mapping[Node, int]
+        self,
+        memory: Memory,
+        pool: AxisPool,
+        rule: RowRule,
+        stages: Mapping[Node, int],
+        across: Mapping[Node, AcrossRows],
     ) -> None:
+        """Each reduction in `across` is to be a column reduction."""
         self.memory, self.pool, self.rule, self.stages = memory, pool, rule, stages
+        self.across: dict[Buffer | Node, AcrossRows] = {}
+        for total, each in across.items():
+            memory.store(total, "a reduction over all rows is complete only at the end")
+            self.across[memory.buffer(total, may_be_result=False)] = each
+        self.given_up: set[Node] = set()
+        """Those that no kernel can hold. If there is any, the statements are incomplete."""
         self._seen: set[Value] = set()
         self._written: set[Buffer] = set()
         self._tried: dict[Output, set[Node]] = {}
@@ -38,9 +51,13 @@ class RowWork:
                 if self.memory.revision == known:
                     break
             for output, refusal in refused.items():
-                self._close(output, refusal)
+                if output.place in self.across:
+                    self.given_up.add(output.value)
+                else:
+                    self._close(output, refusal)
             done += accepted
-            pending = [*refused, *self._missing(statement.store for statement in accepted)]
+            pending = [output for output in refused if output.place not in self.across]
+            pending += self._missing(statement.store for statement in accepted)
         return done
 
     def _missing(self, stores: Iterable[Value]) -> Iterator[Output]:
@@ -76,7 +93,10 @@ class RowWork:
             if key not in readers:
                 readers[key] = self._reader(*key)
             try:
-                statements += list(readers[key].statements(output))
+                if across := self.across.get(output.place):
+                    statements.append(across.statement(output, readers[key]))
+                else:
+                    statements += list(readers[key].statements(output))
             except Refusal as refusal:
                 refused[output] = refusal
         store_refused(readers.values(), self.memory, likeliest=not last)
