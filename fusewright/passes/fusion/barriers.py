@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from fusewright.ir import sizes
 from fusewright.ir.graph import Node, elements_of
+from fusewright.ir.ops import ELEMENTWISE
 from fusewright.passes.fusion.memory import Memory, Readers, is_view
 from fusewright.passes.fusion.sums import PRODUCTS
 
@@ -16,18 +18,31 @@ _DEQUANTISED = (
 )
 _REREAD = "fusing further would compute it too many times"
 
+_MANY_PAIRS = 16
 _MOST_PATHS = 24
 _MOST_NESTED_CONCATS = 16
 _CHEAP_DEPTH = 4
 """A value that is this few ops away from memory may be computed any number of times."""
 
 
+def _compared_with_itself(node: Node, memory: Memory) -> Node | None:
+    """The value of which an op takes every pair of elements, as in `x[:, None] < x`."""
+    if node.op not in ELEMENTWISE or len(node.operands) != 2:
+        return None
+    base, other = map(memory.base, node.operands)
+    repeats = sizes.divide(sizes.product(node.shape), sizes.product(base.shape))
+    many = repeats is not None and sizes.estimate(repeats) >= _MANY_PAIRS
+    return base if base is other and many and base.operands and not is_view(base) else None
+
+
 def store_operands(nodes: Sequence[Node], memory: Memory) -> None:
-    """Store what is addressed and not streamed: operands of GEMMs, tables and scattered rows."""
+    """Store what is addressed and not streamed, such as operands of GEMMs and gathers' tables."""
     for node in nodes:
         for operand in node.operands:
             if operand.op == "scatter":
                 memory.store(operand, "scattered rows are in order only in memory")
+        if paired := _compared_with_itself(node, memory):
+            memory.store(paired, "each of its elements meets all the others")
         if node.op == "gather":
             memory.store(memory.base(node.operands[0]), "a gather reads its table from memory")
         for operand in node.operands if node.op in PRODUCTS else ():
