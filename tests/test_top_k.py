@@ -7,6 +7,7 @@ from support import bf16, like_pytorch, on_program, on_reference
 import fusewright as fw
 from fusewright.conformance.cases.primitives import SPECIAL, ties
 from fusewright.conformance.cases.top_k import sorted_first
+from fusewright.driver.simulated import Simulated
 
 
 def assert_sorted_first(x, k, dim=-1, largest=True, ways=(on_reference, on_program)):
@@ -53,8 +54,54 @@ def test_too_few_rows_are_refused_after_a_call_that_had_enough():
         fused(torch.ones(2, 1))
 
 
-def test_a_row_is_read_once_and_a_routers_scores_are_never_written():
-    assert len(fw.fuse(lambda x: x.topk(8)).lower(bf16(4, 50257)).kernels) == 1
+@pytest.mark.parametrize(
+    ("k", "length", "dtype", "largest"),
+    [
+        (1, 5001, torch.bfloat16, False),
+        (2, 2049, torch.float32, True),
+        (16, 6144, torch.float16, False),
+        (17, 513, torch.float32, False),
+        (50, 5003, torch.bfloat16, True),
+        (64, 4096, torch.float32, True),
+    ],
+)
+def test_ties_and_nan_in_long_rows(k, length, dtype, largest):
+    x = torch.randn(6, length).to(dtype)
+    x[1] = SPECIAL[torch.randint(len(SPECIAL), (length,))]
+    x[2], x[3] = -torch.inf if largest else torch.nan, torch.arange(length) // 3
+    x[4, :-7], x[5] = x[2, :-7], x[5].round().clamp(max=0)
+    assert_sorted_first(x, k, largest=largest)
+    assert_sorted_first(x.T.contiguous(), k, 0, not largest, ways=[on_reference])
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize(("dtype", "k"), [(torch.int32, 3), (torch.int32, 20), (torch.int64, 3)])
+def test_integers_in_long_rows(dtype, k, largest):
+    limits = torch.iinfo(dtype)
+    x = torch.randint(limits.min, limits.max, (2, 2, 2101), dtype=dtype)
+    x[0, 0], x[0, 1] = limits.min, limits.max
+    assert_sorted_first(x, k, largest=largest)
+
+
+@pytest.mark.parametrize("k", [4, 40])
+def test_one_function_takes_changing_batches_and_lengths(k):
+    fused = fw.fuse(lambda x: x.topk(k), dynamic={"x": [0, 1]})
+    for shape in [(2, 3000), (1, 3000), (7, 2049), (3, 4096), (2, 40), (5, 301)]:
+        x = torch.randn(shape)
+        for op in (fused, Simulated(fused.lower(x))):
+            assert op(x).indices.tolist() == sorted_first(x, k)[1].tolist()
+    assert len(fused._traces) == 2
+
+
+@pytest.mark.parametrize("k", [8, 64])
+@pytest.mark.parametrize("prepare", [lambda x, t: x.float() / t, lambda x, t: x * t + x.abs()])
+def test_a_long_row_is_not_stored_after_elementwise_work(prepare, k):
+    x, t = torch.empty(64, 128257, dtype=torch.bfloat16, device="meta"), torch.ones(64, 1)
+    forecast = fw.fuse(lambda x, t: prepare(x, t).topk(k)).lower(x, t.to("meta"))._forecast()
+    assert forecast.workspace < x.nbytes / 20
+
+
+def test_a_routers_scores_are_never_written():
     router = fw.fuse(lambda x, w: fw.softmax(x @ w.T).topk(8))
     assert len(router.lower(bf16(300, 256), bf16(128, 256)).kernels) == 1
 

@@ -186,6 +186,13 @@ def permute(x: Node, order: Sequence[int]) -> Node:
     return node("permute", [x], x.dtype, [x.shape[axis] for axis in order], order=tuple(order))
 
 
+def moved(x: Node, axes: Sequence[int], to: int) -> Node:
+    """`x` with `axes` side by side, the first of them at `to`."""
+    order = [axis for axis in range(len(x.shape)) if axis not in axes]
+    order[to:to] = axes
+    return x if order == sorted(order) else permute(x, order)
+
+
 def narrow(x: Node, axis: int, start: Size, count: Size, step: int = 1) -> Node:
     def replaced(values: Sequence[Size], value: Size) -> Shape:
         return (*values[:axis], value, *values[axis + 1 :])

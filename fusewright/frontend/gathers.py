@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fusewright.frontend import build
 from fusewright.frontend.arithmetic import compute
@@ -11,12 +12,14 @@ from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BF16, F16, F32, I64
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.graph import Node
-from fusewright.ir.ops import VIEWS, identity
+from fusewright.ir.graph import Node, postorder
+from fusewright.ir.ops import POINTWISE, VIEWS, identity
 from fusewright.ir.sizes import Size
 
+_MOST_COMPUTED_AGAIN = 64
 
-def _number(solver: Solver, size: Size) -> Node | int:
+
+def number(solver: Solver, size: Size) -> Node | int:
     size = solver.resolve(size)
     return size if isinstance(size, int) else build.node("size", (), I64, (), value=size)
 
@@ -29,21 +32,14 @@ def _in_range(solver: Solver, index: Node, count: Size) -> Node:
         raise FusewrightError("The table has no rows to gather. Pass one with at least a row.")
     if index.op == "group_of_row" and solver.unify(index.operand.shape[0] - 1, count):
         return index
-    index = make("add", index, make("mul", make("lt", index, 0), _number(solver, count)))
-    return make("min", make("max", index, 0), _number(solver, count - 1))
-
-
-def _moved(x: Node, axes: Sequence[int], to: int) -> Node:
-    """`x` with `axes` side by side, the first of them at `to`."""
-    order = [axis for axis in range(len(x.shape)) if axis not in axes]
-    order[to:to] = axes
-    return x if order == sorted(order) else build.permute(x, order)
+    index = make("add", index, make("mul", make("lt", index, 0), number(solver, count)))
+    return make("min", make("max", index, 0), number(solver, count - 1))
 
 
 def _advanced(solver: Solver, table: Node, indices: Mapping[int, Node]) -> Node:
     """The indices broadcast together. Their axes replace adjacent ones, and otherwise go first."""
     axes = sorted(indices)
-    table = _moved(table, axes, 0)
+    table = build.moved(table, axes, 0)
     counts, rest = table.shape[: len(axes)], table.shape[len(axes) :]
     to = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     for index in indices.values():
@@ -51,12 +47,12 @@ def _advanced(solver: Solver, table: Node, indices: Mapping[int, Node]) -> Node:
             solver.counts_rows(index.shape[-1])
     flat = _in_range(solver, indices[axes[0]], counts[0])
     for axis, count in zip(axes[1:], counts[1:], strict=True):
-        start = compute(solver, "mul", build.cast(flat, I64), _number(solver, count))
+        start = compute(solver, "mul", build.cast(flat, I64), number(solver, count))
         flat = compute(solver, "add", start, _in_range(solver, indices[axis], count))
     if axes[1:]:
         table = build.reshape(solver, table, (sizes.product(counts), *rest))
     rows = build.node("gather", [table, flat], table.dtype, (*flat.shape, *rest))
-    return _moved(rows, range(len(flat.shape)), to)
+    return build.moved(rows, range(len(flat.shape)), to)
 
 
 def _is_every_row(solver: Solver, table: Node, rows: Node, columns: Node) -> bool:
@@ -119,9 +115,50 @@ def _picked(solver: Solver, table: Node, axis: int, index: Node) -> Node:
     return build.reshape(solver, picked, index.shape)
 
 
+def _to_compute_again(solver: Solver, table: Node, axis: int, index: Node) -> list[Node]:
+    """The elementwise ops that end in `table`, if they had better run on what is gathered.
+
+    That saves storing the table, provided that nothing else as large must be stored in its place.
+    """
+
+    def operands(x: Node) -> Sequence[Node]:
+        return x.operands if x.op in POINTWISE else ()
+
+    def count(x: Node) -> int:
+        return solver.hint(sizes.product(x.shape))
+
+    if solver.hint(index.shape[axis]) > solver.hint(table.shape[axis]):
+        return []
+    nodes = list(postorder([table], operands))
+    large = (x for x in nodes if not operands(x) and count(x) == count(table))
+    if len(nodes) <= _MOST_COMPUTED_AGAIN and not any(map(_is_computed, large)):
+        return list(filter(operands, nodes))
+    return [table] if table.op == "cast" and table.dtype == table.operand.dtype.wide else []
+
+
+def _gathered(solver: Solver, table: Node, axis: int, index: Node) -> Node:
+    last = len(table.shape) - 1
+    attrs = {"batch": last} if last else {}
+    found: dict[Node, Node] = {}
+
+    def at_index(x: Node) -> Node:
+        if x not in found and x.op != "const":
+            whole = x if x is table else build.stretch(solver, x, table.shape)
+            operands = [build.moved(each, [axis], last) for each in (whole, index)]
+            gathered = build.node("gather", operands, x.dtype, operands[1].shape, **attrs)
+            found[x] = build.moved(gathered, [last], axis)
+        return found.get(x, x)
+
+    for x in _to_compute_again(solver, table, axis, index):
+        operands = tuple(map(at_index, x.operands))
+        shape = build.broadcast_shape(solver, [each.shape for each in operands])
+        found[x] = replace(x, operands=operands, shape=shape)
+    return build.stretch(solver, at_index(table), index.shape)
+
+
 def elements(solver: Solver, table: Node, dim: int, index: Node) -> Node:
     """`torch.gather`. Along the other axes, the index may be shorter than the table."""
-    axis, last = _axis_of_both(solver, table, dim, index), len(table.shape) - 1
+    axis = _axis_of_both(solver, table, dim, index)
     for other, (size, used) in enumerate(zip(table.shape, index.shape, strict=True)):
         if other == axis or solver.unify(size, used):
             continue
@@ -135,10 +172,7 @@ def elements(solver: Solver, table: Node, dim: int, index: Node) -> Node:
     single = solver.resolve(index.shape[axis]) == 1
     if single and table.dtype in (F32, BF16, F16) and _is_computed(table):
         return _picked(solver, table, axis, index)
-    table, index = _moved(table, [axis], last), _moved(index, [axis], last)
-    attrs = {"batch": last} if last else {}
-    gathered = build.node("gather", [table, index], table.dtype, index.shape, **attrs)
-    return _moved(gathered, [last], axis)
+    return _gathered(solver, table, axis, index)
 
 
 def broadcast_elements(solver: Solver, table: Node, dim: int | None, index: Node) -> Node:

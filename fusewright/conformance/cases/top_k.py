@@ -32,7 +32,9 @@ def router(x: Value, w: Value) -> Any:
 CASES = [
     best_of("top-k-of-experts", ties(M, 160), 8),
     best_of("top-k-smallest-of-a-middle-axis", ties(M, 20, 3, dtype=BF16), 3, 1, False),
-    best_of("top-k-of-a-vocabulary", ties(M, 50257, dtype=BF16), 5, sizes=(5, 1)),
+    best_of("top-k-of-a-vocabulary", ties(M, 50257, dtype=BF16), 5, sizes=(5, 1), kernels=3),
+    best_of("top-k-by-counting", ties(M, 6144, dtype=BF16), 40, sizes=(37, 1), kernels=7),
+    best_of("top-k-smallest-of-int64", Data((M, 601), I64, 9), 3, -1, False, kernels=6),
     Case(
         "top-k-router",
         router,
