@@ -49,6 +49,9 @@ def errors(
     workload: Workload, args: Sequence[Any], oracle: Function, results: Mapping[str, Any]
 ) -> dict[str, float]:
     """The relative error of each result in its worst tensor and slab. Any NaN makes it NaN."""
+    if is_right := workload.is_right:
+        wide = list(map(_wide, args))
+        return {name: float((~is_right(x, *wide)).double().mean()) for name, x in results.items()}
     views = {name: _tensors(workload.view(result)) for name, result in results.items()}
     elements = max(x.numel() for view in views.values() for x in view)
     found: dict[str, list[torch.Tensor]] = {name: [] for name in views}

@@ -7,7 +7,18 @@ import importlib
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks import any_rows, block, drawn, experts, fp8, gemm, known_cases, programs, rows
+from benchmarks import (
+    any_rows,
+    block,
+    drawn,
+    experts,
+    fp8,
+    gemm,
+    known_cases,
+    programs,
+    rows,
+    sampling,
+)
 from benchmarks.shapes import POPULATIONS, draw
 from benchmarks.workload import Peer, Workload
 from fusewright.driver.fused import Fused
@@ -18,7 +29,7 @@ from fusewright.runtime.compiled import Compiled
 TRITON = "our Triton backend"
 _LISTED = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
 LISTED_ROWS = list(dict.fromkeys(workload.row for workload in _LISTED))
-DRAWN_ROWS = [*POPULATIONS, programs.ROW]
+DRAWN_ROWS = [*POPULATIONS, programs.ROW, sampling.ROW]
 ROWS = [*DRAWN_ROWS, *LISTED_ROWS]
 
 
@@ -26,6 +37,8 @@ ROWS = [*DRAWN_ROWS, *LISTED_ROWS]
 def workloads(row: str, seed: int) -> list[Workload]:
     if row == programs.ROW:
         return [*map(any_rows.workload, programs.draw(seed)), *known_cases.WORKLOADS]
+    if row == sampling.ROW:
+        return [sampling.workload(*case) for case in sampling.draw(seed)]
     if row in POPULATIONS:
         return [drawn.workload(row, case) for case in draw(row, seed)]
     return [workload for workload in _LISTED if workload.row == row]

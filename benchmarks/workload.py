@@ -56,6 +56,9 @@ class Workload:
     """By argument, the axis that runs along the result's rows. The oracle then works in slabs."""
     written: tuple[int, ...] = ()
     """The arguments that a call writes to. Each contender is checked on copies of its own."""
+    is_right: Function | None = None
+    """Where several results are right, this replaces the oracle. From a result and the arguments in
+    float64 it tells which rows are right, and the error is the share of the others."""
 
 
 def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:

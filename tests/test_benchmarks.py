@@ -27,6 +27,7 @@ from benchmarks import (
     programs,
     report,
     rows,
+    sampling,
     scores,
     shapes,
     suite,
@@ -151,6 +152,27 @@ def test_a_program_must_move_its_inputs_and_its_result(workload):
     args = workload.inputs("cpu")
     read = (x for at, x in enumerate(args) if at not in workload.written)
     assert workload.traffic == sum(x.nbytes for x in read) + workload.oracle(*args).nbytes
+
+
+def test_a_seed_draws_each_way_to_sample_over_the_whole_range():
+    assert sampling.draw(1) == sampling.draw(1) != sampling.draw(2)
+    kinds, counts, lengths, ks = zip(*(c for s in range(30) for c in sampling.draw(s)), strict=True)
+    assert set(kinds) == set(sampling.KINDS) and (min(ks), max(ks)) == (1, 64)
+    assert min(counts) == 1 and 240 < max(counts) <= 256
+    assert 32000 <= min(lengths) < 33000 and 255000 < max(lengths) <= 262144
+
+
+@pytest.mark.parametrize("kind", sampling.KINDS)
+def test_tokens_are_judged_by_their_logits_and_one_wrong_token_fails(kind, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    workload = sampling.workload(kind, 9, 601, 20)
+    logits, *settings = workload.inputs("cpu")
+    args = logits.round(), *settings
+    ours, spoiled = (Simulated(suite.lower_for_one_call(workload, "sm90"))(*args) for _ in range(2))
+    (spoiled[1] if kind == "top-k" else spoiled)[4:5].view(-1)[-1] = logits[4].argmin()
+    results = {"ours": ours, "peer": workload.peers["Inductor"].load()(*args), "spoiled": spoiled}
+    errors = check.errors(workload, args, workload.oracle, results)
+    assert errors["ours"] == errors["peer"] == 0 and errors["spoiled"] > workload.tolerance
 
 
 def test_the_check_sees_a_wrong_second_result():
