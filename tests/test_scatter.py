@@ -3,6 +3,7 @@
 import pytest
 import torch
 from eager import assert_like_eager, function, whole
+from support import bf16, like_pytorch
 
 import fusewright as fw
 from fusewright.runtime.call import Call
@@ -88,3 +89,13 @@ def test_a_scatter_leaves_what_is_read_of_the_cache_as_it_was(run):
     expected[page, slot] = expected[1] + 100
     run(fn, cache, page, slot)
     assert torch.equal(cache, expected)
+
+
+def test_a_scatter_of_rows_that_are_read_from_its_own_destination():
+    def update(table, index, w):
+        fw.scatter_rows(table, index, table[index - 1] @ w + table[index])
+
+    def exactly(table, index, w):
+        table[index] = table[index - 1] @ w + table[index]
+
+    like_pytorch(update, bf16(9, 64), torch.tensor([3, 4, 8]), bf16(64, 64), oracle=exactly)

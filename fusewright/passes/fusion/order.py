@@ -92,10 +92,13 @@ class _Deferral:
             return [replace(store, access=replace(store.access, buffer=self._twin(store.buffer)))]
         moving = store.mentions.union(*(kernel.varies[at] for at in store.positions))
         axes = tuple(a for a in kernel.axes if a.name in moving and a not in kernel.implicit_axes)
-        index, shape = tuple(axis.symbol for axis in axes), tuple(axis.extent for axis in axes)
+        # A scatter's positions wait in a temporary too, which needs only one for each row.
+        masked = store.access.mask or store.access.columns
         stores, loads = [], []
-        # A scatter's positions wait in a temporary too.
         for value in store.operands:
+            full = masked or value is store.value
+            own = [axis for axis in axes if full or axis.name in kernel.varies[value]]
+            index, shape = tuple(axis.symbol for axis in own), tuple(axis.extent for axis in own)
             buffer = self._temporary(store.buffer, value.dtype, shape)
             access = replace(store.access, buffer=buffer, index=index)
             stores.append(replace(store, access=access, value=value, indirect=None))
