@@ -47,6 +47,11 @@ def constant(value: bool | int | float) -> Node:
         return node("const", (), F32, (), value=float(np.float32(value)))
 
 
+def size_node(value: Size) -> Node:
+    """A size as a number to compute with."""
+    return node("size", (), I64, (), value=value)
+
+
 def _check_numeric(*types: DType) -> None:
     for dtype in types:
         if dtype.kind == "bits":
@@ -176,7 +181,7 @@ def positions(solver: Solver, x: Node, axes: Sequence[int]) -> Node:
         size, after = x.shape[axis], [1] * (len(x.shape) - 1 - axis)
         own = reshape(solver, node("iota", (), I64, [size]), [size, *after])
         if result is not None:
-            start = elementwise(solver, "mul", [result, node("size", (), I64, (), value=size)])
+            start = elementwise(solver, "mul", [result, size_node(size)])
             own = elementwise(solver, "add", [start, own])
         result = own
     return cast(constant(0), I64) if result is None else result
@@ -217,6 +222,11 @@ def concat(solver: Solver, parts: Sequence[Node], axis: int) -> Node:
     dtype = types[0] if len(set(types)) == 1 else common_type(types)
     shape = (*first[:axis], sizes.total(part.shape[axis] for part in parts), *first[axis + 1 :])
     return node("concat", [cast(part, dtype) for part in parts], dtype, shape, axis=axis)
+
+
+def gather(table: Node, index: Node) -> Node:
+    """`table[index]`, for an index that is in range."""
+    return node("gather", [table, index], table.dtype, (*index.shape, *table.shape[1:]))
 
 
 def row_index(index: Node, what: str) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.frontend import build
@@ -21,7 +21,7 @@ _MOST_COMPUTED_AGAIN = 64
 
 def number(solver: Solver, size: Size) -> Node | int:
     size = solver.resolve(size)
-    return size if isinstance(size, int) else build.node("size", (), I64, (), value=size)
+    return size if isinstance(size, int) else build.size_node(size)
 
 
 def _in_range(solver: Solver, index: Node, count: Size) -> Node:
@@ -51,8 +51,7 @@ def _advanced(solver: Solver, table: Node, indices: Mapping[int, Node]) -> Node:
         flat = compute(solver, "add", start, _in_range(solver, indices[axis], count))
     if axes[1:]:
         table = build.reshape(solver, table, (sizes.product(counts), *rest))
-    rows = build.node("gather", [table, flat], table.dtype, (*flat.shape, *rest))
-    return build.moved(rows, range(len(flat.shape)), to)
+    return build.moved(build.gather(table, flat), range(len(flat.shape)), to)
 
 
 def _is_every_row(solver: Solver, table: Node, rows: Node, columns: Node) -> bool:
@@ -88,13 +87,29 @@ def slices(solver: Solver, table: Node, dim: int, index: Node) -> Node:
     return _advanced(solver, table, {build.axis_of(dim, len(table.shape)): vector})
 
 
-def _axis_of_both(solver: Solver, table: Node, dim: int, index: Node) -> int:
+def axis_of_both(solver: Solver, table: Node, dim: int, index: Node) -> int:
     if len(index.shape) != len(table.shape):
         raise FusewrightError(
             f"The index has shape {build.describe(solver, index.shape)}, and needs as many axes as "
             f"{build.describe(solver, table.shape)}. Add one, as in `index[:, None]`."
         )
     return build.axis_of(dim, len(table.shape))
+
+
+def cut_to(
+    solver: Solver, x: Node, index: Node, whole: int | None, advice: str = "Shorten the index."
+) -> Node:
+    """The part of `x` that is as long as `index` along every axis but `whole`."""
+    for axis, (size, used) in enumerate(zip(x.shape, index.shape, strict=True)):
+        if axis == whole or solver.unify(size, used):
+            continue
+        if not solver.at_most(used, size):
+            raise FusewrightError(
+                f"Axis {axis} is {solver.hint(used)} in the index, and only {solver.hint(size)} "
+                f"in the tensor. {advice}"
+            )
+        x = build.narrow(x, axis, 0, used)
+    return x
 
 
 def _is_computed(x: Node) -> bool:
@@ -115,7 +130,7 @@ def _picked(solver: Solver, table: Node, axis: int, index: Node) -> Node:
     return build.reshape(solver, picked, index.shape)
 
 
-def _to_compute_again(solver: Solver, table: Node, axis: int, index: Node) -> list[Node]:
+def _to_compute_again(solver: Solver, table: Node, most: int) -> list[Node]:
     """The elementwise ops that end in `table`, if they had better run on what is gathered.
 
     That saves storing the table, provided that nothing else as large must be stored in its place.
@@ -127,47 +142,49 @@ def _to_compute_again(solver: Solver, table: Node, axis: int, index: Node) -> li
     def count(x: Node) -> int:
         return solver.hint(sizes.product(x.shape))
 
-    if solver.hint(index.shape[axis]) > solver.hint(table.shape[axis]):
-        return []
     nodes = list(postorder([table], operands))
     large = (x for x in nodes if not operands(x) and count(x) == count(table))
-    if len(nodes) <= _MOST_COMPUTED_AGAIN and not any(map(_is_computed, large)):
+    if len(nodes) <= most and not any(map(_is_computed, large)):
         return list(filter(operands, nodes))
     return [table] if table.op == "cast" and table.dtype == table.operand.dtype.wide else []
+
+
+def computed_after(solver: Solver, table: Node, gather: Callable[[Node], Node], most: int) -> Node:
+    """`gather(table)`, up to a broadcast. Elementwise work on at most so many values comes last."""
+    found: dict[Node, Node] = {}
+
+    def at_index(x: Node) -> Node:
+        if x not in found and x.op != "const":
+            found[x] = gather(x if x is table else build.stretch(solver, x, table.shape))
+        return found.get(x, x)
+
+    for x in _to_compute_again(solver, table, most):
+        operands = tuple(map(at_index, x.operands))
+        shape = build.broadcast_shape(solver, [each.shape for each in operands])
+        found[x] = replace(x, operands=operands, shape=shape)
+    return at_index(table)
 
 
 def _gathered(solver: Solver, table: Node, axis: int, index: Node) -> Node:
     last = len(table.shape) - 1
     attrs = {"batch": last} if last else {}
-    found: dict[Node, Node] = {}
 
-    def at_index(x: Node) -> Node:
-        if x not in found and x.op != "const":
-            whole = x if x is table else build.stretch(solver, x, table.shape)
-            operands = [build.moved(each, [axis], last) for each in (whole, index)]
-            gathered = build.node("gather", operands, x.dtype, operands[1].shape, **attrs)
-            found[x] = build.moved(gathered, [last], axis)
-        return found.get(x, x)
+    def gather(x: Node) -> Node:
+        operands = [build.moved(each, [axis], last) for each in (x, index)]
+        gathered = build.node("gather", operands, x.dtype, operands[1].shape, **attrs)
+        return build.moved(gathered, [last], axis)
 
-    for x in _to_compute_again(solver, table, axis, index):
-        operands = tuple(map(at_index, x.operands))
-        shape = build.broadcast_shape(solver, [each.shape for each in operands])
-        found[x] = replace(x, operands=operands, shape=shape)
-    return build.stretch(solver, at_index(table), index.shape)
+    if solver.hint(index.shape[axis]) > solver.hint(table.shape[axis]):
+        return gather(table)
+    gathered = computed_after(solver, table, gather, _MOST_COMPUTED_AGAIN)
+    return build.stretch(solver, gathered, index.shape)
 
 
 def elements(solver: Solver, table: Node, dim: int, index: Node) -> Node:
     """`torch.gather`. Along the other axes, the index may be shorter than the table."""
-    axis = _axis_of_both(solver, table, dim, index)
-    for other, (size, used) in enumerate(zip(table.shape, index.shape, strict=True)):
-        if other == axis or solver.unify(size, used):
-            continue
-        if not solver.at_most(used, size):
-            raise FusewrightError(
-                f"Axis {other} is {solver.hint(used)} in the index, and only {solver.hint(size)} "
-                "in the tensor. Shorten the index, or use `take_along_dim`, which broadcasts."
-            )
-        table = build.narrow(table, other, 0, used)
+    axis = axis_of_both(solver, table, dim, index)
+    advice = "Shorten the index, or use `take_along_dim`, which broadcasts."
+    table = cut_to(solver, table, index, axis, advice)
     index = _in_range(solver, index, table.shape[axis])
     single = solver.resolve(index.shape[axis]) == 1
     if single and table.dtype in (F32, BF16, F16) and _is_computed(table):
@@ -180,7 +197,7 @@ def broadcast_elements(solver: Solver, table: Node, dim: int | None, index: Node
     if dim is None:
         table, index = (build.reshape(solver, x, [sizes.product(x.shape)]) for x in (table, index))
         return elements(solver, table, 0, index)
-    axis = _axis_of_both(solver, table, dim, index)
+    axis = axis_of_both(solver, table, dim, index)
     others = [(*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in (table, index)]
     joint = build.broadcast_shape(solver, others)
 

@@ -22,7 +22,7 @@ _FUNCTIONS = (
 _METHODS = (
     "sum mean amax amin abs clamp square reshape permute transpose chunk split flatten unflatten "
     "squeeze unsqueeze any all max min argmax argmin gather index_select take_along_dim "
-    "topk cumsum"
+    "topk cumsum index_add scatter_add"
 )
 
 _REPLACEMENTS = {

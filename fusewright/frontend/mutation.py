@@ -134,6 +134,8 @@ class Contents:
         """The order of its axes in PyTorch's memory, outermost first. Empty if row-major."""
         self.is_argument = is_argument
         self.scatters: list[tuple[Node, Node]] = []
+        self.sparse_write: tuple[Node, Node] | None = None
+        """A place and a scatter that do all that the only write so far does, and move less."""
         self.pinned_strides: Shape | None = None
         """The strides that a scatter needs this argument to have."""
         self.version = 0
@@ -163,7 +165,7 @@ class Contents:
         values = [value]
         for depth in reversed(range(len(views))):
             values.insert(0, _updated(solver, self.read(views[:depth]), views[depth], values[0]))
-        self.current, self.unread = values[0], True
+        self.current, self.unread, self.sparse_write = values[0], True, None
 
         # Kernels write through affine views only, so the rest of the chain moves to the value.
         def is_affine(view: Node) -> bool:
@@ -188,6 +190,8 @@ class Contents:
         """The graph's writes. Each place gets its final contents, so overlapping ones agree."""
         if self.scatters:
             return self.scatters
+        if self.sparse_write:
+            return [self.sparse_write]
         if () in self._writes:
             return [(self.initial, self.current)]
         return [(viewed(self.initial, w.views), self.read(w.views)) for w in self._writes.values()]

@@ -16,6 +16,7 @@ from fusewright.frontend.dims import Dim, TracedShape, dim, sizes_of
 from fusewright.frontend.matmul import Factor, matmul
 from fusewright.frontend.mutation import Contents, Place
 from fusewright.frontend.prefix_sums import cumsum
+from fusewright.frontend.scatter_add import IndexAdd, scatter_add
 from fusewright.frontend.solver import Solver
 from fusewright.frontend.top_k import top_k
 from fusewright.ir import sizes
@@ -40,7 +41,7 @@ def unwrap(*values: object) -> tuple[Solver, list[Node]]:
         if isinstance(value, Tensor):
             nodes.append(value.node)
         elif isinstance(value, Dim):
-            nodes.append(build.node("size", (), I64, (), value=value.size))
+            nodes.append(build.size_node(value.size))
         elif isinstance(value, int | float):
             nodes.append(build.constant(value))
         else:
@@ -401,6 +402,30 @@ class Tensor:
     def index_select(self, dim: int, index: Tensor) -> Tensor:
         solver, (table, at) = unwrap(self, index)
         return self._copy(gathers.slices(solver, table, dim, at), ())
+
+    # Scatter-add
+
+    def _index_add(self, dim: int, index: Tensor, source: Tensor, alpha: Operand) -> IndexAdd:
+        solver, (table, at, rows, factor) = unwrap(self, index, source, alpha)
+        plain = not isinstance(alpha, Tensor | Dim) and alpha == 1
+        return IndexAdd(solver, table, dim, at, rows, None if plain else factor)
+
+    def index_add(self, dim: int, index: Tensor, source: Tensor, *, alpha: Operand = 1) -> Tensor:
+        return self._copy(self._index_add(dim, index, source, alpha).whole(), ())
+
+    def index_add_(self, dim: int, index: Tensor, source: Tensor, *, alpha: Operand = 1) -> Tensor:
+        addition = self._index_add(dim, index, source, alpha)
+        self.copy_(self._copy(addition.whole(), ()))
+        if self.contents.is_argument and self.contents.version == 1 and not self.place.parent:
+            self.contents.sparse_write = addition.as_scatter()
+        return self
+
+    def scatter_add(self, dim: int, index: Tensor, src: Tensor) -> Tensor:
+        solver, (table, at, terms) = unwrap(self, index, src)
+        return self._copy(scatter_add(solver, table, dim, at, terms), ())
+
+    def scatter_add_(self, dim: int, index: Tensor, src: Tensor) -> Tensor:
+        return self.copy_(self.scatter_add(dim, index, src))
 
     # Views
 

@@ -23,6 +23,7 @@ from fusewright.conformance.cases import (
     reductions,
     rows,
     scaled,
+    scatter_add,
     splits,
     swap_ab,
     top_k,
@@ -48,6 +49,7 @@ CASES = {
         leading_axes,
         top_k,
         column_reductions,
+        scatter_add,
     )
     for case in module.CASES
 }
