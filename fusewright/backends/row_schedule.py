@@ -22,3 +22,5 @@ class RowSchedule:
     """True if neighbouring threads take neighbouring rows, not neighbouring columns."""
     most_ctas: int | None = None
     """With column reductions, the most CTAs or clusters to launch. Each stores its own partials."""
+    row_chunk: int = 1
+    """Neighbouring rows that a thread takes together."""

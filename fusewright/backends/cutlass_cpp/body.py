@@ -161,7 +161,7 @@ class Block(Scope, Generic[_Kernel]):
         """The text of a load or a store. The first of `masks` has a value for each element."""
         name, position = self.accesses[op], list(map(self.value, op.positions))
         # A bound along the columns cannot put an address out of bounds unless they move it.
-        aside = names_of(() if run else self.kernel.columns)
+        aside = names_of(() if run else self.kernel.columns) - self.kernel.varies[op]
         limits = (limit for limit in self.kernel.mask(op) if not sizes.symbols(limit) & aside)
         conditions = [*masks, *(f"0 <= {self.size(limit)}" for limit in limits)]
         conditions += [f"0 <= {at}" for at in position if value]
@@ -180,6 +180,12 @@ class Block(Scope, Generic[_Kernel]):
             return self._access(op, None, masks)
         run = self.columns.run(self.kernel, op)
         return self._access(op, run, [f"at.inside<{run.every}>()"])
+
+    def compute(self, stores: Sequence[Store]) -> None:
+        """Everything is read before anything is written, so a store may replace what was loaded."""
+        for store in stores:
+            for operand in store.operands:
+                self.value(operand)
 
     def store(self, op: Store, run: Run | None, masks: Sequence[str], once: Axes = ()) -> None:
         """Along the axes of `once` that do not move the store, only the first point writes."""

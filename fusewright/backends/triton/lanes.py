@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from fusewright.backends.hardware import VECTOR_BYTES
+from fusewright.backends.transposed import padded
 from fusewright.backends.vectors import alignments, position_varies
 from fusewright.ir import sizes
 from fusewright.ir.kernels import (
@@ -23,11 +24,6 @@ from fusewright.ir.kernels import (
     position,
 )
 from fusewright.ir.sizes import Size
-
-
-def padded(extent: Size, most: int = 1 << 30) -> int:
-    """The lanes that cover `extent`, since each side of a Triton tensor is a power of two."""
-    return min(most, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else most
 
 
 def moving(kernel: Kernel, op: MemoryOp) -> frozenset[str]:

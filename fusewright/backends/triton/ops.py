@@ -93,19 +93,45 @@ def _addresses(base: Value, offsets: Value, inside: Value, vector: tl.constexpr)
 
 
 @_device
-def load(base: Value, offsets: Value, inside: Value, vector: tl.constexpr = None) -> Value:
+def _turned(x: Value) -> Value:
+    """A matrix whose columns are the first dimension of `x`."""
+    return tl.trans(tl.reshape(x, (x.shape[0], x.numel // x.shape[0])))
+
+
+@_device
+def load(
+    base: Value,
+    offsets: Value,
+    inside: Value,
+    vector: tl.constexpr = None,
+    down: tl.constexpr = False,
+) -> Value:
+    """With `down`, neighbouring threads read along the first dimension and not the last."""
     offsets, inside = tl.broadcast(tl.cast(offsets, tl.int64), tl.cast(inside, tl.int1))
+    shape: tl.constexpr = offsets.shape
+    if down:
+        offsets, inside = _turned(offsets), _turned(inside)
     addresses, mask = _addresses(base, offsets, inside, vector)
     x = tl.load(addresses, mask, None if _INTERPRETED else tl.full([], 0, base.dtype.element_ty))
-    return tl.reshape(x, offsets.shape) if len(x.shape) < len(offsets.shape) else x
+    if down:
+        x = tl.trans(tl.reshape(x, offsets.shape))
+    return tl.reshape(x, shape) if len(x.shape) < len(shape) else x
 
 
 @_device
 def store(
-    x: Value, base: Value, offsets: Value, inside: Value, vector: tl.constexpr = None
+    x: Value,
+    base: Value,
+    offsets: Value,
+    inside: Value,
+    vector: tl.constexpr = None,
+    down: tl.constexpr = False,
 ) -> None:
     offsets, x = tl.broadcast(tl.cast(offsets, tl.int64), x)
     offsets, inside = tl.broadcast(offsets, tl.cast(inside, tl.int1))
+    if down:
+        x = _turned(tl.broadcast_to(x, offsets.shape))
+        offsets, inside = _turned(offsets), _turned(inside)
     addresses, mask = _addresses(base, offsets, inside, vector)
     if len(addresses.shape) < len(offsets.shape):
         x = tl.reshape(tl.broadcast_to(x, offsets.shape), addresses.shape)

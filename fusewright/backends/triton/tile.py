@@ -11,9 +11,11 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from fusewright.backends import body
-from fusewright.backends.triton.lanes import Lanes, moving, padded
+from fusewright.backends.transposed import padded
+from fusewright.backends.triton.lanes import Lanes, moving
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, DType
 from fusewright.ir.graph import postorder
@@ -35,6 +37,7 @@ from fusewright.ir.kernels import (
     Variant,
     buffers_of,
     extent_of,
+    names_of,
 )
 from fusewright.ir.ops import identity
 from fusewright.ir.sizes import Size
@@ -85,6 +88,9 @@ class Tile(body.Scope):
         "select": "tl.where({}, {}, {})",
     }
 
+    column_place = 1
+    """The dimension along which a loop lays its axes."""
+
     def __init__(self, plan: Lanes, variant: Variant, rank: int) -> None:
         super().__init__(lambda node, tile: tile.from_skeleton(node))
         self.plan, self.kernel, kernel = plan, plan.kernel, plan.kernel
@@ -125,7 +131,7 @@ class Tile(body.Scope):
         loaded = self.load(node, self._along(self.kernel.varies[node]), at)
         if not isinstance(node, ReducingLoad):
             return loaded
-        total, (axis,) = self.total(node), node.over
+        total, (axis,) = self._total(node, self._along(self.kernel.varies[node])), node.over
         with self.block(f"for {axis.name} in range({body.size_text(axis.extent)})") as step:
             step.lines.append(f'{total} = ops.combine("{node.kind}", {total}, {loaded})')
         return total
@@ -157,7 +163,7 @@ class Tile(body.Scope):
             self.bind(axis, (axis,), place, padded(axis.extent), "", axis.extent)
 
     @contextlib.contextmanager
-    def block(self, header: str) -> Iterator[Tile]:
+    def block(self, header: str) -> Iterator[Self]:
         """An indented block. Values that are computed inside it are forgotten afterwards."""
         inner = copy.copy(self)
         inner.lines, inner.names, inner.dims = [], dict(self.names), dict(self.dims)
@@ -177,7 +183,7 @@ class Tile(body.Scope):
         lanes = padded(extent, lanes)
         first, step = (f"program * {lanes}", f"programs * {lanes}") if shared else (0, lanes)
         with self.block(f"for {start} in range({first}, {body.size_text(extent)}, {step})") as tile:
-            tile.bind("walked", axes, 1, lanes, start, extent)
+            tile.bind("walked", axes, self.column_place, lanes, start, extent)
             yield tile
 
     def _along(self, names: Iterable[str]) -> list[Dim]:
@@ -193,22 +199,46 @@ class Tile(body.Scope):
         lanes = {dim.place: dim.lanes for dim in dims}
         return tuple(lanes.get(place, 1) for place in range(self.rank))
 
-    def total(self, node: Reduction | ReducingLoad) -> str:
+    def _total(self, node: Reduction | ReducingLoad, dims: Iterable[Dim]) -> str:
         """A variable in which a loop gathers a reduction."""
-        name, shape = self.fresh("total"), self._shape(self._along(self.kernel.varies[node]))
-        nothing = identity(node.kind, node.dtype)
-        self.lines.append(f"{name} = {filled(shape, nothing, node.dtype)}")
+        name, nothing = self.fresh("total"), identity(node.kind, node.dtype)
+        self.lines.append(f"{name} = {filled(self._shape(dims), nothing, node.dtype)}")
         return name
 
-    def reduce(self, node: Reduction) -> str:
-        """Reduce over the lanes of this tile. A flat range may hold more axes than are reduced."""
-        kind, over, term = node.kind, node.over, self.value(node.term)
-        dims = self._along(names := {axis.name for axis in over})
+    def _terms(self, node: Reduction) -> str:
+        """The terms in the lanes of this tile. A flat range may hold more axes than are reduced."""
+        over, term = node.over, self.value(node.term)
+        dims = self._along(names := names_of(over))
         once = [f"{axis.name} == 0" for dim in dims for axis in dim.axes if axis not in over]
         ends = self.plan.end_bounds(names) if isinstance(node, Reduce) else []
-        if (mask := self._mask(dims, ends, once)) != "True":
-            term = f"tl.where({mask}, {term}, {filled((), identity(kind, node.dtype), node.dtype)})"
-        return f'ops.reduce("{kind}", {term}, {self._shape(dims)})'
+        if (mask := self._mask(dims, ends, once)) == "True":
+            return term
+        return (
+            f"tl.where({mask}, {term}, {filled((), identity(node.kind, node.dtype), node.dtype)})"
+        )
+
+    def accumulate(self, node: Reduction, outer: Tile) -> str:
+        """In a loop, add each lane's term to a partial of its own, which `outer` declares."""
+        partials = outer._total(node, self._along(self.kernel.varies[node] | names_of(node.over)))
+        terms = self._terms(node)
+        self.lines.append(f'{partials} = ops.combine("{node.kind}", {partials}, {terms})')
+        return partials
+
+    def finish(self, node: Reduction, loop: Tile, partials: str) -> None:
+        """After the loop, reduce the lanes' partials to the value of `node`."""
+        self._name(node, loop._fold(node, partials))
+
+    def _fold(self, node: Reduction, terms: str) -> str:
+        shape = self._shape(self._along(names_of(node.over)))
+        return f'ops.reduce("{node.kind}", {terms}, {shape})'
+
+    def reduce(self, node: Reduction) -> str:
+        """Reduce over the lanes of this tile."""
+        return self._fold(node, self._terms(node))
+
+    def runs_down(self, op: MemoryOp) -> bool:
+        """Whether `op` is expected to be dense along the first dimension, and not the last."""
+        return False
 
     def _access(self, op: MemoryOp, mask: str, at: Mapping[Axis, str], vectors: bool = True) -> str:
         """The arguments that `ops.load` and `ops.store` share."""
@@ -219,7 +249,7 @@ class Tile(body.Scope):
         steps = [f"{at.get(a, a.name)} * {n}".removesuffix(" * 1") for a, n in strides.items()]
         given = f"{name}, {' + '.join(steps) or 0}, {mask}"
         if not (layout and dense):
-            return given
+            return f"{given}, down=True" if self.runs_down(op) else given
         dims = self._along({axis.name for axis in dense})
         lanes = math.prod(dim.lanes for dim in dims) if vectors else 1
         count = min(layout.alignment // op.dtype.size, lanes)

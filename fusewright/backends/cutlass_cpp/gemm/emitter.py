@@ -83,10 +83,8 @@ class _Epilogue(Block[GemmKernel]):
         return None
 
     def write(self, stores: list[Store]) -> None:
-        """Everything is read before anything is written, so a store may replace what was loaded."""
         kernel = self.kernel
-        for operand in (operand for store in stores for operand in store.operands):
-            self.value(operand)
+        self.compute(stores)
         for store in stores:
             run, masks, value = self.columns.run(kernel, store), [], store.value
             over_m, over_n = kernel.reduces_over(value) if isinstance(value, Reduce) else (0, 0)

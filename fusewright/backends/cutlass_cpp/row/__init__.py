@@ -1,23 +1,32 @@
-"""The row skeleton for SM120. Its device code is `include/fusewright/rows.cuh`."""
+"""The row skeleton for SM120. Its device code is `rows.cuh` and `transposed.cuh`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusewright.backends import rows
+from fusewright.backends import column_partials, rows
 from fusewright.backends.cutlass_cpp.row.emitter import row_source
-from fusewright.backends.cutlass_cpp.row.schedule import row_variant
+from fusewright.backends.cutlass_cpp.row.schedule import row_variants
+from fusewright.backends.cutlass_cpp.row.transposed import transposed_source
 from fusewright.backends.row_schedule import RowSchedule
+from fusewright.backends.transposed import Transposed
 from fusewright.ir.kernels import Variant
 
 
 class RowTemplate(rows.RowTemplate):
+    reduces_columns = True
+
+    def declines(self) -> str | None:
+        return super().declines() or column_partials.refusal(self.kernel)
+
     def candidates(self) -> Sequence[Variant]:
-        return [row_variant(self.kernel)]
+        return list(row_variants(self.kernel, self.target))
 
     def splits(self) -> Sequence[int]:
         return rows.row_splits(self.kernel)
 
     def emit(self, variant: Variant) -> str:
         assert isinstance(variant.schedule, RowSchedule)
+        if mapping := Transposed.of(self.kernel):
+            return transposed_source(mapping, variant.schedule)
         return row_source(self.kernel, variant.schedule)

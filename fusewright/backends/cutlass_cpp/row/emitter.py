@@ -5,20 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.backends.body import size_text
-from fusewright.backends.cutlass_cpp.body import (
-    Block,
-    constants,
-    function,
-    getter,
-    kind_of,
-    source,
-)
+from fusewright.backends.cutlass_cpp.body import constants, getter, kind_of, source
 from fusewright.backends.cutlass_cpp.columns import Columns
+from fusewright.backends.cutlass_cpp.row.block import PATCH, RowBlock
 from fusewright.backends.row_schedule import RowSchedule
 from fusewright.ir import sizes
 from fusewright.ir.kernels import (
     Axes,
-    Fill,
     Reduce,
     RowKernel,
     Store,
@@ -28,12 +21,11 @@ from fusewright.ir.kernels import (
     extent_of,
 )
 
-_PATCH = "RowPatch<Schedule> at"
 _FEW_COLUMNS = 16
 """With at most this many in a thread, even loads that all rows share are issued up front."""
 
 
-class _RowBlock(Block[RowKernel]):
+class _RowBlock(RowBlock):
     def __init__(
         self,
         kernel: RowKernel,
@@ -60,21 +52,14 @@ class _RowBlock(Block[RowKernel]):
         if not by_column and node not in kernel.row_reductions:
             loop = self.inner({over: "flat"})
             term = loop.as_lambda("u64 flat", loop.value(node.term))
-            return f"threads.reduce_over<{kind}>({size_text(extent_of(over))}, {term})"
+            how = kind if kernel.varies[node] else f"{kind}, Threads::kThreads"
+            return f"threads.reduce_over<{how}>({size_text(extent_of(over))}, {term})"
         every = columns_after(kernel.cols, over[-1])
         if block := kernel.block_of(node):
             return f"at.reduce_block<{kind}, {block[0]}, {every}>({self.value(node.term)})"
         if self.columns.axes:
             return f"threads.reduce<{kind}, {every}>(at, {self.value(node.term)})"
-        loop = self.inner({}, has_patch=True)
-        terms = loop.as_lambda(_PATCH, loop.value(node.term))
-        return f"threads.reduce_pass<{kind}, {every}>({terms})"
-
-    def compute(self, stores: Sequence[Store]) -> None:
-        """Everything is read before anything is written, so a store may replace what was loaded."""
-        for store in stores:
-            for operand in store.operands:
-                self.value(operand)
+        return self.sweep(node, self.inner({}, has_patch=True), extent_of(kernel.cols), every)
 
     def write_columns(self, stores: Sequence[Store]) -> None:
         self.compute(stores)
@@ -83,41 +68,63 @@ class _RowBlock(Block[RowKernel]):
             self.store(store, run, ["threads.exists"], (*self.kernel.rows, *self.kernel.cols))
 
 
-def _each_row(launch: _RowBlock, schedule: RowSchedule, stores: Sequence[Store]) -> str:
+def _accumulate(launch: _RowBlock, row: _RowBlock, node: Reduce) -> None:
+    """Add a row's terms to this thread's partials of a column reduction."""
+    kind, own = kind_of(node), launch.fresh("own")
+    nothing = f"threads.nothing<{kind}, {node.dtype}>()"
+    by_column = bool(launch.kernel.varies[node])
+    launch.partials[node] = launch.declare(
+        own, f"Threads::Patch::filled({nothing})" if by_column else nothing
+    )
+    term = row.value(node.term)
+    row.lines.append(f"{own} = threads.add_row<{kind}>({own}, {term});")
+
+
+def _store_partials(launch: _RowBlock, stores: Sequence[Store]) -> str:
     kernel = launch.kernel
+    last = launch.inner({kernel.partial_axes: "threads.cta()"}, has_patch=True)
+    for node in kernel.column_reductions:
+        total = f"threads.total_of_rows<{kind_of(node)}>({launch.partials[node]})"
+        last.names[node] = last.declare(last.fresh(), total)
+    for store in stores:
+        if kernel.varies_along(store, kernel.cols):
+            last.store(store, last.columns.run(kernel, store), ["threads.is_first_group()"])
+        else:
+            last.store(store, None, ["threads.is_first_group()", "threads.leads_group()"])
+    return f"threads.after_rows({last.as_lambda(PATCH)});"
+
+
+def _each_row(launch: _RowBlock, schedule: RowSchedule, stores: Sequence[Store]) -> list[str]:
+    kernel = launch.kernel
+    of_partials = [store for store in stores if store.value in kernel.column_reductions]
+    stores = [store for store in stores if store not in of_partials]
     streams = schedule.hold == "global" and bool(kernel.row_reductions)
     row = launch.inner({kernel.rows: "threads.row"}, has_patch=not streams)
     wide = [store for store in stores if kernel.varies_along(store, kernel.cols)]
     narrow = [store for store in stores if store not in wide]
     if row.columns.axes:
-        row.lines.append(f"{_PATCH} = threads.patch();")
+        row.lines.append(f"{PATCH} = threads.patch();")
     few = schedule.chunk * schedule.unroll <= _FEW_COLUMNS
     for load in kernel.loads if schedule.hold == "registers" else ():
         if (few or load.access.among(kernel.rows)) and row.in_columns(load) and not load.indirect:
             row.value(load)
+    for node in kernel.column_reductions:
+        _accumulate(launch, row, node)
     row.compute(narrow)
     if not streams:
         row.write_columns(wide)
     elif wide:
         last = row.inner({}, has_patch=True)
         last.write_columns(wide)
-        row.lines.append(f"threads.pass({last.as_lambda(_PATCH)});")
+        row.lines.append(f"threads.sweep(cols(), {last.as_lambda(PATCH)});")
     for store in narrow:
         row.store(store, None, ["threads.leads_row()"], kernel.rows)
-    return f"threads.each_row({row.as_lambda('')});"
+    each_row = f"threads.each_row({row.as_lambda('')});"
+    return [each_row, _store_partials(launch, of_partials)] if of_partials else [each_row]
 
 
 def row_source(kernel: RowKernel, schedule: RowSchedule) -> str:
     launch = _RowBlock(kernel, schedule.chunk, {})
-    once = [store for store in kernel.stores if kernel.once_per_launch(store)]
-    launch.compute([store for store in once if not isinstance(store, Fill)])
-    each_row = _each_row(launch, schedule, [store for store in kernel.stores if store not in once])
-    for store in once:
-        if isinstance(store, Fill):
-            launch.fill(store, "threads.spread")
-        else:
-            launch.store(store, None, ["threads.leads_launch()"])
-
     width = extent_of(kernel.cols)
     short = isinstance(width, int) and width < 2**30
     facts = [
@@ -127,19 +134,19 @@ def row_source(kernel: RowKernel, schedule: RowSchedule) -> str:
             RowsPerCta=schedule.rows_per_cta,
             Chunk=schedule.chunk,
             Unroll=schedule.unroll,
+            MostCtas=schedule.most_ctas or 0,
         ),
         constants(
             "bool",
-            Transposed=schedule.transposed,
             Tied=bool(kernel.row_reductions),
             WholeChunks=sizes.divide(width, schedule.chunk) is not None,
-            Persistent=any(not kernel.varies[node] for node in kernel.find(Reduce)),
+            Persistent=bool(kernel.cta) or any(not kernel.varies[x] for x in kernel.find(Reduce)),
         ),
         f"using Column = {'u32' if short else 'u64'};",
     ]
     functions = [
         getter("rows", extent_of(kernel.rows)),
         getter("cols", width),
-        *function("FW_DEVICE void run(ThreadGroup<Schedule>& threads)", [*launch.lines, each_row]),
+        *launch.run_function("ThreadGroup", lambda stores: _each_row(launch, schedule, stores)),
     ]
     return source(kernel, "rows", facts, functions)

@@ -9,7 +9,8 @@ from typing import ClassVar
 
 from fusewright.backends import tiles
 from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
-from fusewright.backends.triton.lanes import Lanes, padded
+from fusewright.backends.transposed import padded
+from fusewright.backends.triton.lanes import Lanes
 from fusewright.backends.vectors import contiguous_along
 from fusewright.ir import sizes
 from fusewright.ir.kernels import (

@@ -122,6 +122,8 @@ FW_DEVICE void store(T* base, const Offsets& offsets, const X& x, const Mask& ma
 // A small job that belongs to no row or tile, shared by the first `Threads` of every CTA.
 template <int Threads>
 struct Spread {
+  static FW_DEVICE bool leads() { return blockIdx.x == 0 && threadIdx.x == 0; }
+
   template <class F>
   FW_DEVICE void operator()(i64 count, F job) const {
     for (i64 at = i64(blockIdx.x) * Threads + threadIdx.x; at < count;

@@ -1,7 +1,8 @@
 // The row skeleton: a group of threads takes a row in chunks of neighbouring columns.
 //
 // A row that reductions tie together stays in registers if it fits, and is otherwise read once for
-// each pass. Any other row is cut into parts, which go to different CTAs.
+// each pass. Any other row is cut into parts, which go to different CTAs. With column reductions, a
+// CTA takes many rows and adds their terms in registers.
 #pragma once
 
 #include <fusewright/launch.cuh>
@@ -19,6 +20,11 @@ struct RowPatch : Chunks<Schedule::kUnroll * Schedule::kChunk> {
 
   FW_DEVICE Column column(int i) const {
     return first + i / kChunk * (Schedule::kThreadsPerRow * kChunk) + i % kChunk;
+  }
+
+  template <class T>
+  static FW_DEVICE auto filled(T value) {
+    return tabulate<kColumns>([&](int) { return value; });
   }
 
   template <int Every>
@@ -42,6 +48,11 @@ struct RowPatch : Chunks<Schedule::kUnroll * Schedule::kChunk> {
       const bool counts = exists.each[i] && (Every == kStep || column(i * kStep) % Every == 0);
       return counts ? pick<kTerms>(terms, i) : Kind::template identity<ElementOf<X>>();
     });
+  }
+
+  template <class Kind, int Every, class T, class X>
+  FW_DEVICE T accumulate(T own, const X& terms) const {
+    return Kind::of(own, share<Kind, Every>(terms));
   }
 
   // Reduces each block of `Width` columns: within the thread, and then across lanes.
@@ -78,31 +89,17 @@ class ThreadGroup {
   static constexpr int kSize = Schedule::kThreadsPerRow, kRows = Schedule::kRowsPerCta;
 
   const Grid grid;
-  const int member = Schedule::kTransposed ? threadIdx.x / kRows : threadIdx.x % kSize;
-  const int number = Schedule::kTransposed ? threadIdx.x % kRows : threadIdx.x / kSize;
+  const int member = threadIdx.x % kSize, number = threadIdx.x / kSize;
   Column part = 0;
-
-  // Reduces across the group. Every member gets the same bits.
-  template <class Kind, class T>
-  FW_DEVICE T total(T own) const {
-    constexpr int kLanes = Schedule::kTransposed ? 1 : least(kSize, kWarp),
-                  kShares = kSize / kLanes;
-    own = reduce_lanes<Kind, 1, kLanes>(own);
-    if constexpr (kShares > 1) {
-      __shared__ T shares[kShares][kRows];
-      if (member % kLanes == 0) shares[member / kLanes][number] = own;
-      __syncthreads();
-      own = reduce_terms<Kind, kShares>([&](int i) { return shares[i][number]; });
-      __syncthreads();
-    }
-    return own;
-  }
 
   FW_DEVICE RowPatch<Schedule> patch_from(Column start) const {
     return {{}, Column(start + member * Schedule::kChunk), Column(grid.cols)};
   }
 
  public:
+  using Patch = RowPatch<Schedule>;
+  static constexpr int kThreads = Grid::kThreads;
+
   const Spread<Grid::kThreads> spread = {};
 
   u64 row = 0;
@@ -111,9 +108,14 @@ class ThreadGroup {
 
   FW_DEVICE explicit ThreadGroup(Grid grid) : grid(grid) {}
 
-  FW_DEVICE bool leads_launch() const { return blockIdx.x == 0 && threadIdx.x == 0; }
+  FW_DEVICE bool leads_group() const { return member == 0 && part == 0; }
 
-  FW_DEVICE bool leads_row() const { return exists && member == 0 && part == 0; }
+  FW_DEVICE bool leads_row() const { return exists && leads_group(); }
+
+  FW_DEVICE bool is_first_group() const { return number == 0; }
+
+  // The CTA's number along the rows. The grid is a multiple of the parts, so it keeps to one part.
+  FW_DEVICE u64 cta() const { return blockIdx.x / u64(grid.parts()); }
 
   template <class F>
   FW_DEVICE void each_row(F job) {
@@ -126,37 +128,74 @@ class ThreadGroup {
     }
   }
 
+  // Runs `job` on the CTA's part of the columns, if it had any rows.
+  template <class F>
+  FW_DEVICE void after_rows(F job) const {
+    if (blockIdx.x < grid.jobs()) job(patch());
+  }
+
   // This thread's share of the row, or of the CTA's part of it, where that is one patch.
-  FW_DEVICE RowPatch<Schedule> patch() const { return patch_from(part * Grid::kAtOnce); }
+  FW_DEVICE Patch patch() const { return patch_from(part * Grid::kAtOnce); }
 
   template <class F>
-  FW_DEVICE void pass(F job) const {
-    for (Column start = 0; start < Column(grid.cols); start += Grid::kAtOnce) {
-      job(patch_from(start));
+  FW_DEVICE void sweep(i64 count, F job) const {
+    for (Column start = 0; start < Column(count); start += Grid::kAtOnce) job(patch_from(start));
+  }
+
+  template <class Kind, class T>
+  static FW_DEVICE T nothing() {
+    return Kind::template identity<T>();
+  }
+
+  // Reduces across each `Size` threads. All of them get the same bits.
+  template <class Kind, int Size = kSize, class T>
+  static FW_DEVICE T total(T own) {
+    constexpr int kLanes = least(Size, kWarp), kShares = Size / kLanes;
+    own = reduce_lanes<Kind, 1, kLanes>(own);
+    if constexpr (kShares > 1) {
+      __shared__ T shares[kThreads / kWarp];
+      if (threadIdx.x % kWarp == 0) shares[threadIdx.x / kWarp] = own;
+      __syncthreads();
+      const int first = threadIdx.x / Size * kShares;
+      own = reduce_terms<Kind, kShares>([&](int i) { return shares[first + i]; });
+      __syncthreads();
     }
+    return own;
+  }
+
+  // Adds the row's terms to the partials of a column reduction.
+  template <class Kind, class Own, class X>
+  FW_DEVICE Own add_row(const Own& own, const X& terms) const {
+    return map([&](auto sum, auto term) { return exists ? Kind::of(sum, term) : sum; }, own, terms);
+  }
+
+  // Reduces the partials of a column reduction across the CTA's groups.
+  template <class Kind, class X>
+  FW_DEVICE X total_of_rows(const X& partials) const {
+    const auto across = [&](ElementOf<X> own) {
+      __shared__ ElementOf<X> shares[kRows][kSize];
+      shares[number][member] = own;
+      __syncthreads();
+      own = reduce_terms<Kind>(kRows, [&](i64 i) { return shares[i][member]; });
+      __syncthreads();
+      return own;
+    };
+    if constexpr (kRows == 1) return partials;
+    else return map(across, partials);
   }
 
   template <class Kind, int Every, class X>
-  FW_DEVICE auto reduce(const RowPatch<Schedule>& at, const X& terms) const {
+  FW_DEVICE auto reduce(const Patch& at, const X& terms) const {
     return total<Kind>(at.template share<Kind, Every>(terms));
   }
 
-  template <class Kind, int Every, class F>
-  FW_DEVICE auto reduce_pass(F terms) const {
-    auto own = Kind::template identity<ElementOf<decltype(terms(patch()))>>();
-    pass([&](RowPatch<Schedule> at) {
-      own = Kind::of(own, at.template share<Kind, Every>(terms(at)));
-    });
-    return total<Kind>(own);
-  }
-
   // Reduces over axes that are not the columns, such as a GEMM's partials.
-  template <class Kind, class F>
+  template <class Kind, int Size = kSize, class F>
   FW_DEVICE auto reduce_over(i64 count, F term) const {
     auto own = Kind::template identity<decltype(term(0))>();
 #pragma unroll 4
-    for (i64 at = member; at < count; at += kSize) own = Kind::of(own, term(at));
-    return total<Kind>(own);
+    for (i64 at = threadIdx.x % Size; at < count; at += Size) own = Kind::of(own, term(at));
+    return total<Kind, Size>(own);
   }
 };
 
@@ -173,10 +212,11 @@ struct Rows {
   }
 
   static Failure start(Body body, Device device) {
+    const RowGrid<Body> grid = {body.rows(), body.cols()};
     // Work that all rows share is done once by each CTA, so then there should be few CTAs.
-    const i64 most = Body::kPersistent ? device.sm_count * 1024 / kThreads : INT32_MAX;
-    const i64 jobs = RowGrid<Body>{body.rows(), body.cols()}.jobs();
-    return launch(&body, least(jobs, most), kThreads, 0, device);
+    i64 most = Body::kPersistent ? device.sm_count * 1024 / kThreads : INT32_MAX;
+    if (Body::kMostCtas) most = Body::kMostCtas * grid.parts();
+    return launch(&body, least(grid.jobs(), most), kThreads, 0, device);
   }
 };
 
