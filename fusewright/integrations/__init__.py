@@ -1,0 +1,1 @@
+"""Fusewright inside other libraries, and on the files that they write."""
