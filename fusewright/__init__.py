@@ -14,6 +14,7 @@ from fusewright.frontend.formats import (
     FP8_1x128,
     FP8_128x128,
 )
+from fusewright.frontend.grouping import sort_by_group
 from fusewright.frontend.library import (
     alibi_slopes,
     arange,
@@ -99,6 +100,7 @@ __all__ = [
     "sin",
     "softcap",
     "softmax",
+    "sort_by_group",
     "sqrt",
     "stack",
     "tanh",

@@ -8,6 +8,7 @@ once, by a binary search in each. The work does not depend on the values of the 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from fusewright.frontend import build, selection
 from fusewright.frontend.arithmetic import compute
@@ -52,8 +53,17 @@ def _count_below(solver: Solver, keys: Node, bound: Node, start: Node | int, len
     return make("max", make("sub", make("add", at, 1), start), 0)
 
 
-def _placed(keys: Node, places: Node) -> Node:
-    return build.node("scatter", [places, keys], I64, [sizes.product(keys.shape)])
+def placed(values: Node, places: Node, shape: Sequence[Size] = ()) -> Node:
+    """Each value at its place, or left out if that is negative. By default all have a place."""
+    shape = shape or [sizes.product(values.shape)]
+    return build.node("scatter", [places, values], values.dtype, shape)
+
+
+def from_end(solver: Solver, ids: Node, groups: Node | int) -> Node:
+    """`id - groups` in int32. Ids outside `[0, groups)` give 0, and sort last with any padding."""
+    make = functools.partial(compute, solver)
+    shifted = make("select", make("lt", ids, 0), 0, make("sub", ids, groups))
+    return build.cast(make("min", shifted, 0), I32)
 
 
 def _in_sorted_runs(solver: Solver, ids: Node, length: int) -> Node:
@@ -67,7 +77,7 @@ def _in_sorted_runs(solver: Solver, ids: Node, length: int) -> Node:
     ranks = build.reduce("sum", make("lt", other, make("add", own, make("lt", across, down))), [2])
     starts = make("mul", build.positions(solver, runs, [0]), length)
     keys = selection.key(solver, runs, build.positions(solver, runs, [0, 1]))
-    return _placed(keys, make("add", starts, ranks))
+    return placed(keys, make("add", starts, ranks))
 
 
 def _merged(solver: Solver, keys: Node, length: int, ways: int) -> Node:
@@ -77,7 +87,7 @@ def _merged(solver: Solver, keys: Node, length: int, ways: int) -> Node:
     own, start = (build.reshape(solver, x, (*x.shape, 1)) for x in (keys, first))
     starts = make("add", start, make("mul", numbers(ways), length))
     ranks = build.reduce("sum", _count_below(solver, keys, own, starts, length), [1])
-    return _placed(keys, make("add", first, ranks))
+    return placed(keys, make("add", first, ranks))
 
 
 class SortedIds:
@@ -92,13 +102,10 @@ class SortedIds:
             )
         self.capacity = _capacity(solver, self.count)
         """A power of two that `count` does not exceed in any call of this trace."""
-        make = functools.partial(compute, solver)
         self._solver, self._groups = solver, build.cast(build.size_node(groups), I32)
 
-        # A key holds `id - groups`, so that the zeros which pad the last run sort last.
-        shifted = make("select", make("lt", ids, 0), 0, make("sub", ids, self._groups))
         length = min(_RUN, self.capacity)
-        self._keys = _in_sorted_runs(solver, build.cast(make("min", shifted, 0), I32), length)
+        self._keys = _in_sorted_runs(solver, from_end(solver, ids, self._groups), length)
         while length < self.capacity:
             ways = min(_WAYS, self.capacity // length)
             self._keys, length = _merged(solver, self._keys, length, ways), length * ways

@@ -21,6 +21,7 @@ from fusewright.conformance.cases import (
     primitives,
     projections,
     reductions,
+    routing,
     rows,
     scaled,
     scatter_add,
@@ -50,6 +51,7 @@ CASES = {
         top_k,
         column_reductions,
         scatter_add,
+        routing,
     )
     for case in module.CASES
 }
