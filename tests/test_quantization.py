@@ -116,7 +116,7 @@ SCALES = [
     *((torch.float8_e8m0fnu, rule) for rule in ("ceil", "floor")),
     (torch.float8_e4m3fn, "exact"),
 ]
-ELEMENTS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, FP4]
+ELEMENTS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, FP4, torch.int4]
 GLOBAL_SCALES = [None, 1e-33, 0.3, 2688.0, 1e37, math.inf]
 LARGEST = torch.finfo(torch.float32).max
 

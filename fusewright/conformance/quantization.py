@@ -10,7 +10,9 @@ import torch
 from torch.nn import functional
 
 FP4 = torch.float4_e2m1fn_x2
+INT4, UINT4 = torch.int4, torch.uint4  # type: ignore[attr-defined]
 
+_INTEGER_LIMITS = {torch.int8: (-128, 127), INT4: (-8, 7)}
 _FP32 = torch.finfo(torch.float32)
 _SLACK = 1e-5
 """How far fp32 arithmetic may have moved the values, relative to their block's largest."""
@@ -20,14 +22,16 @@ def magnitudes(dtype: torch.dtype) -> torch.Tensor:
     """The finite values of a type from 0 up, in the order of their codes."""
     if dtype == FP4:
         return torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    if dtype == INT4:
+        return torch.arange(8, dtype=torch.float64)
     values = torch.arange(128, dtype=torch.uint8).view(dtype).double()
     return values[values.isfinite()]
 
 
 def nearest(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round to the nearest value of `dtype`, with ties to the even code, and saturate."""
-    if dtype == torch.int8:
-        return x.double().round().clamp(-128, 127)
+    if dtype in _INTEGER_LIMITS:
+        return x.double().round().clamp(*_INTEGER_LIMITS[dtype])
     table, size = magnitudes(dtype), x.double().abs().contiguous()
     above = torch.searchsorted(table, size).clamp(1, len(table) - 1)
     middle = (table[above - 1] + table[above]) / 2
@@ -36,9 +40,11 @@ def nearest(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def values_of(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if dtype == FP4:
+    if dtype in (FP4, INT4):
         nibbles = torch.stack([codes.view(torch.uint8) & 15, codes.view(torch.uint8) >> 4], -1)
         nibbles = nibbles.flatten(-2).long()
+        if dtype == INT4:
+            return torch.tensor([*range(8), *range(-8, 0)], dtype=torch.float64)[nibbles]
         return magnitudes(FP4).to(codes.device)[nibbles & 7] * (1 - 2 * (nibbles >> 3))
     if dtype == torch.float8_e8m0fnu:
         byte = codes.view(torch.uint8).double()
@@ -158,7 +164,7 @@ class Quantization:
         moved = (x + way * slack * spread(amax) if slack else x for way in (-1, 1))
         low, high = (nearest(y.float() * factor, self.format.element) for y in moved)
         right = (low <= got) & (got <= high)
-        if self.exact and self.format.element != torch.int8:
+        if self.exact and self.format.element not in _INTEGER_LIMITS:
             right &= got.signbit() == low.signbit()
         # A block that holds NaN or infinity shows that in its scale, and its elements are free.
         require(right | ~spread(scales * amax).isfinite(), "elements", got, low)

@@ -8,38 +8,39 @@ from typing import Any, Self
 import torch
 
 from fusewright.driver.fused import library_op
-from fusewright.frontend import block_index, layouts, matmul, quantization, stored
+from fusewright.frontend import (
+    block_index,
+    factors,
+    global_scales,
+    layouts,
+    matmul,
+    nibbles,
+    quantization,
+    stored,
+)
 from fusewright.frontend.dims import dim, size_of
-from fusewright.frontend.formats import FP4, LAYOUTS, Format
+from fusewright.frontend.formats import LAYOUTS, Format, per_item
 from fusewright.frontend.tensor import Tensor, is_real, unwrap
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
 from fusewright.pytrees import PytreeNode, leaves
 
 
-def _check_options(format: object, layout: object, global_scale: Any) -> None:
+def _check_options(format: object, layout: object) -> None:
     if not isinstance(format, Format):
         raise FusewrightError(
             f"{format!r} is not a format. Give a `fw.Format`, such as `fw.NVFP4`."
         )
     if layout not in LAYOUTS:
         raise FusewrightError(f"There is no layout {layout!r}. Choose one of {', '.join(LAYOUTS)}.")
-    one = isinstance(global_scale, Tensor | torch.Tensor) and set(stored.hints(global_scale)) <= {1}
-    if not one and not isinstance(global_scale, int | float | None):
-        raise FusewrightError("`global_scale` must be one number. Give a float or a tensor of one.")
-
-
-def _global_scale(global_scale: Any) -> Any:
-    if isinstance(global_scale, Tensor):
-        return quantization.finite_global_scale(global_scale.reshape(()).float())
-    return None if global_scale is None else quantization.finite_global_scale(float(global_scale))
 
 
 class Quantized(PytreeNode):
     """Narrow elements and their scales. Wrapping a checkpoint's tensors copies nothing.
 
-    With `widths`, each range of that many rows has one scale, as q, k and v do in fused weights.
-    Those scales are copied out, into one for each row.
+    A value is `(element - zero_point) * scale / global_scale`. With `widths`, each range of that
+    many rows has one scale or one global scale, as q, k and v do in fused weights. Those are
+    copied out, into one for each row.
     """
 
     def __init__(
@@ -51,22 +52,39 @@ class Quantized(PytreeNode):
         global_scale: Any = None,
         *,
         widths: Sequence[int] | None = None,
+        zero_point: Any = None,
     ) -> None:
-        _check_options(format, layout, global_scale)
+        _check_options(format, layout)
         stored.check_types(data, scale, format)
-        if widths is not None:
-            scale, format = stored.scales_by_row(data, scale, format, widths)
-        transposed = False
-        if layout != "swizzled":
-            data, scale, transposed = stored.upright(data, scale, format)
-        stored.check_shapes(data, scale, format, layout)
-        if layout == "swizzled" and is_real(scale) and scale.is_contiguous():
-            scale = scale.view(-1) if scale.ndim != 1 else scale
-        self._data, self._scale, self._transposed = data, scale, transposed
-        self.format, self.layout, self.global_scale = format, layout, global_scale
+        if zero_point is not None:
+            stored.check_zero_point(zero_point, scale, format, layout)
+        self._data, self._scale, self._zero_point, self._transposed = data, scale, zero_point, False
+        self.format, self.layout = format, layout
+        if widths is not None and format.block == (None, None):
+            self._change_scales(lambda part: stored.by_row(data, part, widths, "scale"))
+            self.format = Format.from_parts({**format.parts(), "block": (1, None)})
+        elif widths is not None and not global_scales.varies(global_scale) and len(widths) != 1:
+            raise FusewrightError(
+                "`widths` needs a scale for each part. Give a format with one scale, such as "
+                "`fw.FP8_TENSOR`, or a `global_scale` for each part."
+            )
+        if layout != "swizzled" and (turned := stored.turned(data, self._scale, self.format)):
+            self._change_scales(lambda part: part.mT)
+            if "data" in turned:
+                self._data, self._transposed = data.mT, True
+        stored.check_shapes(self._data, self._scale, self.format, layout)
+        if layout == "swizzled" and is_real(scale) and self._scale.is_contiguous():
+            self._scale = self._scale.view(-1) if scale.ndim != 1 else self._scale
+        self.global_scale = global_scales.aligned(global_scale, self._data, self.format, widths)
+
+    def _change_scales(self, change: Callable[[Any], Any]) -> None:
+        """A tensor of zero points has the shape of the scales, and follows them."""
+        self._scale = change(self._scale)
+        if isinstance(self._zero_point, torch.Tensor):
+            self._zero_point = change(self._zero_point)
 
     def parts(self) -> dict[str, Any]:
-        return {
+        parts = {
             "data": self._data,
             "scale": self._scale,
             "global_scale": self.global_scale,
@@ -74,6 +92,10 @@ class Quantized(PytreeNode):
             "layout": self.layout,
             "transposed": self._transposed,
         }
+        # Bundles name each part as an argument, and those of release 0.1.0 have no zero point.
+        if self._zero_point is not None:
+            parts["zero_point"] = self._zero_point
+        return parts
 
     @classmethod
     def from_parts(cls, parts: Mapping[str, Any]) -> Self:
@@ -81,6 +103,7 @@ class Quantized(PytreeNode):
         self._data, self._scale = parts["data"], parts["scale"]
         self.format, self.layout = parts["format"], parts["layout"]
         self.global_scale, self._transposed = parts["global_scale"], parts["transposed"]
+        self._zero_point = parts.get("zero_point")
         return self
 
     def __repr__(self) -> str:
@@ -89,16 +112,24 @@ class Quantized(PytreeNode):
 
     @property
     def data(self) -> Any:
-        return self._data.mT if self._transposed else self._data
+        return self._as_seen(self._data)
+
+    def _as_seen(self, part: Any) -> Any:
+        return part.mT if self._transposed and getattr(part, "ndim", 0) > 1 else part
 
     @property
     def scale(self) -> Any:
-        return self._scale.mT if self._transposed and self._scale.ndim > 1 else self._scale
+        return self._as_seen(self._scale)
+
+    @property
+    def zero_point(self) -> Any:
+        return self._as_seen(self._zero_point)
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """The shape of the values. FP4 `data` is half as wide, since a byte holds two."""
-        return tuple(self._oriented(stored.unpacked(self._data.shape, self.format)))
+        """The shape of the values. 4-bit `data` is narrower, since each byte holds two."""
+        data = self._data
+        return tuple(self._oriented(stored.unpacked(data.shape, data.dtype, self.format)))
 
     def _oriented(self, axes: Sequence[Any]) -> list[Any]:
         """Reorder `axes` from the stored order to that of the values, or back."""
@@ -126,37 +157,45 @@ class Quantized(PytreeNode):
         """The values that this stands for, in fp32."""
         if not isinstance(self._data, Tensor):
             return _dequantize(self)
-        values = quantization.elements(self._data, self.format)
-        divisor = _global_scale(self.global_scale)
-        result = quantization.dequantized(values, self._scales(), self.format, divisor)
-        return result.mT if self._transposed else result
+        zero_point = self._zero_point
+        zero_point = self._by_block(zero_point) if isinstance(zero_point, Tensor) else zero_point
+        values = quantization.elements(self._data, self.format, zero_point)
+        divisor = global_scales.divisor(self.global_scale)
+        return self._as_seen(quantization.dequantized(values, self._scales(), self.format, divisor))
 
     def _block_counts(self) -> tuple[Any, ...]:
-        shape = stored.unpacked(list(map(size_of, self._data.shape)), self.format)
+        shape = stored.unpacked(list(map(size_of, self._data.shape)), self._data.dtype, self.format)
         return quantization.scale_shape(shape, self.format)
 
+    def _by_block(self, part: Any) -> Any:
+        """One value for each block. The swizzled layout can only be undone while tracing."""
+        if is_real(part):
+            return part.reshape(self._block_counts())
+        return layouts.read_back(part, self.layout, self._block_counts())
+
     def _scales(self) -> Any:
-        """One scale for each block. The swizzled layout can only be undone while tracing."""
-        if is_real(self._scale):
-            return self._scale.reshape(self._block_counts())
-        return layouts.read_back(self._scale, self.layout, self._block_counts())
+        return self._by_block(self._scale)
 
     def __getitem__(self, key: Any) -> Quantized:
         """Some of the values, as views of the elements and the scales where PyTorch gives views."""
         keys = self._oriented(block_index.key_for_each_axis(key, self.shape))
-        picked = block_index.select(keys, self._oriented(self.shape), self.format)
+        shape, count = self._oriented(self.shape), per_item(self.format, self._data.dtype)
+        picked = block_index.select(keys, shape, self.format, count)
+        transposed = self._transposed and not block_index.is_integer(keys[-2])
+        data = _indexed(self._data, picked.data)
+        part = self._with(data=data, format=picked.format, transposed=transposed)
         if self.layout == "swizzled":
             counts = self._block_counts()
             if isinstance(self._data, Tensor):
                 counts = tuple(dim(self._data.solver, count) for count in counts)
-            scale = self._scale.reshape(-1)[block_index.swizzled_range(picked.scale, counts)]
+            part._scale = self._scale.reshape(-1)[block_index.swizzled_range(picked.scale, counts)]
         else:
-            scale = _indexed(self._scales(), picked.scale)
-        transposed = self._transposed and not block_index.is_integer(keys[-2])
-        data = _indexed(self._data, picked.data)
-        part = self._with(data=data, scale=scale, format=picked.format, transposed=transposed)
+            part._change_scales(lambda each: _indexed(self._by_block(each), picked.scale))
+        if any(varying := global_scales.axes_that_vary(self.global_scale)):
+            lengths = [1 if each else None for each in varying]
+            part.global_scale = self.global_scale[block_index.of_scales(keys, shape, lengths)[0]]
         if picked.shares_scales:
-            part.shared_parts = ("scale",)
+            part.shared_parts = "scale", "zero_point"
         return part
 
     def __setitem__(self, key: Any, source: Quantized) -> None:
@@ -175,9 +214,11 @@ class Quantized(PytreeNode):
         return "scale" in self.shared_parts
 
     @property
-    def _arrangement(self) -> tuple[Format, bool, bool]:
+    def _arrangement(self) -> tuple[object, ...]:
         """What a copy's two sides must share. The row and column layouts differ only in strides."""
-        return self.format, self._transposed, self.layout == "swizzled"
+        zero_point = "tensor" if isinstance(self._zero_point, torch.Tensor) else self._zero_point
+        swizzled = self.layout == "swizzled"
+        return self.format, self._transposed, swizzled, self._data.dtype.itemsize, zero_point
 
     def copy_(self, source: Quantized) -> Quantized:
         """Write the elements and the scales of `source` into this value's tensors."""
@@ -198,6 +239,8 @@ class Quantized(PytreeNode):
         scale, place = source._scale, self._scale
         scale = scale if scale.ndim == place.ndim else scale.reshape(place.shape)
         place.copy_(scale.view(place.dtype) if place.dtype.itemsize == 1 else scale)
+        if isinstance(self._zero_point, Tensor):
+            self._zero_point.copy_(source._zero_point.reshape(self._zero_point.shape))
         return self
 
     def __matmul__(self, other: Any) -> Any:
@@ -214,20 +257,9 @@ def _indexed(part: Any, key: tuple[Any, ...]) -> Any:
     return part[key]
 
 
-def _multiply(make: Callable[..., Node], a: Any, b: Any, *more: Any) -> Tensor:
-    """The product that `make` builds, divided by the global scales of its operands."""
-    solver, nodes = unwrap(*(x._data if isinstance(x, Quantized) else x for x in (a, b)), *more)
-    factors = [
-        quantization.factor(x._data, x._scale, x.format, x.layout, x._transposed)
-        if isinstance(x, Quantized)
-        else matmul.Factor(node)
-        for x, node in zip((a, b), nodes, strict=False)
-    ]
-    product = Tensor(solver, make(solver, *factors, *nodes[2:]))
-    for x in (a, b):
-        if isinstance(x, Quantized) and x.global_scale is not None:
-            product = product * (1 / _global_scale(x.global_scale))
-    return product
+def _multiply(make: Callable[..., Node], *operands: Any) -> Tensor:
+    unwrapped = (factors.Parts(**x.parts()) if isinstance(x, Quantized) else x for x in operands)
+    return factors.multiply(make, *unwrapped)
 
 
 def grouped_matmul(a: Any, b: Any, offsets: Any) -> Tensor:
@@ -247,23 +279,26 @@ def quantize(
     `scale` is a static scale, used in place of one from the data. `global_scale` multiplies the
     values before their scales are made, so that they fit a narrow scale type.
     """
-    _check_options(format, layout, global_scale)
+    _check_options(format, layout)
     if is_real(x):
         result: Quantized = _quantize(x, format, layout, scale, global_scale)
         return result
     solver, _ = unwrap(x)
-    if not isinstance(x, Tensor) or not x.ndim or (format.element == FP4 and x.shape[-1] % 2):
+    if not isinstance(x, Tensor) or not x.ndim or (per_item(format) > 1 and x.shape[-1] % 2):
         raise FusewrightError(
-            "`quantize` takes a vector or a matrix, for FP4 of even width. Reshape or pad it."
+            "`quantize` takes a vector or a matrix, for FP4 of even width, and for 4-bit "
+            "integers too. Reshape or pad it."
         )
     static = None
     if scale is not None:
         static = Tensor(solver, unwrap(x, scale)[1][1])
         if static.dtype != format.scale_dtype:
             static = static.to(format.scale_dtype)
-    data, scales = quantization.quantized(x, format, static, _global_scale(global_scale))
+    global_scale = global_scales.aligned(global_scale, x, format)
+    data, scales = quantization.quantized(x, format, static, global_scales.divisor(global_scale))
     parts = {"data": data, "scale": layouts.laid_out(scales, layout), "global_scale": global_scale}
-    return Quantized.from_parts({**parts, "format": format, "layout": layout, "transposed": False})
+    parts |= {"format": format, "layout": layout, "transposed": False}
+    return Quantized.from_parts({**parts, "zero_point": nibbles.symmetric_zero_point(format)})
 
 
 @library_op

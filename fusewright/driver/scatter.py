@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusewright.driver.quantized import Quantized, quantize
-from fusewright.frontend import build, layouts, scatter
+from fusewright.frontend import build, global_scales, layouts, nibbles, scatter
 from fusewright.frontend.dims import dim, size_of
 from fusewright.frontend.library import arange, where
 from fusewright.frontend.misuse import checks_arguments
@@ -46,6 +46,13 @@ def _as_bytes(part: Tensor) -> Tensor:
     return part.view(torch.uint8) if part.dtype.itemsize == 1 else part
 
 
+def _is_symmetric_bytes(q: Quantized) -> bool:
+    """Whether its elements are stored as `quantize` stores them."""
+    usual = nibbles.symmetric_zero_point(q.format)
+    centred = not isinstance(q.zero_point, Tensor) and q.zero_point == usual
+    return centred and q._data.dtype.itemsize == 1
+
+
 def _into_quantized(dst: Quantized, indices: Sequence[Tensor], value: Any, mask: Any) -> None:
     fmt, rank = dst.format, dst._data.ndim
     lengths = set(block_lengths(rank, fmt)[: len(indices)])
@@ -55,6 +62,11 @@ def _into_quantized(dst: Quantized, indices: Sequence[Tensor], value: Any, mask:
         raise FusewrightError(
             "`scatter_rows` writes whole blocks of a quantised argument of a fused function. "
             "Index its leading axes by tensors, in a format whose blocks do not span those."
+        )
+    if not _is_symmetric_bytes(dst) or global_scales.varies(dst.global_scale):
+        raise FusewrightError(
+            "`scatter_rows` writes bytes and zero points as `fw.quantize` makes them, under one "
+            "global scale. Otherwise scatter into `.data` and `.scale` yourself."
         )
     shape = (*functools.reduce(operator.add, indices).shape, *dst.shape[len(indices) :])
     if lengths == {None}:
@@ -70,7 +82,8 @@ def _fits(value: Any, dst: Quantized, shape: tuple[Any, ...]) -> bool:
     """Whether the elements and scales of `value` mean the same in `dst`."""
     if not isinstance(value, Quantized) or value._transposed or value.format != dst.format:
         return False
-    return value.global_scale is dst.global_scale and value.shape == shape
+    same_scale = value.global_scale is dst.global_scale
+    return _is_symmetric_bytes(value) and same_scale and value.shape == shape
 
 
 def _quantized_like(dst: Quantized, value: Any, shape: tuple[Any, ...], scale: Any) -> Quantized:

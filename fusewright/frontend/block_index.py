@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.frontend.formats import FP4, Format
+from fusewright.frontend.formats import Format
 from fusewright.frontend.quantization import block_lengths
 from fusewright.ir.decoding import TILE_COLS, TILE_ROWS
 from fusewright.ir.errors import FusewrightError
@@ -90,30 +90,40 @@ def _blocks(key: Any, size: Any, length: int | None) -> tuple[Any, bool]:
     return first if is_integer(key) else slice(first, last), cuts
 
 
-def _pairs(key: Any, size: Any) -> slice:
+def _items(key: Any, size: Any, per_item: int) -> slice:
     start, stop = _bounds(key, size)
-    if start % 2 or stop % 2:
-        raise FusewrightError(f"FP4 is stored in pairs, so give even bounds. {_OTHERWISE}")
-    return slice(start // 2, stop // 2)
+    if start % per_item or stop % per_item:
+        bounds = "even bounds" if per_item == 2 else f"multiples of {per_item}"
+        raise FusewrightError(
+            f"These elements are stored {per_item} together, so give {bounds}. {_OTHERWISE}"
+        )
+    return slice(start // per_item, stop // per_item)
 
 
-def select(keys: Sequence[Any], shape: Sequence[Any], fmt: Format) -> Selection:
+def of_scales(
+    keys: Sequence[Any], shape: Sequence[Any], lengths: Sequence[int | None]
+) -> tuple[tuple[Any, ...], bool]:
+    """The key of the scales of blocks with these lengths, and whether it cuts a block."""
+    scale, cuts = zip(*map(_blocks, keys, shape, lengths), strict=True)
+    if lengths[0] is None and isinstance(keys[0], torch.Tensor):
+        # The one scale keeps its rank, however many axes the index brings.
+        scale = (0, *[None] * keys[0].ndim, *scale[1:])
+    return scale, any(cuts)
+
+
+def select(keys: Sequence[Any], shape: Sequence[Any], fmt: Format, per_item: int) -> Selection:
     """`keys` and `shape` are in the stored order, where blocks run along the last axis."""
     if not isinstance(keys[-1], slice):
         raise FusewrightError(f"The axis of a format's blocks can only be sliced. {_OTHERWISE}")
-    lengths = block_lengths(len(shape), fmt)
-    scale, cuts = zip(*map(_blocks, keys, shape, lengths), strict=True)
+    scale, cuts = of_scales(keys, shape, block_lengths(len(shape), fmt))
     data = list(keys)
-    if fmt.element == FP4 and not _is_all(keys[-1]):
-        data[-1] = _pairs(keys[-1], shape[-1])
+    if per_item > 1 and not _is_all(keys[-1]):
+        data[-1] = _items(keys[-1], shape[-1], per_item)
     rows, cols = fmt.block
     if rows not in (1, None) and keys[1:] and is_integer(keys[-2]):
         # The rows are gone, and the axis that takes their place has a scale for each index.
         fmt = Format.from_parts({**fmt.parts(), "block": (1, cols)})
-    if rows is None and isinstance(keys[0], torch.Tensor):
-        # The one scale keeps its rank, however many axes the index brings.
-        scale = (0, *[None] * keys[0].ndim, *scale[1:])
-    return Selection(tuple(data), scale, fmt, any(cuts))
+    return Selection(tuple(data), scale, fmt, cuts)
 
 
 def swizzled_range(keys: Sequence[Any], blocks: Sequence[Any]) -> slice:

@@ -13,9 +13,21 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.pytrees import PytreeNode
 
 FP4 = torch.float4_e2m1fn_x2
+INT4, UINT4 = torch.int4, torch.uint4  # type: ignore[attr-defined]
 
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0, FP4: 6.0}
-"""For each element type, its largest magnitude."""
+NIBBLES = INT4, UINT4
+INTEGERS = {torch.int8: (-128, 127), INT4: (-8, 7), UINT4: (0, 15)}
+"""For each integer element type, its least and its greatest value."""
+
+LARGEST = {
+    torch.float8_e4m3fn: 448.0,
+    torch.float8_e5m2: 57344.0,
+    torch.int8: 127.0,
+    FP4: 6.0,
+    INT4: 7.0,
+    UINT4: 7.0,
+}
+"""For each element type, the magnitude to which `quantize` scales the largest of a block."""
 
 LAYOUTS = ("row", "column", "swizzled")
 
@@ -85,6 +97,11 @@ class Format(PytreeNode):
     @classmethod
     def from_parts(cls, parts: Mapping[str, Any]) -> Self:
         return cls(**parts)
+
+
+def per_item(fmt: Format, stored: torch.dtype = torch.uint8) -> int:
+    """How many elements each item of a tensor of data holds."""
+    return 2 * stored.itemsize if fmt.element in (FP4, *NIBBLES) else 1
 
 
 FP8_TENSOR = Format(torch.float8_e4m3fn, (None, None))

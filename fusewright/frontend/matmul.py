@@ -1,4 +1,4 @@
-"""Matmuls of plain and quantised operands. Whatever types meet, no element is rounded.
+"""Matmuls of plain and quantised operands. Only 4-bit integers in groups are rounded.
 
 These are the type rules of `@`, the same on every target and on the CPU. Whether a target's MMA
 decodes an operand itself is decided later, by the pass `scale_in_mma`.
@@ -28,6 +28,8 @@ class Factor:
     """The 16-bit types that hold each element times its scale."""
     composite: Node | None = None
     """The same operand as a `dequantize`, if its format is one that an MMA may decode."""
+    rounds: bool = False
+    """True if each element times its scale is to be rounded to the elements' 16-bit type."""
 
     def as_matrix(self) -> Factor:
         """A vector as one row."""
@@ -45,10 +47,10 @@ class Factor:
         )
 
     def is_fine(self, k_axis: int) -> bool:
-        """Whether its scales change too often along K to be applied to partial sums."""
+        """Whether its scales change along K, and cannot be applied to partial sums."""
         axis = -3 - k_axis if self.transposed else k_axis
         varies = self.scales is not None and self.scales.shape[axis] != 1
-        return varies and self.block[axis] % SCALE_K != 0
+        return varies and (self.rounds or self.block[axis] % SCALE_K != 0)
 
     def oriented(self, x: Node) -> Node:
         rank = len(x.shape)
@@ -63,7 +65,7 @@ class Factor:
             x, scales = self.oriented(build.cast(x, dtype or x.dtype)), self.oriented(scales)
             block = block[::-1] if self.transposed else block
             return build.node("scaled", [x, scales], F32, x.shape, block=block)
-        if dtype is None or dtype not in self.exact_in:
+        if dtype is None or not (self.rounds or dtype in self.exact_in):
             fix = "Make the other operand bfloat16, or round" if self.exact_in else "Round"
             raise FusewrightError(
                 f"The scales of an operand of `@` do not each cover a multiple of {SCALE_K} "

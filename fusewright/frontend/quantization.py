@@ -5,20 +5,16 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from fusewright.frontend import build, layouts, released_quantizer
+from fusewright.frontend import build, nibbles, released_quantizer
 from fusewright.frontend.dims import Dim, dim, size_of
-from fusewright.frontend.formats import FP4, LARGEST, Format
+from fusewright.frontend.formats import FP4, INTEGERS, LARGEST, NIBBLES, Format
 from fusewright.frontend.library import maximum, minimum, where
-from fusewright.frontend.matmul import Factor
 from fusewright.frontend.tensor import Operand, Tensor, apply, derived
 from fusewright.ir import decoding, sizes
 from fusewright.ir.decoding import EXPONENT_BIAS, MANTISSA_BITS, NAN_EXPONENT
-from fusewright.ir.definitions.reductions import BLOCK_SCALED_CODES
-from fusewright.ir.dtypes import BF16, F16, DType
 from fusewright.ir.sizes import Shape, Size
 from fusewright.torch_types import from_torch
 
@@ -106,7 +102,7 @@ def _power_of_two(exponent: Tensor) -> Tensor:
     return derived(exponent.solver, node, [exponent])
 
 
-def _code(dtype: torch.dtype) -> str:
+def code(dtype: torch.dtype) -> str:
     return from_torch(dtype, "A format's type").name
 
 
@@ -114,7 +110,7 @@ def scale_value(scales: Tensor, fmt: Format) -> Tensor:
     """The fp32 values of stored scales."""
     if fmt.scale_dtype == torch.float32:
         return scales.float()
-    node = decoding.decode_scales(build.builder(), scales.node, _code(fmt.scale_dtype))
+    node = decoding.decode_scales(build.builder(), scales.node, code(fmt.scale_dtype))
     return Tensor(scales.solver, node)
 
 
@@ -124,8 +120,8 @@ def _largest_amax(fmt: Format) -> float:
         return _FP32_MAX / (1 + 2**-20)
     largest = LARGEST[fmt.element]
     growth = {"exact": 1 + 2**-4, "ceil": 2, "floor": 2 * math.frexp(largest)[0]}[fmt.rule]
-    if fmt.element == torch.int8:
-        growth *= 128 / largest
+    if fmt.element in INTEGERS:
+        growth *= (largest + 1) / largest
     return _FP32_MAX / growth
 
 
@@ -149,7 +145,7 @@ def _capped(amax: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
 def _exact_scales(amax: Tensor, fmt: Format, global_scale: Operand | None) -> Tensor:
     target = _floored(amax, fmt)
     # Such a format needs no cap: its largest element times its scale rounds back to a finite amax.
-    plain = _is_exact_fp32(fmt) and fmt.element != torch.int8 and global_scale is None
+    plain = _is_exact_fp32(fmt) and fmt.element not in INTEGERS and global_scale is None
     if not plain:
         target = _capped(target, fmt, global_scale) + _nan_unless_finite(amax)
     return (target / LARGEST[fmt.element]).to(fmt.scale_dtype)
@@ -209,14 +205,19 @@ def quantized(
     scaled = x * _per_element(factor, shape, fmt)
     if fmt.element == FP4:
         return apply("pack_e2m1", scaled[..., 0::2], scaled[..., 1::2]), scales
+    if fmt.element in NIBBLES:
+        return nibbles.encoded(scaled, fmt), scales
     return scaled.to(fmt.element), scales
 
 
-def elements(data: Tensor, fmt: Format) -> Tensor:
-    """The fp32 values of stored elements."""
-    if fmt.element != FP4:
-        return data.view(fmt.element).float()
-    return Tensor(data.solver, decoding.unpack_e2m1(build.builder(), data.node))
+def elements(data: Tensor, fmt: Format, zero_point: Tensor | int | None) -> Tensor:
+    """The fp32 values of stored elements, less their zero points."""
+    if fmt.element == FP4:
+        return Tensor(data.solver, decoding.unpack_e2m1(build.builder(), data.node))
+    values = nibbles.decoded(data, fmt) if fmt.element in NIBBLES else data.view(fmt.element)
+    if isinstance(zero_point, Tensor):
+        zero_point = _per_element(zero_point, tuple(map(size_of, values.shape)), fmt)
+    return (values if zero_point is None else values - zero_point).float()
 
 
 def dequantized(
@@ -225,40 +226,3 @@ def dequantized(
     shape, factors = tuple(map(size_of, values.shape)), scale_value(scales, fmt)
     factors = factors if global_scale is None else factors / global_scale
     return values * _per_element(factors, shape, fmt)
-
-
-def _exact_in(fmt: Format) -> tuple[DType, ...]:
-    """Types with the digits and the range for every element times every scale."""
-    if fmt.rule != "exact":
-        return (BF16,)
-    if fmt.scale_dtype != torch.float8_e4m3fn or fmt.element == torch.int8:
-        return ()
-    return (BF16, F16) if fmt.element == FP4 else (BF16,)
-
-
-def factor(data: Tensor, stored: Tensor, fmt: Format, layout: str, transposed: bool) -> Factor:
-    """A quantised tensor as an operand of a matmul. `stored` holds its scales, in `layout`."""
-    make, (rows, cols) = build.builder(), fmt.block
-    codes = _code(fmt.element), _code(fmt.scale_dtype)
-    shape = tuple(map(size_of, data.shape))
-    if fmt.element == FP4:
-        shape = (*shape[:-1], 2 * shape[-1])
-    scales = layouts.read_back(stored, layout, scale_shape(shape, fmt))
-
-    composite = None
-    if codes in BLOCK_SCALED_CODES and rows == 1 and cols is not None:
-        attrs: dict[str, Any] = {"block": cols, "codes": codes}
-        if layout == "swizzled":
-            stored = layouts.swizzled_vector(stored, scale_shape(shape, fmt))
-            attrs["swizzled"] = True
-        else:
-            stored = scales
-        composite = make.node("dequantize", [data.node, stored.node], BF16, shape, **attrs)
-    return Factor(
-        decoding.decode_elements(make, data.node, codes[0]),
-        scale_value(scales, fmt).node,
-        (rows or 1, cols or 1),
-        transposed,
-        _exact_in(fmt),
-        composite,
-    )

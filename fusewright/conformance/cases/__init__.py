@@ -29,6 +29,7 @@ from fusewright.conformance.cases import (
     swap_ab,
     top_k,
     unaligned,
+    weights,
 )
 
 _GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, heads, decode, groups, unaligned
@@ -52,6 +53,7 @@ CASES = {
         column_reductions,
         scatter_add,
         routing,
+        weights,
     )
     for case in module.CASES
 }
