@@ -1,23 +1,7 @@
 """Fusewright: write the maths of a fused op as a Python function, and get fast GPU kernels."""
 
 from fusewright.driver.fused import freeze, fuse
-from fusewright.driver.quantized import Quantized, grouped_matmul, quantize
-from fusewright.driver.scatter import scatter_rows
-from fusewright.frontend.formats import (
-    FP8_ROW,
-    FP8_TENSOR,
-    INT8_ROW,
-    MXFP4,
-    MXFP8,
-    NVFP4,
-    Format,
-    FP8_1x128,
-    FP8_128x128,
-)
-from fusewright.frontend.grouping import sort_by_group
-from fusewright.frontend.library import (
-    alibi_slopes,
-    arange,
+from fusewright.driver.library import (
     cat,
     ceil,
     cos,
@@ -44,11 +28,26 @@ from fusewright.frontend.library import (
     sin,
     softcap,
     softmax,
+    sort_by_group,
     sqrt,
     stack,
     tanh,
     where,
 )
+from fusewright.driver.quantized import Quantized, grouped_matmul, quantize
+from fusewright.driver.scatter import scatter_rows
+from fusewright.frontend.formats import (
+    FP8_ROW,
+    FP8_TENSOR,
+    INT8_ROW,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+    FP8_1x128,
+    FP8_128x128,
+)
+from fusewright.frontend.library import alibi_slopes, arange
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.compiled import load
 

@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import torch
 from torch.utils import _pytree as pytree
 
 from fusewright.ir.errors import FusewrightError
+from fusewright.ir.interface import Slot
 from fusewright.ir.limits import MOST_NESTING
 
 
@@ -77,6 +79,13 @@ def _depth(spec: pytree.TreeSpec) -> int:
     return max((1 + _depth(child) for child in spec.children()), default=0)
 
 
+def _too_deep() -> FusewrightError:
+    return FusewrightError(
+        f"An argument or the result is nested more than {MOST_NESTING} deep, or holds itself. "
+        "Flatten it."
+    )
+
+
 def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
     """The leaves of `tree` and its structure. A constant node, such as a `Format`, is a leaf."""
     try:
@@ -85,10 +94,7 @@ def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
             return found, spec
     except RecursionError:
         pass
-    raise FusewrightError(
-        f"An argument or the result is nested more than {MOST_NESTING} deep, or holds itself. "
-        "Flatten it."
-    )
+    raise _too_deep()
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -101,11 +107,45 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     return spec.unflatten([change(leaf) for leaf in found])
 
 
+def _holds_data(value: object, depth: int = 0) -> bool:
+    """False for a constant, or for tuples and lists of constants. A dict is never a constant."""
+    if depth > MOST_NESTING:
+        raise _too_deep()
+    if isinstance(value, tuple | list | dict):
+        found = [_holds_data(item, depth + 1) for item in _items(value).values()]
+        return isinstance(value, dict) or any(found)
+    if isinstance(value, PytreeNode):
+        return not value.constant
+    return isinstance(value, torch.Tensor | Slot)
+
+
+def _items(container: Any) -> Mapping[Any, Any]:
+    return container if isinstance(container, dict) else dict(enumerate(container))
+
+
+def parts_of(argument: object) -> Mapping[Any, Any] | None:
+    """The parts of an argument that is passed part by part, by name, key or position."""
+    if isinstance(argument, PytreeNode):
+        return None if argument.constant else argument.parts()
+    is_container = isinstance(argument, tuple | list | dict) and _holds_data(argument)
+    return _items(argument) if is_container else None
+
+
+def with_parts(argument: Any, parts: Mapping[Any, Any]) -> Any:
+    """Another such argument, with those parts."""
+    if isinstance(argument, PytreeNode):
+        return argument.from_parts(parts)
+    if isinstance(argument, dict):
+        return dict(parts)
+    return getattr(argument, "_make", type(argument))(list(parts.values()))
+
+
 def map_arguments(bound: inspect.BoundArguments, change: Callable[[str, Any], Any]) -> None:
     """Replace each argument by `change(name, value)`.
 
-    Each item of *args and **kwargs, and each part of a `PytreeNode`, is an argument with a name of
-    its own. Bundles store those names.
+    Each item of *args and **kwargs, and each part of an argument that has parts, is an argument
+    with a name of its own. Bundles store those names. A container's own name stands for a constant:
+    its type and its keys.
     """
     taken = set(bound.signature.parameters)
 
@@ -117,10 +157,11 @@ def map_arguments(bound: inspect.BoundArguments, change: Callable[[str, Any], An
         return name
 
     def changed(name: str, value: Any) -> Any:
-        if not isinstance(value, PytreeNode) or value.constant:
+        if (parts := parts_of(value)) is None:
             return change(name, value)
-        parts = value.parts().items()
-        return value.from_parts({key: change(unique(f"{name}_{key}"), part) for key, part in parts})
+        if not isinstance(value, PytreeNode):
+            change(name, ("dict" if isinstance(value, dict) else type(value).__name__, *parts))
+        return with_parts(value, {k: changed(unique(f"{name}_{k}"), v) for k, v in parts.items()})
 
     for name, value in bound.arguments.items():
         kind = bound.signature.parameters[name].kind

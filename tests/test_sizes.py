@@ -173,7 +173,7 @@ def test_pytorch_takes_a_symbolic_size_as_its_number(number):
     ("fn", "message"),
     [
         (lambda x, s: x * torch.tensor(x.shape[0]), "not an argument of a fused function"),
-        (lambda x, s: x * torch.arange(x.shape[0]), r"Write `int\(size\)`"),
+        (lambda x, s: x * torch.arange(x.shape[0]), r"make it here with `device=x\.device`"),
         (lambda x, s: x * torch.tensor(s), "has no data"),
         (lambda x, s: x * torch.tensor([x.sum()]), "has no data"),
     ],

@@ -67,8 +67,11 @@ def _masked(solver: Solver, a: Size, b: Size) -> Size:
     return remainder if mask >= 0 else size - remainder
 
 
-class Dim:
-    """A size that is not known until the call. Using it as a Python number specialises it."""
+class Dim(torch.SymInt):
+    """A size that is not known until the call. Using it as a Python number specialises it.
+
+    It is a `SymInt` so that PyTorch's functions accept it without asking for its value.
+    """
 
     def __init__(self, solver: Solver, size: Size) -> None:
         self.solver = solver
@@ -123,6 +126,7 @@ class Dim:
     __le__, __ge__ = _binary(operator.le, Solver.at_most)
     __lt__, __gt__ = _binary(operator.lt, lambda solver, a, b: solver.at_most(a + 1, b))
     __eq__ = _binary(operator.eq, _equal)[0]
+    __ne__ = _binary(operator.ne, lambda solver, a, b: not _equal(solver, a, b))[0]
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other

@@ -9,11 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fusewright.frontend import build
+from fusewright.frontend.mutation import viewed
 from fusewright.frontend.offsets import boundaries
 from fusewright.frontend.solver import Priority, Solver
 from fusewright.ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import SCALE_K, Node, multipliable
+from fusewright.ir.ops import VIEWS
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,16 @@ class Factor:
         return self.oriented(build.node("scaled", [x, scales], dtype, x.shape, block=block))
 
 
+def _narrowed(x: Node) -> Node:
+    """The 16-bit value of which `x` is a widened copy, through any views. Otherwise `x`."""
+    views, source = [], x
+    while source.op in VIEWS:
+        views.append(source)
+        source = source.operand
+    widened = source.op == "cast" and source.dtype == F32 and source.operand.dtype in (F16, BF16)
+    return viewed(source.operand, views[::-1]) if widened else x
+
+
 def _common_type(a: Factor, b: Factor) -> DType | None:
     """None if both can be multiplied as they are. A 16-bit type holds any narrower element."""
     left, right = a.elements.dtype, b.elements.dtype
@@ -99,6 +111,11 @@ def _common_type(a: Factor, b: Factor) -> DType | None:
 
 
 def _operands(solver: Solver, left: Factor, right: Factor) -> tuple[Node, Node, DType]:
+    if left.elements.dtype == right.elements.dtype == F32:
+        # Products of 16-bit values are exact in fp32, and are summed in it either way.
+        a, b = _narrowed(left.elements), _narrowed(right.elements)
+        if a.dtype == b.dtype and left.scales is None and right.scales is None:
+            left, right = replace(left, elements=a), replace(right, elements=b)
     common = _common_type(left, right)
     a, b = left.operand(-1, common), right.operand(-2, common)
     if not solver.unify(a.shape[-1], b.shape[-2]):

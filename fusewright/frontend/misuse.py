@@ -6,7 +6,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
@@ -15,36 +15,10 @@ from fusewright.ir.errors import FusewrightError, Origin, user_origin
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Class = TypeVar("_Class", bound=type)
 
-_FUNCTIONS = (
-    "where maximum minimum exp log sqrt rsqrt tanh erf sigmoid relu silu gelu cat stack rms_norm "
-    "layer_norm logsumexp softmax sin cos log1p expm1 floor ceil round pow"
+NEEDS_MEMORY = (
+    *("stride", "data_ptr", "storage_offset", "is_contiguous", "is_set_to", "element_size"),
+    *("cpu", "cuda", "get_device", "is_pinned", "pin_memory", "record_stream"),
 )
-_METHODS = (
-    "sum mean amax amin abs clamp square reshape permute transpose chunk split flatten unflatten "
-    "squeeze unsqueeze any all max min argmax argmin gather index_select take_along_dim "
-    "topk cumsum index_add scatter_add"
-)
-
-_REPLACEMENTS = {
-    **{name: f"fw.{name}(...)" for name in _FUNCTIONS.split()},
-    **{name: f"x.{name}(...)" for name in _METHODS.split()},
-    **dict.fromkeys(("matmul", "mm", "bmm", "einsum"), "a @ b"),
-    **{name: f"x.to(torch.{name})" for name in ("bfloat16", "half", "int", "long", "bool")},
-    **{
-        f"{name}_": f"x.copy_(x {sign} y)"
-        for name, sign in (("add", "+"), ("sub", "-"), ("mul", "*"))
-    },
-    "add": "a + b",
-    "sub": "a - b",
-    "mul": "a * b",
-    "div": "a / b",
-    "linear": "x @ weight.T + bias",
-    "addmm": "c + a @ b",
-    "masked_fill": "fw.where(mask, value, x)",
-    "type_as": "x.to(other.dtype)",
-    "t": "x.T",
-    "dim": "x.ndim",
-}
 
 
 class _NoSuchAttribute(FusewrightError, AttributeError):
@@ -55,8 +29,18 @@ class _BadArguments(FusewrightError, TypeError):
     """Also the TypeError that Python raises for such a call."""
 
 
-def checks_arguments(fn: _Function) -> _Function:
-    """PyTorch's namesake may take arguments that `fn` does not. The error then shows ours."""
+def as_in_pytorch(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the method of `torch.Tensor` that has this name."""
+    try:
+        return getattr(torch.Tensor, name)(*args, **kwargs)
+    except TypeError as problem:
+        if isinstance(problem, FusewrightError):
+            raise
+        raise refused(name, problem) from None
+
+
+def _on_bad_call(fn: _Function, handle: Callable[[TypeError, Any, Any], Any]) -> _Function:
+    """`fn`, except that arguments which do not fit its signature go to `handle`."""
 
     @functools.wraps(fn)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -65,19 +49,32 @@ def checks_arguments(fn: _Function) -> _Function:
         except TypeError as problem:
             if problem.__traceback__ is None or problem.__traceback__.tb_next:
                 raise
-            parameters = inspect.signature(fn).parameters.values()
-            bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-            raise _BadArguments(
-                f"{problem}. In a fused function it is `{fn.__name__}{inspect.Signature(bare)}`."
-            ) from None
+            return handle(problem, args, kwargs)
 
     return cast(_Function, checked)
 
 
-def checks_arguments_of_methods(cls: _Class) -> _Class:
+def checks_arguments(fn: _Function) -> _Function:
+    """PyTorch's namesake may take arguments that `fn` does not. The error then shows ours."""
+
+    def complain(problem: TypeError, args: object, kwargs: object) -> NoReturn:
+        bare = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values()]
+        raise _BadArguments(
+            f"{problem}. In a fused function it is `{fn.__name__}{inspect.Signature(bare)}`."
+        ) from None
+
+    return _on_bad_call(fn, complain)
+
+
+def takes_pytorch_arguments(cls: _Class) -> _Class:
+    """A call that a method's own signature does not take goes to PyTorch's method of that name."""
+
+    def lenient(name: str, method: _Function) -> _Function:
+        return _on_bad_call(method, lambda _, args, kwargs: as_in_pytorch(name, *args, **kwargs))
+
     for name, method in list(vars(cls).items()):
         if inspect.isfunction(method) and not name.startswith("_"):
-            setattr(cls, name, checks_arguments(method))
+            setattr(cls, name, lenient(name, method))
     return cls
 
 
@@ -87,25 +84,32 @@ def warn(message: str, origin: Origin | None = None) -> None:
     warnings.warn_explicit(message, UserWarning, origin.path, origin.line)
 
 
-def _instead(name: str) -> str:
-    if name in _REPLACEMENTS:
-        return f"Write `{_REPLACEMENTS[name]}` instead."
-    return "Compose it from the `fw.` functions, or do it outside the fused function."
+def refused(name: str, problem: Exception) -> FusewrightError:
+    kind = _BadArguments if isinstance(problem, TypeError) else FusewrightError
+    return kind(f"PyTorch's `{name}` cannot take these traced arguments: {problem}")
 
 
-def torch_function(name: str) -> FusewrightError:
-    return FusewrightError(f"PyTorch's `{name}` cannot take a traced value. {_instead(name)}")
+def no_primitive(operator: str, is_random: bool) -> FusewrightError:
+    if is_random:
+        return FusewrightError(
+            f"`{operator}` draws random numbers, and kernels have no generator. Draw them outside "
+            "the fused function, and pass them in."
+        )
+    return FusewrightError(
+        f"This needs `{operator}`, which Fusewright's primitives cannot express. Do it outside "
+        "the fused function."
+    )
 
 
 def no_such_attribute(name: str) -> FusewrightError:
     if name in ("item", "tolist", "numpy"):
         return no_data()
-    if name in ("stride", "data_ptr"):
+    if name in NEEDS_MEMORY:
         return _NoSuchAttribute(
             f"A traced value has no memory, and so no `.{name}`. It can only go to a fused "
             "function, and only while its own is being traced. Call other kernels outside it."
         )
-    return _NoSuchAttribute(f"A traced value has no `.{name}`. {_instead(name)}")
+    return _NoSuchAttribute(f"A traced value has no `.{name}`. Use it outside the fused function.")
 
 
 def control_flow() -> FusewrightError:
@@ -123,19 +127,11 @@ def no_data() -> FusewrightError:
     )
 
 
-def size_refused(problem: TypeError, origin: Origin) -> FusewrightError:
-    return _BadArguments(
-        f"{problem}. That is an entry of a traced `.shape`. Write `int(size)`, which compiles the "
-        "function for this size, or use the `fw.` functions, such as `fw.arange`.",
-        origin,
-    )
-
-
 def not_an_operand(value: object) -> FusewrightError:
     if isinstance(value, torch.Tensor):
         return FusewrightError(
             f"A torch.Tensor of shape {tuple(value.shape)} is used here, but is not an argument of "
-            "a fused function. Pass it as one. For indices, use `fw.arange`."
+            "a fused function. Pass it as one, or make it here with `device=x.device`."
         )
     return FusewrightError(
         f"Cannot compute with a {type(value).__name__}. Use a traced tensor or a Python number."

@@ -248,6 +248,8 @@ class Place:
     def through(self, view: Node) -> Place:
         """The place of a view of this one, even if PyTorch would refuse it for these strides."""
         found = strides.through(view, self.strides, self.contents.solver.hint)
+        if found is None:
+            found = strides.dense([*map(self.contents.solver.hint, view.shape)])
         dtype = view.dtype if view.op == "bitcast" else self.viewed_as
         return Place(self.contents, view, self, found, dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeAlias
 
@@ -20,6 +21,9 @@ from fusewright.torch_types import TO_TORCH, from_torch
 
 Value: TypeAlias = "Proxy | Dim | float"
 Dims: TypeAlias = int | Sequence[int] | None
+
+DEVICE = torch.device("meta")
+"""The device of every traced value, since one trace serves all. It is recognised by identity."""
 
 
 def unwrap(*values: object) -> tuple[Solver, list[Node]]:
@@ -40,7 +44,7 @@ def unwrap(*values: object) -> tuple[Solver, list[Node]]:
     return (solvers.pop() if solvers else active_solver()), nodes
 
 
-@misuse.checks_arguments_of_methods
+@misuse.takes_pytorch_arguments
 class Proxy:
     """The base of `Tensor` and of the classes that give it its methods."""
 
@@ -103,6 +107,16 @@ class Proxy:
     def ndim(self) -> int:
         return len(self._node.shape)
 
+    @property
+    def device(self) -> torch.device:
+        return DEVICE
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> Any:
+        return math.prod(self.shape)
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[build.axis_of(dim, self.ndim)]
 
@@ -119,7 +133,9 @@ class Proxy:
         return self
 
     def to(self, dtype: torch.dtype) -> Self:
-        """Round to `dtype`. Nothing else in a fused function rounds."""
+        """Round to `dtype`. Arithmetic in a fused function does not."""
+        if isinstance(dtype, torch.Tensor | torch.device | str):
+            return misuse.as_in_pytorch("to", self, dtype)  # type: ignore[no-any-return]
         target = from_torch(dtype, "The argument of `.to`")
         if target == self.place.dtype == self.place.eager_dtype:
             return self

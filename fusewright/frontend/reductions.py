@@ -24,7 +24,7 @@ class Extremes(NamedTuple):
     indices: Any
 
 
-@misuse.checks_arguments_of_methods
+@misuse.takes_pytorch_arguments
 class Reductions(Proxy):
     def _reduced(self, node: Node, axes: Sequence[int], keepdim: bool, eager: DType) -> Self:
         """The tensor for `node`, which is this one without `axes`, and is `eager` in PyTorch."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -24,6 +25,12 @@ from fusewright.ir.graph import Node
 from fusewright.pytrees import PytreeNode
 
 Operand: TypeAlias = "Tensor | Dim | float"
+
+_PLAIN_METHODS = (
+    *("half", "bfloat16", "bool", "byte", "char", "short", "int", "long", "type"),
+    *("ndimension", "nelement", "new_tensor"),
+)
+"""The methods of PyTorch's tensors that we take, and that no ATen operator is named after."""
 
 
 def derived(
@@ -86,7 +93,7 @@ def _augmented(operator: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, A
     return method
 
 
-@misuse.checks_arguments_of_methods
+@misuse.takes_pytorch_arguments
 class Tensor(Views, Reductions):
     """A value inside a fused function. It has a shape and a type, and no data."""
 
@@ -230,19 +237,20 @@ class Tensor(Views, Reductions):
         same_shape = place.hints == result.place.hints
         return same_shape and not repeats and arithmetic.fits(result.place.dtype, place.dtype)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        """PyTorch's other methods, where they compute. The trace sees the call."""
         if name.startswith("_"):
             raise AttributeError(name)
-        raise misuse.no_such_attribute(name)
+        method = getattr(torch.Tensor, name, None)
+        computes = name in _PLAIN_METHODS or hasattr(torch.ops.aten, name)
+        if not callable(method) or not computes or name in misuse.NEEDS_MEMORY:
+            raise misuse.no_such_attribute(name)
+        return functools.partial(misuse.as_in_pytorch, name, self)
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: object, args: Sequence[object] = (), kwargs: object = None
-    ) -> NoReturn:
-        captured = next(filter(is_real, args), None)
-        if captured is not None:
-            raise misuse.not_an_operand(captured)
-        raise misuse.torch_function(getattr(func, "__name__", str(func)))
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        """While its own trace runs, `torch_calls` takes every call before this could."""
+        raise misuse.leaked()
 
 
 class Number(Tensor):

@@ -1,11 +1,8 @@
-"""Calls of PyTorch's own functions during a trace, such as `torch.tensor(x.shape[0])`."""
+"""Calls of PyTorch's own functions during a trace, on traced values or on their sizes."""
 
 from __future__ import annotations
 
-import contextlib
-import re
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from fusewright.frontend import misuse
 from fusewright.frontend.dims import Dim, TracedShape
+from fusewright.frontend.proxy import DEVICE
 from fusewright.frontend.tensor import Tensor
-from fusewright.ir.errors import FusewrightError, Origin
+from fusewright.pytrees import leaves
 
 _CONSTRUCTORS = torch.tensor, torch.as_tensor, torch.asarray
 
@@ -25,13 +23,17 @@ def _as_numbers(value: Any, constructs: bool) -> Any:
         return int(value)
     if isinstance(value, Tensor) and constructs:
         raise misuse.no_data()
-    if type(value) in (list, tuple, TracedShape):
+    if isinstance(value, slice):
+        return slice(*_as_numbers((value.start, value.stop, value.step), constructs))
+    if type(value) in (list, tuple, TracedShape, torch.Size):
         items = [_as_numbers(item, constructs) for item in value]
         return items if type(value) is list else tuple(items)
     return value
 
 
-class _SizesAsNumbers(TorchFunctionMode):
+class TorchCalls(TorchFunctionMode):
+    """Traces the calls that have traced values. The others get `int(size)` for a symbolic size."""
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -44,21 +46,12 @@ class _SizesAsNumbers(TorchFunctionMode):
             func is not torch.tensor and bool(args) and isinstance(args[0], torch.Tensor)
         )
         constructs = func in _CONSTRUCTORS and not passes_through
+        if constructs:
+            args = _as_numbers(tuple(args), constructs)
+        if any(isinstance(x, Tensor) or x is DEVICE for x in leaves((args, kwargs))):
+            # The import is deferred because it pulls in Dynamo, which takes seconds.
+            from fusewright.frontend.aten.dispatch import call
+
+            return call(func, args, kwargs or {})
         named = {name: _as_numbers(value, constructs) for name, value in (kwargs or {}).items()}
         return func(*_as_numbers(tuple(args), constructs), **named)
-
-
-@contextlib.contextmanager
-def sizes_as_numbers() -> Iterator[None]:
-    """Give PyTorch the integers that symbolic sizes stand for, as `int(size)` would.
-
-    Some functions check their arguments' types before we see the call. Their error becomes ours.
-    """
-    try:
-        with _SizesAsNumbers():
-            yield
-    except TypeError as problem:
-        if isinstance(problem, FusewrightError) or not re.search(r"\bDim\b", str(problem)):
-            raise
-        call = traceback.extract_tb(problem.__traceback__)[-1]
-        raise misuse.size_refused(problem, Origin(call.filename, call.lineno or 0)) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from fusewright.frontend.dims import Dim
 from fusewright.frontend.mutation import Contents, Place
 from fusewright.frontend.solver import Priority, Solver
 from fusewright.frontend.tensor import Number, Tensor
-from fusewright.frontend.torch_calls import sizes_as_numbers
+from fusewright.frontend.torch_calls import TorchCalls
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32
 from fusewright.ir.errors import FusewrightError
@@ -26,7 +27,7 @@ from fusewright.ir.interface import Interface, Slot
 from fusewright.ir.kernels import argument_buffer
 from fusewright.ir.sizes import Poly, Size
 from fusewright.ir.verify_graph import verify_graph
-from fusewright.pytrees import map_arguments, map_leaves
+from fusewright.pytrees import flatten, map_arguments, map_leaves, parts_of
 from fusewright.torch_types import from_torch, is_constant, major_axis
 
 Axes: TypeAlias = Collection[tuple[str, int]]
@@ -134,6 +135,15 @@ def _resized(node: Node, final: Callable[[Size], Size]) -> Node:
     return replace(node, shape=tuple(map(final, node.shape)), attrs=attrs)
 
 
+def _check_containers(before: tuple[list[Any], Any], after: tuple[list[Any], Any]) -> None:
+    """The function works on copies of the containers that hold its tensors."""
+    if before[1] != after[1] or any(map(operator.is_not, before[0], after[0])):
+        raise FusewrightError(
+            "This function changes a list or a dict that it was given, and its Python code only "
+            "runs when it is traced. Change a copy, and return that."
+        )
+
+
 def trace(
     fn: Callable[..., Any],
     bound: inspect.BoundArguments,
@@ -144,8 +154,16 @@ def trace(
     tracer = _Tracer(dynamic, changed)
     proxies = inspect.BoundArguments(bound.signature, bound.arguments.copy())
     map_arguments(proxies, tracer.proxy)
-    with ActiveTrace(tracer.solver) as active, sizes_as_numbers():
+    containers = [
+        value
+        for value in proxies.arguments.values()
+        if isinstance(value, tuple | list | dict) and parts_of(value) is not None
+    ]
+    given = flatten(containers) if containers else None
+    with ActiveTrace(tracer.solver) as active, TorchCalls():
         returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
+    if given:
+        _check_containers(given, flatten(containers))
     warn_of_lost_writes(active.choices)
 
     writes = tuple(write for contents in tracer.contents for write in contents.writes())

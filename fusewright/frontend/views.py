@@ -19,7 +19,7 @@ from fusewright.ir.graph import Node
 from fusewright.torch_types import from_torch
 
 
-@misuse.checks_arguments_of_methods
+@misuse.takes_pytorch_arguments
 class Views(Proxy):
     def _view_or_copy(self, view: Node | None) -> Self:
         """A reshape, or `contiguous` if `view` is None. It copies where PyTorch would."""
@@ -172,7 +172,8 @@ class Views(Proxy):
 
     def __reversed__(self) -> Iterator[Self]:
         """PyTorch flips the rows, which copies them."""
-        return reversed([*self.clone()])
+        rows = self.clone()
+        return (rows[row] for row in reversed(range(len(rows))))
 
     def __copy__(self) -> Self:
         return self

@@ -11,24 +11,33 @@ import torch
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Slot
-from fusewright.pytrees import PytreeNode, leaves, map_arguments
+from fusewright.pytrees import PytreeNode, leaves, map_arguments, parts_of, with_parts
 from fusewright.runtime.transforms import reject_transformed
 from fusewright.torch_types import is_constant
 
 
-def _placeholder(given: list[Any], position: int, shared: set[int]) -> Any:
-    """A `Slot` with the argument's position.
+def _placeholders(given: list[Any], shared: set[int]) -> list[Any]:
+    """Each argument, with a `Slot` that holds its position in place of each value.
 
-    The parts of a `PytreeNode` are appended to `given`, and the positions of its shared parts are
-    added to `shared`.
+    Parts of arguments are appended to `given`, and the positions of shared ones added to `shared`.
     """
-    value = given[position]
-    if not isinstance(value, PytreeNode) or value.constant:
-        return Slot("argument", position)
-    first, parts = len(given), value.parts()
-    given += parts.values()
-    shared.update(first + i for i, key in enumerate(parts) if key in value.shared_parts)
-    return value.from_parts({key: Slot("argument", first + i) for i, key in enumerate(parts)})
+    count, places = len(given), {}
+    for position, value in enumerate(given):
+        if (parts := parts_of(value)) is not None:
+            places[position] = {key: len(given) + i for i, key in enumerate(parts)}
+            given += parts.values()
+            if isinstance(value, PytreeNode):
+                shared.update(
+                    at for key, at in places[position].items() if key in value.shared_parts
+                )
+
+    def placeholder(position: int) -> Any:
+        if position not in places:
+            return Slot("argument", position)
+        slots = {key: placeholder(at) for key, at in places[position].items()}
+        return with_parts(given[position], slots)
+
+    return [placeholder(position) for position in range(count)]
 
 
 class Call:
@@ -41,7 +50,7 @@ class Call:
     ) -> None:
         given = [*args, *kwargs.values()]
         shared: set[int] = set()
-        slots = [_placeholder(given, position, shared) for position in range(len(given))]
+        slots = _placeholders(given, shared)
         try:
             self.bound = signature.bind(
                 *slots[: len(args)], **dict(zip(kwargs, slots[len(args) :], strict=True))
@@ -107,6 +116,6 @@ def _check_argument(name: str, value: object) -> None:
             )
     elif not all(map(is_constant, leaves(value))) or not is_constant(value):
         raise FusewrightError(
-            f"`{name}` is a {type(value).__name__}. Pass each tensor as an argument of its own, "
-            "and otherwise floats, ints, bools, strings, None, dtypes, or tuples of those."
+            f"`{name}` is a {type(value).__name__}. Pass tensors, floats, ints, bools, strings, "
+            "None and dtypes, alone or in tuples, lists and dicts."
         )

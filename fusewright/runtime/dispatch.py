@@ -14,14 +14,14 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fusewright.ir.kernels import ALIGNMENT
-from fusewright.pytrees import PytreeNode
+from fusewright.pytrees import PytreeNode, parts_of
 from fusewright.runtime import op_registry
 from fusewright.runtime.op_registry import OpMetadata
 from fusewright.runtime.transforms import wants_custom_op
 
 Runner: TypeAlias = Callable[[Sequence[Any]], Any]
 """Runs one kind of call on its values: the positional arguments, then the values of the keywords,
-then the parts of each `PytreeNode` among them."""
+then the parts of each of those that has parts."""
 
 _REMEMBERED_CALLS = 4096
 _PLAIN_CONSTANTS = frozenset([int, bool, str, type(None), torch.dtype])
@@ -94,6 +94,9 @@ class Dispatcher:
                 elif isinstance(v, PytreeNode) and not v.constant:
                     facts += kind, v.shared_parts
                     values += v.parts().values()
+                elif (parts := parts_of(v)) is not None:
+                    facts += kind, repr([*parts])
+                    values += parts.values()
                 else:
                     facts += kind, repr(v)
         except RuntimeError:  # A tensor has no strides or no storage, which `_prepare` reports.
