@@ -52,7 +52,7 @@ CASES = [
         kernels=2,
         sizes=(85, 1),
     ),
-    sorting("vector", Data((M,), torch.int64, fill=some_out_of_range), 50, kernels=2),
+    sorting("vector", Data((M,), torch.int64, fill=some_out_of_range), 50, kernels=2, sizes=(300,)),
     sorting("many-groups", Data((M,), torch.int32, fill=skewed), 1500, kernels=4, sizes=(130,)),
     Case(
         "layer-of-experts",

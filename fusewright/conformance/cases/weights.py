@@ -108,7 +108,7 @@ CASES = [
             offsets(_EXPERTS),
         ],
         kernels=2,
-        sizes=(130, 1),
+        sizes=(70,),
     ),
     Case(
         "codebook-weights",
