@@ -80,14 +80,15 @@ def _specialised(value: Any) -> Any:
     return kinds[type(value)](value) if type(value) in kinds else value
 
 
-def _example(tensor: torch.Tensor) -> torch.Tensor:
-    """A meta tensor with the sizes of the call that is being compiled. This adds no guard."""
+def size_hint(size: Any) -> int:
+    """A size in the call that is being compiled. This adds no guard."""
+    known = size if isinstance(size, int) else size.node.hint
+    return 2 if known is None else int(known)
 
-    def hint(size: Any) -> int:
-        known = size if isinstance(size, int) else size.node.hint
-        return 2 if known is None else int(known)
 
-    shape, strides = (list(map(hint, each)) for each in (tensor.shape, tensor.stride()))
+def meta_example(tensor: torch.Tensor) -> torch.Tensor:
+    """A meta tensor with the sizes of the call that is being compiled."""
+    shape, strides = (list(map(size_hint, each)) for each in (tensor.shape, tensor.stride()))
     return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
 
 
@@ -198,7 +199,7 @@ def _in_graph(handle: str, arguments: Any) -> tuple[Any, ...]:
 
     function, template = op_registry.lookup(handle), map_leaves(arguments, without_tensor)
     with _disable_current_modes():
-        metadata = function._op_metadata(*_filled(template, [*map(_example, tensors)]))
+        metadata = function._op_metadata(*_filled(template, [*map(meta_example, tensors)]))
     interface = metadata.interface
     call = Call(interface.name, interface.signature, *_filled(template, tensors))
     symbols = require_match(call, interface)

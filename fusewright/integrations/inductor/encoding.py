@@ -1,0 +1,202 @@
+"""Write a region as the text that `Region` reads, with each of eager PyTorch's roundings."""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from fusewright.frontend.strides import axis_order
+from fusewright.integrations.inductor.nodes import (
+    CONVERT,
+    HALVES,
+    Role,
+    aten,
+    device_of,
+    role,
+    value,
+)
+from fusewright.runtime.custom_op import meta_example
+
+_RESHAPES = aten.view.default, aten.reshape.default
+
+
+def _is(node: Any, op: Any) -> bool:
+    return isinstance(node, Node) and node.target is op and not node.kwargs
+
+
+def _is_silu(node: Any) -> bool:
+    """Inductor spells it `x / (exp(-x) + 1)` in fp32, and an exact division is slow."""
+    if not _is(node, aten.div.Tensor) or value(node).dtype != torch.float32:
+        return False
+    x, rest = node.args
+    for op, others in [(aten.add.Tensor, (1,)), (aten.exp.default, ()), (aten.neg.default, ())]:
+        if not _is(rest, op) or rest.args[1:] != others:
+            return False
+        rest = rest.args[0]
+    return rest is x
+
+
+def _is_between_products(node: Node) -> bool:
+    source: Any = node.args[0] if node.target is CONVERT else node
+    return all(_is(x, aten.mul.Tensor) for x in (source, *node.users))
+
+
+def _unflattened_rows(node: Any) -> Any:
+    """The `x` of a linear layer, which arrives as `x.reshape(-1, K) @ w`.
+
+    A norm fuses better with a matmul that takes it in its own shape.
+    """
+    has_bias = _is(node, aten.addmm.default) and value(node.args[0]).ndim == 1
+    if not has_bias and not _is(node, aten.mm.default):
+        return None
+    flat = node.args[-2]
+    if flat.target not in _RESHAPES:
+        return None
+    before, after = (value(x).shape for x in (flat.args[0], flat))
+    return flat.args[0] if len(before) > 2 and str(before[-1]) == str(after[-1]) else None
+
+
+def _leaves_region(node: Node, members: set[Node]) -> bool:
+    return any(
+        _leaves_region(user, members) if role(user) is Role.FREE else user not in members
+        for user in node.users
+    )
+
+
+def _with_sources(members: Sequence[Node]) -> list[Node]:
+    """The members, each after the views, constants and inputs that it is the first to use.
+
+    So the order does not depend on the graph around them, and equal layers get equal texts.
+    """
+    found: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        for source in node.all_input_nodes:
+            if source not in found and role(source) is Role.FREE:
+                visit(source)
+            found.setdefault(source)
+        found[node] = None
+
+    for member in members:
+        visit(member)
+    return list(found)
+
+
+class Encoded:
+    """A region's text, the nodes that its operator takes, and those that it stands for."""
+
+    def __init__(self, members: Sequence[Node], reassociate: bool) -> None:
+        self._reassociate, self.device = reassociate, device_of(members[-1])
+        inside, nodes = set(members), _with_sources(members)
+        inputs = [x for x in nodes if x not in inside and role(x) is not Role.FREE]
+        self.tensors = [x for x in inputs if isinstance(value(x), torch.Tensor)]
+        self.sizes: list[Node] = []
+        self._references: dict[Node, Any] = {x: {"value": i} for i, x in enumerate(self.tensors)}
+        self._dynamic = [
+            [axis for axis, size in enumerate(value(x).shape) if not is_concrete_int(size)]
+            for x in self.tensors
+        ]
+        self._equal: list[Any] = []
+        self._add_sizes([x for x in inputs if x not in self._references])
+
+        self._steps: list[Any] = []
+        for node in nodes:
+            if node not in self._references:
+                self._references[node] = self._computed(node)
+
+        examples = {x: meta_example(value(x)) for x in members if _leaves_region(x, inside)}
+        self.outputs = {x: axis_order(t.shape, t.stride()) for x, t in examples.items()}
+        """Each output, and the order of its axes in memory, in which the region returns it."""
+        results = [
+            self._step(aten.permute.default, x, order) if order else self._encoded(x)
+            for x, order in self.outputs.items()
+        ]
+        parts = {"dynamic": self._dynamic, "equal": self._equal, "steps": self._steps}
+        self.text = json.dumps(
+            {**parts, "results": results, "reassociate": reassociate}, separators=(",", ":")
+        )
+
+    def _add_sizes(self, sizes: Sequence[Node]) -> None:
+        """A symbolic size is read from an input that has it, or else becomes an input."""
+        places: dict[str, list[int]] = {}
+        for number, x in enumerate(self.tensors):
+            for axis in self._dynamic[number]:
+                first = places.setdefault(str(value(x).shape[axis]), [number, axis])
+                self._equal.append([{"size": first}, {"size": [number, axis]}])
+        for node in sizes:
+            size = value(node)
+            if not is_concrete_int(size) and str(size) not in places:
+                places[str(size)] = [len(self._dynamic), 0]
+                self._dynamic.append([0])
+                self.sizes.append(node)
+            self._references[node] = (
+                int(size) if is_concrete_int(size) else {"size": places[str(size)]}
+            )
+
+    def _encoded(self, argument: Any) -> Any:
+        match argument:
+            case Node():
+                return self._references[argument]
+            case list() | tuple():
+                return [self._encoded(item) for item in argument]
+            case torch.device():
+                return {"torch": "device"}
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return {"torch": str(argument).removeprefix("torch.")}
+        return argument
+
+    def _step(self, op: Any, /, *args: Any, **kwargs: Any) -> dict[str, int]:
+        name = "getitem" if op is operator.getitem else str(op)
+        self._steps.append(
+            [name, self._encoded(args), {k: self._encoded(kwargs[k]) for k in kwargs}]
+        )
+        return {"value": len(self._dynamic) + len(self._steps) - 1}
+
+    def _promoted(self, node: Any) -> list[Any]:
+        """The arguments, where PyTorch rounds two operands to 16 bits before it combines them."""
+        is_binary = any(each.name == "other" for each in node.target._schema.arguments[1:2])
+        common = torch.result_type(*map(value, node.args[:2])) if is_binary else None
+        if common not in HALVES:
+            return list(node.args)
+
+        def promoted(x: Any) -> Any:
+            if isinstance(value(x), torch.Tensor):
+                return x if value(x).dtype == common else self._step(aten.to.dtype, x, common)
+            # Only a comparison rounds a Python number.
+            compared = value(node).dtype == torch.bool and not isinstance(x, Node)
+            return torch.tensor(x, dtype=common, device="cpu").item() if compared else x
+
+        return [*map(promoted, node.args[:2]), *node.args[2:]]
+
+    def _computed(self, node: Node) -> Any:
+        if _is_silu(node):
+            return self._step(aten.silu.default, node.args[0])
+        if node.target in _RESHAPES:
+            # Solving for a -1 may fix symbolic sizes, so each static size is spelled out.
+            given: Any = node.args[1]
+            pairs = zip(given, value(node).shape, strict=True)
+            shape = [int(size) if is_concrete_int(size) else asked for asked, size in pairs]
+            return self._step(aten.reshape.default, node.args[0], shape)
+        if node.target is operator.getitem or role(node) is Role.FREE:
+            result = self._step(node.target, *node.args, **node.kwargs)
+        elif rows := _unflattened_rows(node):
+            weight = self._step(aten.t.default, node.args[-1])
+            product = self._step(aten.linear.default, rows, weight, *node.args[:-2])
+            result = self._step(aten.flatten.using_ints, product, 0, -2)
+        elif node.target is CONVERT:
+            result = self._encoded(node.args[0])
+        else:
+            result = self._step(node.target, *self._promoted(node), **node.kwargs)
+        if role(node) is Role.FREE or not isinstance(value(node), torch.Tensor):
+            return result
+        dtype = value(node).dtype
+        if dtype in HALVES and self._reassociate and _is_between_products(node):
+            return result
+        exact = dtype in (torch.float32, torch.bool) and node.target is not CONVERT
+        return result if exact else self._step(aten.to.dtype, result, dtype)

@@ -1,0 +1,131 @@
+"""What each node of Inductor's graph is to us. No test here adds a guard on a symbolic size."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from fusewright.frontend.aten import table
+from fusewright.pytrees import leaves
+from fusewright.runtime.custom_op import meta_example
+from fusewright.torch_types import TO_TORCH
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+CONVERT = prims.convert_element_type.default
+HALVES = torch.float16, torch.bfloat16
+
+_TYPES = {theirs for ours, theirs in TO_TORCH.items() if ours.kind != "bits"}
+_MATMULS = aten.mm.default, aten.addmm.default, aten._int_mm.default
+_STATISTICS = aten.mean.dim, aten.var.correction, aten.var_mean.correction
+_REDUCTIONS = aten.sum, aten.mean, aten.amax, aten.amin
+_FREE = aten.clone, aten.full, aten.scalar_tensor, prims.iota
+_DIVISIONS = aten.remainder, aten.fmod, aten.floor_divide
+
+
+class Role(enum.Enum):
+    SEED = "A matmul, a norm's statistic or a quantising cast, around which a region grows."
+    WORK = "A computation that may join a region."
+    FREE = "A view or a constant. Each region that uses it has a copy of its own."
+
+
+def value(node: Any) -> Any:
+    """The fake tensor or the symbolic size that a node stands for. A constant stands for itself."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def device_of(node: Node) -> torch.device:
+    device: torch.device = leaves(value(node))[0].device
+    return device
+
+
+def _is_narrow(dtype: torch.dtype) -> bool:
+    """Whether casts to it saturate here, and arithmetic in it does not wrap."""
+    return dtype != torch.bool and dtype.itemsize < (2 if dtype.is_floating_point else 4)
+
+
+def _misfit(node: Any) -> str | None:
+    """Why no kernel can take the node's operands and results."""
+    values = leaves([value(x) for x in (node, *node.all_input_nodes)])
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    if not tensors or not all(isinstance(x, torch.Tensor | torch.SymInt | int) for x in values):
+        return "it computes with symbolic numbers"
+    if free_unbacked_symbols(values):
+        return "a size depends on data"
+    if foreign := [x.dtype for x in tensors if x.dtype not in _TYPES]:
+        return f"kernels cannot hold {foreign[0]}"
+    # With `dynamic=True`, a float such as a norm's `eps` is a scalar on the CPU.
+    takes_scalars = tensors[0].dtype == torch.float32 and torch.Tag.pointwise in node.target.tags
+    devices = {x.device for x in tensors if x is tensors[0] or x.ndim or not takes_scalars}
+    if len(devices) > 1 or tensors[0].device.type not in ("cpu", "cuda"):
+        return "its tensors are not all on one GPU"
+    if any(x.layout != torch.strided or not meta_example(x).numel() for x in tensors):
+        return "a tensor is sparse or empty"
+    return None
+
+
+def _bounds(node: Any) -> tuple[float, float, bool]:
+    """The least and the greatest value that clamps leave `node`, and whether it is whole."""
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet not in (aten.clamp_min, aten.clamp_max) and node.target is not CONVERT:
+        whole = node.target in (aten.round.default, aten.floor.default, aten.ceil.default)
+        return -torch.inf, torch.inf, whole or not value(node).is_floating_point()
+    (low, high, whole), limit = _bounds(node.args[0]), node.args[1]
+    if node.target is CONVERT and limit.is_floating_point:
+        # The bounds of interest have so few bits that no rounding passes them.
+        return (low, high, whole) if limit.itemsize > 1 else (-torch.inf, torch.inf, False)
+    if not isinstance(limit, int | float):
+        return -torch.inf, torch.inf, False
+    keep = max if packet is aten.clamp_min else min
+    return keep(low, limit), keep(high, limit), whole and limit % 1 == 0
+
+
+def _of_narrowing(node: Node) -> Role | str:
+    """Our casts round and saturate, and PyTorch's do not. They agree after a round and a clamp."""
+    dtype = value(node).dtype
+    low, high, whole = _bounds(node.args[0])
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    exact = limits.min <= low and high <= limits.max and (whole or dtype.is_floating_point)
+    if exact and dtype.itemsize == 1:
+        return Role.SEED
+    return f"its operand is not rounded and clamped to the range of {dtype}"
+
+
+def _is_last_axis(node: Node, dims: Any) -> bool:
+    rank = value(node.all_input_nodes[0]).ndim
+    return rank > 0 and [dim % rank for dim in leaves(dims or ())] == [rank - 1]
+
+
+def _of_operator(node: Node, op: Any) -> Role | str:
+    packet, second = op.overloadpacket, node.args[1] if node.args[1:] else None
+    if op in _MATMULS:
+        dtype = value(node.args[-1]).dtype
+        return Role.SEED if dtype in (*HALVES, torch.int8) else f"its operands are {dtype}"
+    if op in _STATISTICS and _is_last_axis(node, second):
+        return Role.SEED
+    if op is aten.view.dtype or packet in _DIVISIONS or node.kwargs.get("rounding_mode"):
+        return "only some of its forms have a primitive"
+    if packet in _FREE or table.find(op, table.VIEWS):
+        return Role.FREE
+    if op is CONVERT and _is_narrow(value(node).dtype):
+        return _of_narrowing(node)
+    if op is aten.cat.default:
+        return Role.WORK if _is_last_axis(node, second) else "it joins rows, as a cache does"
+    if packet in _REDUCTIONS or table.find(op, table.POINTWISE):
+        return "narrow types wrap in PyTorch" if _is_narrow(value(node).dtype) else Role.WORK
+    return "it is no matmul, norm or elementwise operation"
+
+
+def role(node: Node) -> Role | str:
+    """The node's role, or the reason why it stays with Inductor."""
+    if node.target is operator.getitem:
+        whole = role(node.all_input_nodes[0])
+        return Role.WORK if whole is Role.SEED else whole
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return "it is no ATen operator"
+    return _misfit(node) or _of_operator(node, node.target)

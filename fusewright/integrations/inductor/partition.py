@@ -1,0 +1,90 @@
+"""Group a graph's nodes into regions, each of which becomes one fused function.
+
+Each node gets a stage: how often a path to it leaves our regions and comes back. A region is the
+seeds of one stage, the work that follows from them in that stage, and the work that only they use.
+So no path leads out of a region and into it again. In a transformer, a region is all that lies
+between one attention and the next, and equal layers give equal regions.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from typing import TypeAlias
+
+import torch
+from torch.fx import Graph, Node
+
+from fusewright.integrations.inductor.nodes import Role, device_of, role, value
+from fusewright.pytrees import leaves
+from fusewright.runtime.custom_op import meta_example
+
+_Home: TypeAlias = tuple[int, torch.device]
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _count(node: Node) -> int:
+    """The elements of its largest tensor."""
+    tensors = (x for x in leaves(value(node)) if isinstance(x, torch.Tensor))
+    return max((meta_example(x).numel() for x in tensors), default=0)
+
+
+class Partition:
+    def __init__(self, graph: Graph) -> None:
+        # Writes to arguments come last. Nothing may move past one.
+        nodes = list(itertools.takewhile(lambda node: not _writes(node), graph.nodes))
+        self.roles = {node: role(node) for node in nodes}
+        self._homes: dict[Node, _Home] = {}
+        self._grow_from_seeds(nodes)
+        self._sink_into_users(nodes)
+
+    def _grow_from_seeds(self, nodes: list[Node]) -> None:
+        stage: dict[Node, int] = {}
+        inside: set[Node] = set()
+        """The members of regions, and their views."""
+        for node in nodes:
+            sources = node.all_input_nodes
+            stage[node] = max((stage[x] for x in sources), default=0)
+            follows = any(x in inside and stage[x] == stage[node] for x in sources)
+            if follows and self.roles[node] is Role.WORK and self._expands(node):
+                self.roles[node] = "its result is larger than its operands"
+            kind = self.roles[node]
+            if isinstance(kind, str):
+                stage[node] += follows
+            elif follows or kind is Role.SEED:
+                inside.add(node)
+                if kind is not Role.FREE:
+                    self._homes[node] = stage[node], device_of(node)
+
+    @staticmethod
+    def _expands(node: Node) -> bool:
+        """An outer product is better computed where it is used."""
+        return _count(node) > sum(map(_count, node.all_input_nodes))
+
+    def _sink_into_users(self, nodes: list[Node]) -> None:
+        wanted: dict[Node, set[_Home | None]] = {}
+        """The regions that use each value, with None for Inductor."""
+        for node in reversed(nodes):
+            users = {home for user in node.users for home in wanted.get(user, {None})}
+            if self.roles[node] is Role.WORK and len(users) == 1 and (home := next(iter(users))):
+                self._homes.setdefault(node, home)
+            wanted[node] = users if self.roles[node] is Role.FREE else {self._homes.get(node)}
+
+    def regions(self) -> list[list[Node]]:
+        """The members of each region, in the graph's order. Views and constants are not listed."""
+        found = defaultdict(list)
+        for node in self.roles:
+            if node in self._homes:
+                found[self._homes[node]].append(node)
+        return list(found.values())
+
+    def left(self) -> dict[Node, str]:
+        """Why each computation outside the regions is there."""
+        return {
+            node: kind if isinstance(kind, str) else "it serves no single matmul, norm or quantiser"
+            for node, kind in self.roles.items()
+            if node not in self._homes and kind is not Role.FREE
+        }

@@ -1,0 +1,142 @@
+"""The pass that puts a call of `fusewright::region` in the place of each region that lowers."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fusewright import __version__
+from fusewright.driver.lowered import Lowered
+from fusewright.integrations.inductor import region
+from fusewright.integrations.inductor.encoding import Encoded
+from fusewright.integrations.inductor.nodes import aten, device_of, prims, value
+from fusewright.integrations.inductor.partition import Partition
+from fusewright.ir.errors import FusewrightError
+from fusewright.runtime.custom_op import meta_example, size_hint
+from fusewright.runtime.loader import target_name
+
+
+def _summary(nodes: Iterable[Node]) -> str:
+    """The operators that give tensors, with their counts."""
+    names = Counter(
+        x.target.overloadpacket.__name__ if isinstance(x.target, torch._ops.OpOverload) else x.name
+        for x in nodes
+    )
+    return ", ".join(f"{count} {name}" for name, count in names.most_common())
+
+
+def _computes(node: Node) -> bool:
+    gives_tensors = isinstance(value(node), torch.Tensor | tuple | list)
+    return node.op == "call_function" and node.target is not operator.getitem and gives_tensors
+
+
+@dataclass
+class Report:
+    taken: Counter[str] = field(default_factory=Counter)
+    """How often each kind of region was taken."""
+    left: dict[str, list[Node]] = field(default_factory=dict)
+    """The nodes that stay with Inductor, by reason."""
+
+    def __str__(self) -> str:
+        taken = [f"  {count} x {what}" for what, count in self.taken.items()]
+        left = [f"  {_summary(nodes)}: {why}" for why, nodes in self.left.items()]
+        return "\n".join(["taken:", *taken, "left to Inductor:", *left])
+
+
+def _lowered(encoded: Encoded) -> Lowered:
+    """On a GPU this also builds the kernels, so that a failure to build is known in time."""
+    fused, device = region.from_text(encoded.text).fused, encoded.device
+    if fused is None:
+        raise FusewrightError("It failed when it last ran.")
+    inputs = region.with_sizes(
+        [meta_example(value(x)) for x in encoded.tensors],
+        [size_hint(value(x)) for x in encoded.sizes],
+    )
+    with warnings.catch_warnings():
+        # A symbolic axis that the trace fixes would compile again for each size.
+        warnings.filterwarnings("error", "`dynamic=` names")
+        lowered = fused.lower(
+            *inputs, target=target_name(device) if device.type == "cuda" else None
+        )
+    if len(lowered._graph.results) < len(encoded.outputs):
+        raise FusewrightError("Two of its results would be one tensor.")
+    if device.type == "cuda":
+        lowered.compile()
+    return lowered
+
+
+def _replace(graph: Graph, members: Sequence[Node], encoded: Encoded) -> None:
+    device = encoded.device
+
+    def add(op: Any, *args: Any) -> Node:
+        node = graph.call_function(op, args)
+        with value(encoded.tensors[0]).fake_mode:
+            node.meta["val"] = op(*map_arg(args, value))
+        return node
+
+    with graph.inserting_before(max(members).next):
+        tensors = [
+            x if device_of(x) == device else add(prims.device_put.default, x, device, True)
+            for x in encoded.tensors
+        ]
+        call = add(region.OPERATOR, tensors, encoded.sizes, encoded.text)
+        for number, (output, order) in enumerate(encoded.outputs.items()):
+            result = add(operator.getitem, call, number)
+            if order:
+                result = add(aten.permute.default, result, [*map(order.index, range(len(order)))])
+            output.replace_all_uses_with(result)
+    stable_topological_sort(graph)
+    graph.eliminate_dead_code()
+
+
+class TakeRegions(CustomGraphPass):
+    def __init__(self, reassociate: bool, report: Report | None = None) -> None:
+        self.reassociate, self.report = reassociate, report
+
+    def uuid(self) -> bytes:
+        """Inductor's caches are keyed by this."""
+        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        return get_hash_for_files(sources, f"{__version__} {self.reassociate}")
+
+    def __call__(self, graph: Graph) -> None:
+        report, outcomes = self.report or Report(), dict[str, Lowered | str]()
+        with _disable_current_modes():
+            partition = Partition(graph)
+        left = partition.left()
+        for members in partition.regions():
+            if len(work := list(filter(_computes, members))) < 2:
+                left |= dict.fromkeys(members, "there is nothing to fuse it with")
+                continue
+            with _disable_current_modes():
+                encoded = Encoded(members, self.reassociate)
+                key = f"{encoded.text}{[meta_example(value(x)) for x in encoded.tensors]}"
+                if key not in outcomes:
+                    outcomes[key] = self._attempt(encoded)
+            if isinstance(outcome := outcomes[key], str):
+                left |= dict.fromkeys(members, outcome)
+            else:
+                report.taken[f"{_summary(work)}; kernels: {len(outcome._program.kernels)}"] += 1
+                _replace(graph, members, encoded)
+        for node in filter(_computes, left):
+            report.left.setdefault(left[node], []).append(node)
+
+    @staticmethod
+    def _attempt(encoded: Encoded) -> Lowered | str:
+        try:
+            return _lowered(encoded)
+        except Exception as problem:  # Not even a bug of ours may fail the model.
+            reason = f"its region cannot be lowered: {getattr(problem, 'message', repr(problem))}"
+            region.log.warning("Part of the model stays with Inductor, since %s", reason)
+            return reason
