@@ -167,6 +167,7 @@ def test_inputs_share_the_symbols_that_dynamo_gave_them():
 
 
 @torch.no_grad()
+@pytest.mark.exhaustive
 def test_a_size_that_no_input_has(as_programs):
     def fn(x, w, a, b):
         return functional.gelu(x @ w).view(a, b, 32).transpose(0, 1) * 2
