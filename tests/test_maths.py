@@ -32,6 +32,24 @@ def test_functions_of_one_argument_over_all_floats(run):
         assert_within_ulps(got, getattr(x.double(), name)(), 2 if name in UNARY[:4] else 0)
 
 
+def test_sines_next_to_multiples_of_a_right_angle(run):
+    # No float is nearer to a multiple of pi / 2 than the first of these.
+    hardest = 16367173 * 2.0 ** torch.arange(72.0, 80)
+    x = torch.cat([hardest, (torch.arange(4096, dtype=torch.float64) * math.pi / 2).float()])
+    sine, cosine = run(lambda x: (x.sin(), x.cos()), x)
+    assert_within_ulps(sine, x.double().sin(), 2)
+    assert_within_ulps(cosine, x.double().cos(), 2)
+
+
+def test_powers_over_the_whole_range_of_results(run):
+    anywhere = every_float([1, 4096], torch.default_generator)[0]
+    base = torch.cat([anywhere, torch.rand(4096) * 2, 1 + torch.randn(4096) * 1e-5])
+    exponent = (torch.rand_like(base) * 320 - 160) / base.abs().log2()
+    exponent[::2] = exponent[::2].round()
+    got = run(lambda x, y: x**y, base, exponent)
+    assert_within_ulps(got, base.double() ** exponent.double(), 4)
+
+
 def test_every_pair_of_special_values_as_a_power(run):
     got = run(lambda x, y: x[:, None] ** y, SPECIAL, SPECIAL)
     assert_within_ulps(got, SPECIAL.double()[:, None] ** SPECIAL.double(), 4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 import cutlass.cute as cute
@@ -10,35 +9,8 @@ from cutlass import Boolean, Float32, Int32
 
 from fusewright.backends.cute.device.bits import decode, encode, register
 from fusewright.backends.cute.device.control import Value, ptx, select
+from fusewright.backends.cute.device.maths import *  # noqa: F403
 from fusewright.ir.dtypes import BOOL, E5M2, F32, I32, DType
-
-
-def exp(x: Value) -> Value:
-    return exp2(x * math.log2(math.e))
-
-
-def exp2(x: Value) -> Value:
-    return ptx("ex2.approx.ftz.f32 %0, %1;", Float32, x)
-
-
-def rcp(x: Value) -> Value:
-    return ptx("rcp.approx.ftz.f32 %0, %1;", Float32, x)
-
-
-def rsqrt(x: Value) -> Value:
-    return ptx("rsqrt.approx.f32 %0, %1;", Float32, x)
-
-
-def sqrt(x: Value) -> Value:
-    return ptx("sqrt.rn.f32 %0, %1;", Float32, x)
-
-
-def div(a: Value, b: Value) -> Value:
-    return ptx("div.rn.f32 %0, %1, %2;", Float32, a, b)
-
-
-def fma(a: Value, b: Value, c: Value) -> Value:
-    return Float32(cute.math.fma(a, b, c))
 
 
 def packed(op: str, *operands: Sequence[Value]) -> Sequence[Value]:
@@ -48,43 +20,6 @@ def packed(op: str, *operands: Sequence[Value]) -> Sequence[Value]:
     work = f"{op}.f32x2 d, {', '.join(names)}; mov.b64 {{ %0, %1 }}, d;"
     values = (Float32(value) for two in operands for value in two)
     return tuple(ptx(f"{{ .reg .b64 a, b, c, d; {moves} {work} }}", (Float32, Float32), *values))
-
-
-def log(x: Value) -> Value:
-    return Float32(cute.math.log(x))
-
-
-def tanh(x: Value) -> Value:
-    """`tanh.approx` is too coarse once a soft cap multiplies it. Near 0 the first form cancels."""
-    far = fma(rcp(1.0 + exp2(x * (2 * math.log2(math.e)))), Float32(-2), Float32(1))
-    square = x * x
-    near = x + x * square * (-1 / 3 + square * (2 / 15 - 17 / 315 * square))
-    return select(square < 1 / 16, near, far)
-
-
-def erf(x: Value) -> Value:
-    return Float32(cute.math.erf(x))
-
-
-def sin(x: Value) -> Value:
-    """This calls libdevice, which is accurate for any angle. `sin.approx` is not."""
-    return Float32(cute.math.sin(x))
-
-
-def cos(x: Value) -> Value:
-    return Float32(cute.math.cos(x))
-
-
-def log1p(x: Value) -> Value:
-    return Float32(cute.math.log1p(x))
-
-
-def expm1(x: Value) -> Value:
-    return Float32(cute.math.expm1(x))
-
-
-def power(a: Value, b: Value) -> Value:
-    return Float32(cute.math.pow(a, b))
 
 
 def floor(x: Value) -> Value:
