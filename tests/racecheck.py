@@ -11,7 +11,6 @@ from fusewright.backends.cute import CuteBackend
 from fusewright.conformance.case import _each, _views
 from fusewright.conformance.cases import CASES
 from fusewright.conformance.suite import select
-from fusewright.ir.kernels import GemmKernel
 
 FEW_SMS, MOST_ROWS = 4, 400
 """With these a CTA takes several tiles, and so reuses its stages."""
@@ -46,8 +45,6 @@ class EveryLaneArrives(CuteBackend):
 
 def launch(case, every_lane):
     lowered = case.lower("sm90")
-    if not any(isinstance(kernel, GemmKernel) for kernel in lowered._program.kernels):
-        return
     if every_lane:
         from racecheck import EveryLaneArrives as Importable
 
@@ -63,7 +60,7 @@ def launch(case, every_lane):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help="patterns; default: all that have a GEMM")
+    parser.add_argument("cases", nargs="*", help="patterns; default: all")
     parser.add_argument("--every-lane", action="store_true", help=EveryLaneArrives.__doc__)
     options = parser.parse_args()
     # The sanitizer gives up on a process that builds for long before it starts CUDA.

@@ -102,10 +102,10 @@ def test_the_workspace_is_what_a_call_allocates(fn, k, target, monkeypatch):
     assert allocated == [lowered._forecast().workspace]
 
 
-@pytest.mark.parametrize(("length", "guard"), [(4096, "any size, if aligned"), (4099, "any size")])
-def test_the_variant_of_this_call_depends_on_its_alignment(length, guard):
-    fused = fw.fuse(lambda x: (x * 2).to(x.dtype), dynamic={"x": [-1]})
-    assert f"for {guard} (this call)" in fused.lower(meta(512, length), target="sm90").explain()
+@pytest.mark.parametrize(("length", "aligned"), [(4096, True), (4099, False)])
+def test_the_variant_of_this_call_depends_on_its_alignment(length, aligned):
+    text = fw.fuse(lambda x: x.T.contiguous()).lower(meta(length, 512), target="sm90").explain()
+    assert "(this call)" in text and ("if aligned (this call)" in text) == aligned
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,11 @@
 The floor is that of the bytes that the program must move, so a needless pass counts against it.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import pytest
+import torch
+from eager import function
 
+import fusewright as fw
 from benchmarks import any_rows, known_cases, programs, suite
 from fusewright.backends.costs import h100
 
@@ -15,50 +15,32 @@ MOST = 3
 WORKLOADS = [*map(any_rows.workload, programs.draw(seed=0, count=112)), *known_cases.WORKLOADS]
 
 
-class Cliff(NamedTuple):
-    kinds: set[str]
-    cause: str
-    applies: Callable[[programs.Shape], bool] = lambda shape: True
-
-
-CLIFFS = {
-    "gathered-sum": Cliff(
-        {"gather-reduce"}, "a thread loads and checks a row's number again for each single element"
-    ),
-    "tensor-scale": Cliff(
-        {"quantize-tensor"},
-        "each thread group reduces the maxima of all rows again",
-        lambda shape: shape[0] > 4 * shape[1],
-    ),
-    "transpose": Cliff({"transpose"}, "without a tile, the load or the store is uncoalesced"),
-    "narrow-odd-rows": Cliff(
-        {"reduce-short", "gather", "scatter", "quantize-row"},
-        "a thread moves one or two single elements, and many threads are idle",
-        lambda shape: shape[-1] % 2 == 1 and shape[-1] < 128,
-    ),
-}
-"""What is over the limit today. Fixing one makes its test fail until it is removed from here."""
-
-
-def group_of(workload):
-    """The name of its cliff, or else its kind."""
-    kind, shape = workload.case.kind, workload.case.shape
-    return next((name for name, c in CLIFFS.items() if kind in c.kinds and c.applies(shape)), kind)
-
-
 def times_its_floor(workload):
     seconds = suite.lower_for_one_call(workload, "sm90")._forecast().times.seconds
     return seconds / h100.floor(workload.traffic)
 
 
-def parameter(group):
-    if group not in CLIFFS:
-        return group
-    expected = pytest.mark.xfail(reason=CLIFFS[group].cause, raises=AssertionError, strict=True)
-    return pytest.param(group, marks=expected)
-
-
-@pytest.mark.parametrize("group", [*map(parameter, sorted({*map(group_of, WORKLOADS), *CLIFFS}))])
-def test_programs_are_near_their_floor(group):
-    ratios = {w.label: times_its_floor(w) for w in WORKLOADS if group_of(w) == group}
+@pytest.mark.parametrize("kind", sorted({workload.case.kind for workload in WORKLOADS}))
+def test_programs_are_near_their_floor(kind):
+    ratios = {w.label: times_its_floor(w) for w in WORKLOADS if w.case.kind == kind}
     assert not {label: round(ratio, 1) for label, ratio in ratios.items() if ratio > MOST}
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "bytes_each"),
+    [
+        ("x.permute(0, 2, 3, 1).contiguous()", (64, 256, 56, 56), 4),
+        ("x.permute(0, 3, 1, 2).contiguous()", (64, 56, 56, 256), 4),
+        ("x.permute(2, 1, 0).contiguous()", (200, 300, 400), 4),
+        ("x.mT.contiguous()", (96, 1001, 327), 4),
+        ("x.sum((0, 1))", (1, 16384, 4096), 2),
+        ("x.sum((0, 2, 3))", (64, 256, 56, 56), 2),
+        ("x.square().sum()", (8, 2048, 4099), 2),
+        ("x.amax(-1)", (2, 30_000_001), 2),
+        ("fw.softmax(x).to(x.dtype)", (2048, 50257), 4),
+    ],
+)
+def test_other_ranks_and_spellings_are_near_their_floor(body, shape, bytes_each):
+    x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    times = fw.fuse(function(f"return {body}")).lower(x, target="sm90")._forecast().times
+    assert times.seconds <= MOST * h100.floor(bytes_each * x.numel())

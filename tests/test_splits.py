@@ -44,10 +44,11 @@ def test_a_few_very_long_rows_are_split(target):
     assert ranges_at(lowered, 2) > 1 and ranges_at(lowered, 8192) == 1
 
 
-def test_cute_splits_a_long_leading_axis_only_where_there_are_few_columns():
+def test_cute_splits_a_long_leading_axis_the_more_the_fewer_columns_it_has():
     fused = fw.fuse(lambda x: x.sum(0))
     narrow, wide = (fused.lower(meta(8, n), target="sm90") for n in (256, 16384))
-    assert ranges_at(narrow, 262144) > 1 and ranges_at(narrow, 8) == ranges_at(wide, 262144) == 1
+    assert ranges_at(narrow, 8) == ranges_at(wide, 8) == 1
+    assert ranges_at(narrow, 262144) > ranges_at(wide, 262144)
 
 
 def test_batch_invariance_splits_nothing():

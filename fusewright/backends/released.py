@@ -294,12 +294,18 @@ class _Adapter(Template[Any]):
 
 
 class _RowModel(RowModel):
+    def order_of_sums(self, variant: ir.Variant) -> Hashable:
+        return variant
+
     def cycles(self, variant: ir.Variant, at: Extents) -> Any:
         schedule = row_schedule.RowSchedule(*astuple(variant.schedule))
         return super().cycles(replace(variant, schedule=schedule), at)
 
 
 class _RowAdapter(_Adapter, RowTemplate):
+    def splits(self) -> Sequence[int]:
+        return ()
+
     def cost_model(self) -> CostModel:
         return _RowModel(self.kernel, self.target)
 

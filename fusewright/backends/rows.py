@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import math
+from collections.abc import Sequence
+from typing import ClassVar
 
-from fusewright.backends.costs import splits
 from fusewright.backends.costs.rows import RowModel
 from fusewright.backends.hardware import WARP
+from fusewright.ir import sizes
 from fusewright.ir.backend import CostModel, Template
-from fusewright.ir.kernels import Reduce, RowKernel, extent_of
-from fusewright.ir.regions import Extents
+from fusewright.ir.kernels import EACH_STEP, Reduce, RowKernel
 
 _LONGEST_CHUNK = 32
-_ROW_RANGES, _SHORTEST_RANGE = (16, 128), 4096
+_ROW_RANGES, _SHORTEST_RANGE = (16, 128, 1024), 4096
+_LEADING_RANGES, _SHORTEST_LEADING_RANGE = (8, 32, 128, 512, 4096), 4
+_FEWEST_PARTIALS, _MOST_PARTIALS = 1 << 12, 1 << 17
 
 
 def chunk_sizes(kernel: RowKernel) -> list[int]:
@@ -23,12 +26,6 @@ def chunk_sizes(kernel: RowKernel) -> list[int]:
         for chunk in kernel.even_chunks(_LONGEST_CHUNK)
         if all(length <= chunk or WARP % (length // chunk) == 0 for length in lengths)
     ]
-
-
-def row_splits(kernel: RowKernel) -> list[int]:
-    """For a skeleton without clusters, the numbers of ranges to cut a very long row into."""
-    width = extent_of(kernel.cols)
-    return [n for n in _ROW_RANGES if isinstance(width, int) and width >= n * _SHORTEST_RANGE]
 
 
 class RowTemplate(Template[RowKernel]):
@@ -44,8 +41,19 @@ class RowTemplate(Template[RowKernel]):
             return "its blocks do not line up with the lanes of a warp"
         return None
 
-    def split_overhead(self, at: Extents) -> Any:
-        return splits.of_rows(at, self.target)
+    def splits(self) -> Sequence[int]:
+        """Enough ranges to fill the GPU, given the rows that the kernel is sure to have."""
+        kernel, width = self.kernel, self.kernel.extents.n
+        if len(sizes.symbols(*(axis.extent for axis in kernel.leading_axes))) > 2:
+            # None of so many axes is likely to be long enough to cut.
+            return [EACH_STEP]
+        if kernel.cols and kernel.leading_axes == kernel.cols:
+            rows = math.prod(axis.extent for axis in kernel.rows if isinstance(axis.extent, int))
+            filling = (n for n in _LEADING_RANGES if _FEWEST_PARTIALS <= n * rows <= _MOST_PARTIALS)
+            return [n for n in filling if not sizes.at_most(width, n * _SHORTEST_LEADING_RANGE)]
+        if isinstance(width, int):
+            return [n for n in _ROW_RANGES if width >= n * _SHORTEST_RANGE]
+        return [*_ROW_RANGES[1:], EACH_STEP] if not kernel.rows or kernel.leading_axes else []
 
     def cost_model(self) -> CostModel:
         return RowModel(self.kernel, self.target)

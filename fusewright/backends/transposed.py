@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from fusewright.backends.hardware import VECTOR_BYTES, WARP
 from fusewright.backends.row_schedule import RowSchedule
-from fusewright.backends.vectors import position_varies
+from fusewright.backends.vectors import is_dense
 from fusewright.ir import sizes
 from fusewright.ir.kernels import (
     Axes,
@@ -53,10 +53,6 @@ def lanes_for(extent: Size, least: int, most: int) -> int:
     return lanes
 
 
-def _is_dense(kernel: RowKernel, op: MemoryOp, axes: Axes) -> bool:
-    return op.access.stride(axes) == 1 and not position_varies(kernel, op, axes)
-
-
 def _streams(kernel: RowKernel) -> tuple[list[MemoryOp], Size]:
     """The accesses that move most of the bytes, and how many of their elements a row has."""
     by_row = [op for op in kernel.accesses if kernel.varies_along(op, kernel.rows)]
@@ -83,8 +79,8 @@ class Transposed:
         if any(not kernel.varies[node] for node in kernel.inner_loops):
             return None
         for op in _streams(kernel)[0]:
-            for axis in () if _is_dense(kernel, op, kernel.cols[-1:]) else kernel.rows:
-                if _is_dense(kernel, op, (axis,)):
+            for axis in () if is_dense(kernel, op, kernel.cols[-1:]) else kernel.rows:
+                if is_dense(kernel, op, (axis,)):
                     return Transposed(kernel, axis)
         return None
 
@@ -97,7 +93,7 @@ class Transposed:
         kernel = self.kernel
         needs_total = any(isinstance(node, Reduce) for node in reachable(op.positions))
         moves = kernel.varies_along(op, (self.axis,))
-        return moves and _is_dense(kernel, op, kernel.cols[-1:]) and not needs_total
+        return moves and is_dense(kernel, op, kernel.cols[-1:]) and not needs_total
 
     def vector(self, most: int) -> int:
         """The neighbouring rows that a thread can take together, up to `most`."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusewright.backends.hardware import VECTOR_BYTES
 from fusewright.ir import sizes
-from fusewright.ir.kernels import Axes, Kernel, Layout, MemoryOp
+from fusewright.ir.kernels import Axes, Kernel, Layout, MemoryOp, RowKernel
 from fusewright.ir.sizes import Size
 
 
@@ -37,3 +37,15 @@ def widest_alignment(op: MemoryOp, layout: Layout, run: Size = 0) -> int:
 def position_varies(kernel: Kernel, op: MemoryOp, axes: Axes) -> bool:
     """Whether a gather's or a scatter's position changes along `axes`, which rules out vectors."""
     return any(kernel.varies_along(position, axes) for position in op.positions)
+
+
+def is_dense(kernel: Kernel, op: MemoryOp, axes: Axes) -> bool:
+    """Whether `op` is expected to move by one element for each step along `axes`."""
+    return op.access.stride(axes) == 1 and not position_varies(kernel, op, axes)
+
+
+def dense_across_rows(kernel: RowKernel) -> list[MemoryOp]:
+    """The accesses that change along the columns, but whose neighbours are in the next row."""
+    wide = (op for op in kernel.accesses if kernel.varies_along(op, kernel.cols))
+    strided = (op for op in wide if not is_dense(kernel, op, kernel.cols[-1:]))
+    return [op for op in strided if is_dense(kernel, op, kernel.rows[-1:])]

@@ -126,7 +126,10 @@ class CostModel(Protocol):
         """The time at those extents, which are numbers or NumPy arrays that broadcast."""
 
     def order_of_sums(self, variant: Variant) -> Hashable:
-        """A key of the order of additions. Variants with equal keys give equal bits."""
+        """A key of the order of additions. Variants with equal keys give equal bits.
+
+        It is None if the order depends on where a row lies in memory.
+        """
 
 
 class Estimator(Protocol):

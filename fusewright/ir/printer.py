@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from fusewright.ir.definitions import first_version
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.kernels import (
+    EACH_STEP,
     Const,
     Dot,
     Fill,
@@ -65,7 +66,8 @@ def format_schedule(schedule: Schedule) -> str:
 def format_variant(variant: Variant) -> str:
     text = format_schedule(variant.schedule)
     if variant.split:
-        text += f", split into {variant.split.ranges} ranges that a second kernel adds"
+        count = "" if variant.split.ranges == EACH_STEP else f"{variant.split.ranges} "
+        text += f", split into {count}ranges that a second kernel adds"
     return text
 
 

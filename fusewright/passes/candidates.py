@@ -20,6 +20,8 @@ from fusewright.passes.context import Context
 
 SPLIT_PIN = "split_ranges"
 """The pin that holds the number of ranges fixed, for each kernel that can be split so."""
+_LARGE = 1 << 20
+"""A value for symbols at which the rounding of a range's length does not show."""
 
 
 class _Step(NamedTuple):
@@ -40,6 +42,7 @@ class Candidates:
         self.model = self.template.cost_model()
         self.least_gain = self.model.least_gain
         self.steps: dict[int, tuple[_Step, _Step]] = {}
+        self._finished: dict[int, tuple[Extents, Any]] = {}
         # A batch-invariant kernel has one variant for all M, where a split seldom pays.
         for ranges in self.template.splits() if may_split and not context.batch_invariant else ():
             self._add_split(ranges)
@@ -55,10 +58,8 @@ class Candidates:
         self.steps[ranges] = partials, finish
         layouts = (None,) * len(self.kernel.accesses)
         for variant in partials.variants:
-            # The first kernel has a single variant, which must be ready for any call.
-            if variant.general or partials.kernel.repacks_loads:
-                split = Split(ranges, variant, finish=())
-                self.variants.append(Variant(variant.schedule, layouts, split=split))
+            split = Split(ranges, (variant,), finish=())
+            self.variants.append(Variant(variant.schedule, layouts, split=split))
 
     def pinned(self, variants: Sequence[Variant]) -> list[Variant]:
         """Those of `variants` that agree with the context's pins."""
@@ -79,20 +80,31 @@ class Candidates:
         return self.model.order_of_sums(variant)
 
     def _extents_of(self, step: Kernel, at: Extents) -> Extents:
-        """Each extent of `step` is static, or in proportion to the whole kernel's."""
+        """The symbols of each of the kernel's extents are taken to be equal."""
 
-        def scaled(own: sizes.Size, whole: sizes.Size, given: Any) -> Any:
-            if isinstance(own, int):
-                return own
-            return np.ceil(given * (sizes.estimate(own) / max(sizes.estimate(whole), 1)))
+        def scaled(own: sizes.Size) -> Any:
+            extent: Any = float(sizes.estimate(own, _LARGE))
+            for whole, given in zip(self.kernel.extents, at, strict=True):
+                if shared := sizes.symbols(whole) & sizes.symbols(own):
+                    scale = given / float(max(sizes.estimate(whole, _LARGE), 1))
+                    extent = extent * scale ** (len(shared) / len(sizes.symbols(whole)))
+            return np.ceil(extent)
 
-        return Extents(*map(scaled, step.extents, self.kernel.extents, at))
+        return Extents(*map(scaled, step.extents))
+
+    def _finishing(self, ranges: int, at: Extents) -> Any:
+        """The cycles of a split besides its first kernel. All of its variants ask in a row."""
+        if ranges not in self._finished or self._finished[ranges][0] is not at:
+            finish = self.steps[ranges][1]
+            extents = self._extents_of(finish.kernel, at)
+            each = (finish.model.cycles(variant, extents) for variant in finish.variants)
+            cycles = functools.reduce(np.minimum, each) + self.template.split_overhead(at)
+            self._finished[ranges] = at, cycles
+        return self._finished[ranges][1]
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
-        if variant.split is None:
+        if (split := variant.split) is None:
             return self.model.cycles(variant, at)
-        partials, finish = self.steps[variant.split.ranges]
-        first = partials.model.cycles(variant.split.partials, self._extents_of(partials.kernel, at))
-        extents = self._extents_of(finish.kernel, at)
-        second = (finish.model.cycles(each, extents) for each in finish.variants)
-        return first + functools.reduce(np.minimum, second) + self.template.split_overhead(at)
+        partials = self.steps[split.ranges][0]
+        first = partials.model.cycles(split.partials[0], self._extents_of(partials.kernel, at))
+        return first + self._finishing(split.ranges, at)

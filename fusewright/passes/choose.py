@@ -119,6 +119,7 @@ def with_equal_bits(kernel: Kernel, model: CostModel, offered: Sequence[Variant]
     cycles, families = grid.price(model, offered), defaultdict[Hashable, list[int]](list)
     for number, variant in enumerate(offered):
         families[model.order_of_sums(variant)].append(number)
+    families.pop(None, None)
     best = min(families.values(), key=lambda rows: np.log(cycles[rows].min(0)) @ grid.weights)
     return [offered[number] for number in best]
 

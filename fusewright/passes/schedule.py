@@ -28,6 +28,7 @@ from fusewright.passes.choose import choose, variants_for_each, with_equal_bits
 from fusewright.passes.context import Context
 
 _TYPICAL_COPY = Extents(m=4096, n=4096, k=1, batch=1)
+_FOR_ODD_WIDTHS = 3
 
 _Copier: TypeAlias = Callable[[int, int], Kernel]
 """Gives the copy kernel for an element size and a rank."""
@@ -67,8 +68,11 @@ def _ready(offer: Candidates, variant: Variant, copier: _Copier) -> Variant:
     partials, finish = (step.kernel for step in offer.steps[split.ranges])
     unpinned = replace(offer.context, pinned={})
     finishes = _chosen(Candidates(finish, unpinned, may_split=False), copier, most=1)
-    first = _with_copies(partials, split.partials, copier)
-    return replace(variant, split=Split(split.ranges, first, tuple(finishes)))
+    firsts = [_with_copies(partials, split.partials[0], copier)]
+    if not firsts[0].general:
+        fallback = Candidates(partials, unpinned, may_split=False)
+        firsts += choose(partials, fallback, [v for v in fallback.variants if v.general], most=1)
+    return replace(variant, split=Split(split.ranges, tuple(firsts), tuple(finishes)))
 
 
 def _chosen(offer: Candidates, copier: _Copier, most: int) -> list[Variant]:
@@ -80,15 +84,17 @@ def _chosen(offer: Candidates, copier: _Copier, most: int) -> list[Variant]:
             "Split the function in two."
         )
 
-    def best_of(variants: Sequence[Variant]) -> list[Variant]:
+    def best_of(variants: Sequence[Variant], most: int) -> list[Variant]:
         if context.batch_invariant:
             variants = with_equal_bits(kernel, offer, variants)
         return [_ready(offer, each, copier) for each in choose(kernel, offer, variants, most)]
 
-    variants = best_of(allowed)
+    variants = best_of(allowed, most)
     if not variants[-1].general:
         general = [variant for variant in offer.variants if variant.general]
-        variants.append(best_of(offer.pinned(general) or general)[-1])
+        # Few calls miss a layout, but many have a width that is not a multiple.
+        fallbacks = _FOR_ODD_WIDTHS if variants[-1].n_multiple > 1 else 1
+        variants += best_of(offer.pinned(general) or general, fallbacks)
     return variants
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.backends.costs.rows import DRAM_BYTES_PER_CYCLE
 from fusewright.backends.hardware import STAGE_K_BYTES
 from fusewright.backends.tiles import promotes
 from fusewright.ir.backend import Cell
@@ -25,6 +24,8 @@ from fusewright.ir.target import Target
 
 BYTE_MACS_PER_CYCLE = 4096
 """The rate of one SM's tensor cores on 8-bit operands. On 16-bit ones it is half."""
+DRAM_BYTES_PER_CYCLE = 13
+"""The bandwidth of DRAM, divided by the number of SMs."""
 LAUNCH = 3000
 
 _THREAD_ACCESSES_PER_CYCLE = {1: 3, 2: 3, 4: 3.5, 8: 3.5}

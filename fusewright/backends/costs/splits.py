@@ -15,14 +15,7 @@ _NEVER = 1e15
 _SMALL_TILE = 64
 
 
-def _overhead(ctas: Any, target: Target) -> Any:
-    """A second launch. The models cannot be trusted with a split that has no idle SMs to use."""
-    return np.where(ctas < target.sm_count, LAUNCH, _NEVER)
-
-
 def of_gemm(at: Extents, parts: int, target: Target) -> Any:
-    return _overhead(ceil_div(at.m, _SMALL_TILE) * ceil_div(at.n * parts, _SMALL_TILE), target)
-
-
-def of_rows(at: Extents, target: Target) -> Any:
-    return _overhead(at.m, target)
+    """A second launch. The model cannot be trusted with a split that has no idle SMs to use."""
+    ctas = ceil_div(at.m, _SMALL_TILE) * ceil_div(at.n * parts, _SMALL_TILE)
+    return np.where(ctas < target.sm_count, LAUNCH, _NEVER)

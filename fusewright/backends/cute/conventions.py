@@ -12,3 +12,6 @@ PAIR = "p"
 """The axis that tells apart two neighbouring columns that a GEMM moves together."""
 M_TILE, N_TILE = "tm", "tn"
 """The axes that number the partials of a reduction across a GEMM's tiles."""
+
+CTA = "cta"
+"""The axis along which each CTA of a row kernel stores its partials of a column reduction."""

@@ -36,8 +36,8 @@ class Module(Generic[_Kernel]):
     skeleton: str
     """The device module whose `launch` starts the kernel."""
     imports: Sequence[str]
-    fixed_occupancy = False
-    """Whether the skeleton tells ptxas how many CTAs share an SM."""
+    resident_ctas: int | None = 1
+    """The CTAs that ptxas is to fit on an SM. With None, it chooses."""
 
     def __init__(self, kernel: _Kernel, variant: Variant, target: Target) -> None:
         self.kernel, self.variant, self.target = kernel, variant, target
@@ -93,7 +93,7 @@ class Module(Generic[_Kernel]):
             f"from {type(schedule).__module__} import {type(schedule).__name__}",
             "",
             f"SCHEDULE = {type(schedule).__name__}({format_schedule(schedule)})",
-            f"FIXED_OCCUPANCY = {self.fixed_occupancy}",
+            f"RESIDENT_CTAS = {self.resident_ctas}",
             *["", ""],
             *items("def describe(", names, "):"),
             *indent(self.description()),

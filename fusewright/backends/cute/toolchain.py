@@ -23,8 +23,8 @@ from fusewright.ir.target import Target
 _DISTRIBUTION = "nvidia-cutlass-dsl"
 _INSTALL = "Install Fusewright with its `cute` extra, as with `pip install '.[cute]'` in its folder"
 _PACKAGE = Path(__file__).parents[2]
-_NO_SPILLS, _ALL_REGISTERS = "--warn-on-spills --warning-as-error", "--minnctapersm=1"
-"""Left to itself, ptxas may spill to fit one more CTA. A kernel that does is built again."""
+_NO_SPILLS, _RESIDENT = "--warn-on-spills --warning-as-error", "--minnctapersm="
+"""A kernel that spills to fit several CTAs on an SM is built again for one."""
 _IMPORTED_BY_DEVICE_CODE = (
     "ir/dtypes.py",
     "backends/hardware.py",
@@ -59,7 +59,7 @@ def _skeletons() -> str:
 
 
 def fingerprint(target: Target) -> str:
-    return f"{_skeletons()} {_options(target)} {_NO_SPILLS} {_ALL_REGISTERS} {platform.machine()}"
+    return f"{_skeletons()} {_options(target)} {_NO_SPILLS} {_RESIDENT} {platform.machine()}"
 
 
 @functools.cache
@@ -118,12 +118,12 @@ def _compile(source: Path, target: Target, output: Path) -> Path:
         # A JIT engine would load the DSL's runtime into this process, and we only export.
         return cute.compile(module.launch, *examples, stream, options=options, no_jit_engine=True)
 
-    compiled = None
-    if not module.FIXED_OCCUPANCY:
+    compiled, ctas = None, module.RESIDENT_CTAS
+    if ctas != 1:
         with contextlib.suppress(CompilerDiagnosticError):
-            compiled = with_ptxas(_NO_SPILLS)
+            compiled = with_ptxas(f"{_NO_SPILLS} {_RESIDENT}{ctas}" if ctas else _NO_SPILLS)
     if compiled is None:
-        compiled = with_ptxas(_ALL_REGISTERS)
+        compiled = with_ptxas(f"{_RESIDENT}1")
     # The host code must run on other CPUs than the one that builds it.
     portable = "x86-64" if platform.machine() == "x86_64" else "generic"
     compiled.export_to_c(str(output), function_name="launch", host_cpu=portable)

@@ -51,7 +51,7 @@ CASES = [
         by_autograd(functional.rms_norm, "weight"),
         [Data((M, 1000)), Data((M, 1000)), Data((1000,))],
         [BF16, F32],
-        kernels=3,
+        kernels=2,
         sizes=(4099, 130, 1, 0),
     ),
     Case(
@@ -60,7 +60,7 @@ CASES = [
         by_autograd(functional.layer_norm, "weight", "bias"),
         [Data((3, M, 67)), Data((3, M, 67)), Data((67,))],
         [BF16, F32, F32],
-        kernels=4,
+        kernels=2,
         sizes=(777, 1),
     ),
     same(

@@ -16,6 +16,7 @@ from fusewright.ir.kernels.dot import SIDES, Dot, Offsets, Operand, Product, Sca
 from fusewright.ir.kernels.gemm import GemmKernel, Segment, TileAxes, Tiling, in_segment
 from fusewright.ir.kernels.kernel import Count, Kernel, Layout, Schedule, Split, Variant
 from fusewright.ir.kernels.row import RowKernel, RowTiling, columns_after, columns_sharing
+from fusewright.ir.kernels.row_split import EACH_STEP
 from fusewright.ir.kernels.signature import Pointer, Signature
 from fusewright.ir.kernels.values import (
     BlockReduce,
@@ -41,6 +42,7 @@ from fusewright.ir.kernels.values import (
 
 __all__ = [
     "ALIGNMENT",
+    "EACH_STEP",
     "SIDES",
     "UNBOUNDED",
     "Access",

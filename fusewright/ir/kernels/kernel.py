@@ -87,7 +87,8 @@ class Split(NamedTuple):
     """How a variant shares a kernel's longest reduction among CTAs: see `Kernel.split`."""
 
     ranges: int
-    partials: Variant
+    partials: tuple[Variant, ...]
+    """The variant of the first kernel, and a general one behind it if it has conditions."""
     finish: tuple[Variant, ...]
 
 
@@ -284,7 +285,7 @@ class Kernel(ABC):
             return []
         kernels = self.split(variant.split.ranges)
         assert kernels is not None
-        variants = (variant.split.partials,), variant.split.finish
+        variants = variant.split.partials, variant.split.finish
         return [replace(k, variants=v) for k, v in zip(kernels, variants, strict=True)]
 
     def with_partial_axes(self, tag: str) -> Self:

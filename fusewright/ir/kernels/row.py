@@ -10,20 +10,17 @@ so each CTA adds up the terms of its own rows and stores a partial.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol, Self, cast
 
-from fusewright.ir.dtypes import BOOL, I64
-from fusewright.ir.kernels.access import Access, Axes, Axis, Buffer, extent_of, names_of, position
+from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of
 from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, Variant
+from fusewright.ir.kernels.row_split import EACH_STEP, Row
 from fusewright.ir.kernels.values import (
     BlockReduce,
-    Const,
-    Index,
     Load,
     Pair,
-    Pointwise,
     Reduce,
     Store,
     Unpair,
@@ -32,9 +29,8 @@ from fusewright.ir.kernels.values import (
     reachable,
     rebuild,
 )
-from fusewright.ir.ops import identity
 from fusewright.ir.regions import Extents
-from fusewright.ir.sizes import Size, blocks, symbol
+from fusewright.ir.sizes import Size, symbol
 
 
 def columns_after(columns: Axes, axis: Axis) -> int:
@@ -52,22 +48,6 @@ def columns_sharing(columns: Axes, varies: frozenset[str]) -> int:
             break
         count *= axis.extent
     return count
-
-
-def _stopped_at_end(totals: Sequence[Reduce], axis: Axis) -> tuple[Value, ...]:
-    """The terms of `totals`, which load nothing and add nothing beyond the end of `axis`."""
-    bound = axis.extent - 1 - axis.symbol
-
-    def masked(value: Value) -> Value:
-        if isinstance(value, Load) and value.access.among([axis]):
-            return replace(value, access=replace(value.access, mask=(*value.access.mask, bound)))
-        return value
-
-    inside = Pointwise("le", (Const(0, I64), Index(bound)), BOOL)
-    terms = rebuild([total.term for total in totals], masked)
-    nothings = (Const(identity(total.kind, total.dtype), total.dtype) for total in totals)
-    pairs = zip(terms, nothings, strict=True)
-    return tuple(Pointwise("select", (inside, x, nothing), x.dtype) for x, nothing in pairs)
 
 
 class RowTiling(Schedule, Protocol):
@@ -124,6 +104,17 @@ class RowKernel(Kernel):
     def row_reductions(self) -> list[Reduce]:
         """The reductions that tie all of a row's columns together."""
         return [node for node in self.find(Reduce) if node.over[:1] == self.cols[:1]]
+
+    @property
+    def leading_axes(self) -> Axes:
+        """If the row is reduced, the axes of the columns that are not some load's dense one."""
+
+        def strides(load: Load, axis: Axes) -> bool:
+            gathers = any(self.varies_along(position, axis) for position in load.positions)
+            return gathers or load.access.stride(axis) not in (0, 1)
+
+        reduced = self.cols if self.row_reductions else ()
+        return tuple(axis for axis in reduced if any(strides(x, (axis,)) for x in self.loads))
 
     @property
     def column_reductions(self) -> list[Reduce]:
@@ -206,40 +197,26 @@ class RowKernel(Kernel):
         return replace(kernel, stores=rebuild(kernel.stores, lambda value: new.get(value, value)))
 
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
-        """Cut the row, if no reduction along it needs another and nothing is written in place."""
-        if self.column_reductions:
-            return None
+        """This needs that no reduction along the row needs another, and no write is in place."""
         totals = self.row_reductions
-        if not totals or set(totals) & set(reachable(total.term for total in totals)):
+        if not totals or self.column_reductions or buffers_of(self.loads) & buffers_of(self.stores):
             return None
-        if buffers_of(self.loads) & buffers_of(self.stores):
+        if set(totals) & set(reachable(total.term for total in totals)):
             return None
-        outer = self.cols[0]
-        split, inner = Axis("split", ranges), Axis(outer.name, blocks(outer.extent, ranges))
-        if not isinstance(outer.extent, int):
-            # The ranges are interleaved, so that neighbouring rows read neighbouring memory.
-            rows, at = (split, *self.rows), inner.symbol * ranges + split.symbol
-            terms = _stopped_at_end(totals, outer)
-        elif outer.extent % ranges == 0:
-            rows, at = (*self.rows, split), inner.symbol + inner.extent * split.symbol
-            terms = tuple(total.term for total in totals)
-        else:
+        if any(self.varies[total] != names_of(self.rows) for total in totals):
             return None
-        terms = rebuild(terms, lambda value: value.substituted({outer.name: at}))
-        stores: list[Store] = []
-        finished: dict[Value, Value] = {}
-        for total, term in zip(totals, terms, strict=True):
-            if self.varies[total] != names_of(self.rows):
-                return None
-            shape = extent_of(self.rows), ranges
-            buffer = Buffer(f"partials.{len(stores)}", total.dtype, shape, "temporary")
-            place = Access(buffer, (position(self.rows), split.symbol))
-            stores.append(Store(place, Reduce(total.kind, (inner, *total.over[1:]), term)))
-            finished[total] = Reduce(total.kind, (split,), Load(place))
-        finish = RowKernel(rebuild(self.stores, lambda v: finished.get(v, v)), self.rows, self.cols)
-        if not any(finish.varies_along(store, self.cols) for store in finish.stores):
-            finish = replace(finish, cols=())
-        return RowKernel(tuple(stores), rows, (inner, *self.cols[1:])), finish
+        row = Row(self.rows, self.cols, self.leading_axes, totals)
+        cut = row.cut(ranges)
+        if not (cut.ranges and all(cut.within_range(total.over) for total in totals)):
+            return None
+
+        stores, finished = row.through_partials(cut)
+        partials = RowKernel(rebuild(stores), cut.rows, cut.within_range(self.cols))
+        rest = rebuild(self.stores, lambda value: finished.get(value, value))
+        if not any(self.varies_along(store, self.cols) for store in self.stores):
+            # Nothing else needs the columns, so the partials take their place and move as vectors.
+            return partials, RowKernel(rest, self.rows, cut.ranges)
+        return (partials, RowKernel(rest, self.rows, self.cols)) if ranges != EACH_STEP else None
 
     def violations(self) -> Iterator[str]:
         if self.find(BlockReduce):

@@ -64,18 +64,18 @@ def _registers(first: int, count: int) -> str:
     return names if count == 1 else f"{{ {names} }}"
 
 
-def load_words(space: str, address: Value, dtype: DType, count: int = 1) -> list[Value]:
-    suffix, words = _access(space, dtype, count)
+def load_words(
+    space: str, address: Value, dtype: DType, count: int = 1, only_if: Value = True
+) -> list[Value]:
+    """Unless `only_if` holds, they are zeros. A later select would hold a predicate meanwhile."""
+    (suffix, words), kind, operands = _access(space, dtype, count), word_type(dtype), [address]
     code = f"ld.{suffix} {_registers(0, words)}, [%{words}];"
-    loaded = ptx(code, (word_type(dtype),) * words, address, pure=False)
+    if only_if is not True:
+        zeros = " ".join(f"mov.b{kind.width} %{word}, 0;" for word in range(words))
+        code = f"{{ .reg .pred go; setp.ne.s32 go, %{words + 1}, 0; {zeros} @go {code} }}"
+        operands.append(Int32(select(only_if, 1, 0)))
+    loaded = ptx(code, (kind,) * words, *operands, pure=False)
     return list(loaded) if words > 1 else [loaded]
-
-
-def load_or_zero(address: Value, dtype: DType, exists: Value) -> Value:
-    """Load one element of global memory. A later select would hold a predicate meanwhile."""
-    load = f"ld.{_access('global', dtype, 1)[0]} %0, [%1];"
-    code = f"{{ .reg .pred go; setp.ne.s32 go, %2, 0; mov.b32 %0, 0; @go {load} }}"
-    return ptx(code, Int32, address, Int32(select(exists, 1, 0)), pure=False)
 
 
 def unpack(words: Sequence[Value], dtype: DType, count: int) -> list[Value]:

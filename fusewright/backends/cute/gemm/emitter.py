@@ -45,7 +45,6 @@ _DEVICE = "fusewright.backends.cute.gemm.device"
 
 class GemmModule(Module[GemmKernel]):
     skeleton = "sm90"
-    fixed_occupancy = True
     resources_of: type[Resources] = Resources
 
     def __init__(self, kernel: GemmKernel, variant: Variant, target: Target) -> None:

@@ -1,20 +1,26 @@
 """The module of a row kernel.
 
 A value that is the same for a whole row is a local variable. One that varies along the row is
-computed by a function of the column.
+computed by a function of the column. Reductions and stores are yielded to the skeleton.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fusewright.backends.body import indent, items
 from fusewright.backends.cute.body import Scope, type_name
+from fusewright.backends.cute.conventions import CTA
 from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
 from fusewright.backends.cute.module import Module, group
-from fusewright.backends.cute.row.variants import held_loads, is_persistent, shared_bytes
+from fusewright.backends.cute.row.resources import (
+    held_loads,
+    is_persistent,
+    resident_ctas,
+    shared_bytes,
+    vector_bytes,
+)
 from fusewright.backends.row_schedule import RowSchedule
-from fusewright.ir import sizes
 from fusewright.ir.graph import postorder
 from fusewright.ir.kernels import (
     Fill,
@@ -30,6 +36,7 @@ from fusewright.ir.kernels import (
     Variant,
     columns_after,
     extent_of,
+    names_of,
 )
 from fusewright.ir.target import Target
 
@@ -39,16 +46,20 @@ _DEVICE = "fusewright.backends.cute.row.device"
 class RowModule(Module[RowKernel]):
     skeleton = "kernel"
     imports = (
-        f"from {_DEVICE} import kernel",
-        f"from {_DEVICE}.columns import Stream, pair",
+        f"from {_DEVICE} import kernel, steps, totals",
+        f"from {_DEVICE}.columns import pair",
+        f"from {_DEVICE}.streams import Stream, Writer",
     )
 
     def __init__(self, kernel: RowKernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
         assert isinstance(variant.schedule, RowSchedule)
         self.schedule = variant.schedule
-        rows = {axis.name for axis in kernel.rows}
+        self.resident_ctas = resident_ctas(kernel, self.schedule, target)
+        self.roles |= dict.fromkeys(kernel.partial_axes, CTA)
+        rows = names_of((*kernel.rows, *kernel.partial_axes))
         self.along = {node for node in kernel.body if kernel.varies[node] - rows}
+        self.totals = {node: f"totals{i}" for i, node in enumerate(kernel.column_reductions)}
         self.functions = find_functions(kernel, self.along, self.level, self.callees)
 
     def level(self, node: Value) -> int:
@@ -61,10 +72,13 @@ class RowModule(Module[RowKernel]):
         layout, fields, known = self.layouts[op], [], {}
         if layout:
             dense = layout.groups[0]
-            known = {
-                axis: sizes.estimate(extent_of(dense[i + 1 :])) for i, axis in enumerate(dense)
-            }
-            fields.append(f"access={layout.alignment}")
+            strides = {axis: extent_of(dense[i + 1 :]) for i, axis in enumerate(dense)}
+            known = {axis: stride for axis, stride in strides.items() if isinstance(stride, int)}
+            fields.append(f"access={vector_bytes(op, layout, self.schedule)}")
+            if dense[-1] in self.kernel.rows:
+                fields.append("across=True")
+        if self.schedule.row_chunk > 1 and not self.kernel.varies_along(op, self.kernel.rows[-1:]):
+            fields.append("by_row=False")
         if mask := op.access.mask:
             fields.append(f"inside=lambda at: {' & '.join(f'({self.size(n)} >= 0)' for n in mask)}")
         return f"{self.names[op]} = Stream({', '.join([self.memory(op, known), *fields])})"
@@ -75,13 +89,21 @@ class RowModule(Module[RowKernel]):
         hoisted = [node for node in kernel.inner_loops if kernel.rows and not kernel.varies[node]]
         launch = _Body(self, None)
         launch.write(once, hoisted)
-        each = _Body(self, launch)
-        each.write([store for store in kernel.stores if store not in once])
-        each_row = ["def each_row(this):", *indent(["at = this.here", *each.scope.lines])]
-        before = ["at = this.here", *launch.scope.lines, ""] if launch.scope.lines else []
+        for node, name in self.totals.items():
+            by_column = bool(kernel.varies[node])
+            start = f'totals.Totals("{node.kind}", {type_name(node)}, {by_column=})'
+            launch.scope.lines.append(f"{name} = yield {start}")
+        if by_row := [store for store in kernel.stores if store not in once]:
+            each = _Body(self, launch)
+            each.write(by_row)
+            launch.add_function(["def each_row(at):", *indent(each.scope.lines), ""])
+            launch.scope.lines.append("yield kernel.EachRow(each_row)")
+        for node, name in self.totals.items():
+            streams = ", ".join(self.names[store] for store in kernel.stores if store.value is node)
+            launch.scope.lines.append(f"yield totals.StorePartials({name}, [{streams}])")
 
-        reach = kernel.chunk_shape(self.schedule.chunk) or {}
-        held = held_loads(kernel, self.variant)
+        chunk = self.schedule.chunk
+        reach = {kernel.cols[0]: chunk} if self.schedule.peel else kernel.chunk_shape(chunk) or {}
         fields = [
             "schedule=SCHEDULE",
             f"shared_bytes={shared_bytes(kernel, self.variant)}",
@@ -89,16 +111,21 @@ class RowModule(Module[RowKernel]):
             f"cols={group(kernel.cols)}",
             f"reach={ {axis.name: count for axis, count in reach.items()} }".replace("'", '"'),
             f"reductions={len(kernel.row_reductions)}",
-            f"persistent={is_persistent(kernel)}",
-            f"held=[{', '.join(self.names[op] for op in held)}]",
             "body=body",
         ]
+        if held := held_loads(kernel, self.variant):
+            fields.append(f"held=[{', '.join(self.names[op] for op in held)}]")
+        if is_persistent(kernel):
+            fields.append("persistent=True")
+        if self.schedule.transposed and any(self.variant.layouts):
+            fields.append("adjacent_rows=True")
+        if self.schedule.peel:
+            narrowest = min(filter(self.layouts.get, kernel.accesses), key=lambda op: op.dtype.size)
+            fields.append(f"aligned_to={self.names[narrowest]}")
         return [
             *(self.stream(op) for op in kernel.accesses if op.buffer.role != "scalar"),
-            *["", "def body(this):"],
-            *indent([*before, *each_row, "", "this.rows(each_row)"]),
-            "",
-            *items("return kernel.Rows(", fields, ")"),
+            *["", "def body(at):", *indent(launch.scope.lines), ""],
+            *items("return kernel.Work(", fields, ")"),
         ]
 
 
@@ -134,12 +161,13 @@ class _Body:
             over = node.over
             how = f'"{node.kind}", {type_name(node)}, {self.function(node.term)}'
             if over[0] not in kernel.cols:
-                return f"this.reduce_over({group(over)}, {how})"
+                return f"yield steps.ReduceOver({group(over)}, {how})"
             step = columns_after(kernel.cols, over[-1])
             every = f", every={step}" if step > 1 else ""
             if block := kernel.block_of(node):
                 return f"at.reduce_block({block[0]}, {how}{every})"
-            return f"this.reduce({how}{every})"
+            reads = (load for load in self.reads([node.term]) if not load.indirect)
+            return f"yield steps.Reduce({self.streams(reads)}, {how}{every})"
 
         return spell
 
@@ -154,7 +182,10 @@ class _Body:
         self.defined[node], lines = definition(
             node, scope, self.module.level(node) if in_row else 1
         )
-        self.scope.lines += lines if self.scope.lines[-1:] == [""] else ["", *lines]
+        self.add_function(lines)
+
+    def add_function(self, lines: list[str]) -> None:
+        self.scope.lines += lines if self.scope.lines[-1:] in ([], [""]) else ["", *lines]
 
     def write(self, stores: Sequence[Store], also: Sequence[Value] = ()) -> None:
         """Everything is read before anything is written, so a store may replace what was loaded."""
@@ -166,24 +197,33 @@ class _Body:
             elif node not in module.along:
                 scope.value(node)
 
-        wide = []
+        wide: list[str] = []
+        narrow: list[str] = []
         for store in stores:
             name, inputs = module.names[store], store_inputs(self.kernel, store)
             functions = list(map(self.function, inputs))
             if isinstance(store.value, Pair):
                 functions[:2] = [f"pair({functions[0]}, {functions[1]})"]
+            every = module.level(store) if store in module.along else 1
+            writer = f"Writer({name}, {every}, {', '.join(functions)})"
+            if isinstance(store.value, Reduce) and store.value in module.totals:
+                writer = f"totals.Adder({module.totals[store.value]}, {functions[0]})"
             if isinstance(store, Fill):
-                scope.lines.append(
-                    f"this.spread({group(store.over)}, {name}, {', '.join(functions)})"
-                )
-            elif store in module.along:
-                wide.append(f"{name}.writer({module.level(store)}, {', '.join(functions)})")
+                scope.lines.append(f"yield steps.Fill({group(store.over)}, {writer})")
             else:
-                scope.lines.append(f"this.store({name}, {', '.join(map(scope.value, inputs))})")
-        if wide:
-            used = postorder(needed, lambda node: node.operands if node in module.along else ())
-            loads = (
-                n for n in used if isinstance(n, Load) and n in module.along and not n.indirect
-            )
-            reads = [module.names[n] for n in loads if module.layouts[n] or module.level(n) == 1]
-            scope.lines += items("this.write(", [f"[{', '.join(reads)}]", *wide], ")")
+                (wide if store in module.along else narrow).append(writer)
+        # Two stores of one column reduction share an adder.
+        scope.lines += (f"yield steps.Store({writer})" for writer in dict.fromkeys(narrow))
+        if wide := list(dict.fromkeys(wide)):
+            reads = self.reads(needed)
+            early = [] if any(load.indirect for load in reads) else reads
+            scope.lines += items("yield steps.Write(", [self.streams(early), *wide], ")")
+
+    def reads(self, needed: Sequence[Value]) -> list[Load]:
+        """The loads of the pass that computes `needed`."""
+        along = self.module.along
+        used = postorder(needed, lambda node: node.operands if node in along else ())
+        return [node for node in used if isinstance(node, Load) and node in along]
+
+    def streams(self, loads: Iterable[Load]) -> str:
+        return f"[{', '.join(self.module.names[load] for load in loads)}]"

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from fusewright.backends.cute.row import layouts
+from fusewright.backends.cute.row.resources import (
+    held_loads,
+    is_persistent,
+    shared_bytes,
+    transposed_loads,
+)
 from fusewright.backends.hardware import WARP
 from fusewright.backends.row_schedule import RowSchedule
 from fusewright.backends.rows import chunk_sizes
-from fusewright.backends.vectors import contiguous_along, position_varies
+from fusewright.backends.vectors import dense_across_rows
 from fusewright.ir import sizes
-from fusewright.ir.kernels import (
-    ALIGNMENT,
-    Layout,
-    Load,
-    MemoryOp,
-    Reduce,
-    RowKernel,
-    Variant,
-    extent_of,
-)
+from fusewright.ir.kernels import Reduce, RowKernel, Variant, extent_of
 from fusewright.ir.target import Target
 
 _CTA_THREADS = 128
@@ -35,146 +32,161 @@ _STREAMED = 32
 """Columns that a thread takes at a time where it keeps none."""
 _MOST_ACCESSES = 16
 """Chunks that a thread keeps in registers. Each may need an address too."""
-_SMALLEST_ASYNC_COPY = 4
+_RESIDENT_THREADS = 512, 1024
+"""The threads on each SM of a kernel with column reductions."""
+_ACROSS = (1, 128), (4, 32), (8, 32), (16, 16), (32, 8), (32, 32), (128, 4)
+"""The threads for each row and the rows of a CTA, where neighbouring threads differ in rows."""
+_BLOCKS = (16, 8), (32, 4), (128, 2)
+_TILES = (64, 64), (64, 128), (32, 128), (32, 256), (16, 256), (16, 512), (8, 512), (128, 32)
+"""The rows and columns that a CTA transposes."""
+_MOST_TRANSPOSING = 1024
+"""The threads of such a CTA."""
 
 
-def is_persistent(kernel: RowKernel) -> bool:
-    """A reduction that all rows share is worth doing once for many of them."""
-    return bool(kernel.rows) and any(not kernel.varies[node] for node in kernel.inner_loops)
+def _lanes(kernel: RowKernel, chunk: int) -> int:
+    """The threads that share the longest block."""
+    blocks = (block[0] for node in kernel.find(Reduce) if (block := kernel.block_of(node)))
+    return max([1, *(block // chunk for block in blocks)])
 
 
-def reduces_leading_axis(kernel: RowKernel) -> bool:
-    """Whether a reduction runs along a symbolic axis that is not the dense one of some load."""
-    outer = kernel.cols[:1]
-    if not kernel.row_reductions or not sizes.symbols(extent_of(outer)):
-        return False
-    return any(
-        load.access.stride(outer) not in (0, 1) or position_varies(kernel, load, outer)
-        for load in kernel.loads
-    )
-
-
-def _chunk_bytes(kernel: RowKernel, op: MemoryOp, chunk: int) -> int:
-    reach = kernel.chunk_shape(chunk) or {}
-    return op.dtype.size * math.prod(reach[axis] for axis in op.access.among(reach))
-
-
-def _layout(kernel: RowKernel, op: MemoryOp, chunk: int) -> Layout | None:
-    access, reach = op.access, kernel.chunk_shape(chunk) or {}
-    length, dense = _chunk_bytes(kernel, op, chunk), access.among(reach)
-    # Axes that only count out the same dimension of the buffer can be assumed dense for free.
-    in_line = sizes.symbols(*access.index[access.buffer.major :][:1])
-    longer = tuple(axis for axis in kernel.cols if axis in dense or axis.name in in_line)
-    dense = longer if dense and access.stride(longer) == 1 else dense
-    layout = replace(contiguous_along(kernel, op, dense), alignment=math.gcd(length, ALIGNMENT))
-    # Where the width is only known at launch, so is whether the rows are aligned.
-    hopeful = bool(sizes.symbols(extent_of(kernel.cols))) and access.stride(dense) == 1
-    if layout.alignment == op.dtype.size or not (hopeful or layout.expected(access)):
-        return None
-    # A chunk moves whole or not at all, so nothing may change inside it but the address.
-    inside = {axis.name for axis in reach}
-    count = length // op.dtype.size
-    ends = (
-        sizes.substitute(n + 1, dict.fromkeys(inside, 0))
-        for n in access.mask
-        if sizes.symbols(n) & inside
-    )
-    whole = all(sizes.divide(end, count) is not None for end in ends)
-    return layout if whole and not position_varies(kernel, op, tuple(reach)) else None
-
-
-def _vector_chunk(kernel: RowKernel, allowed: list[int]) -> int:
-    """The widest chunk that keeps each store one access. Only loads share sectors in L1."""
-    most = {"load": 2 * ALIGNMENT, "store": ALIGNMENT}
-    fitting = [
-        chunk
-        for chunk in allowed
-        if chunk in (2, 4, 8, 16)
-        and all(_chunk_bytes(kernel, op, chunk) <= most[op.op] for op in kernel.accesses)
-    ]
-    return max(fitting, default=allowed[0])
-
-
-def held_loads(kernel: RowKernel, variant: Variant) -> list[Load]:
-    """The loads that are issued as soon as the row is known, and kept from pass to pass."""
-    schedule = variant.schedule
-    assert isinstance(schedule, RowSchedule)
-    if schedule.hold == "global" or not kernel.row_reductions:
-        return []
-    held = []
-    for op, layout in zip(kernel.accesses, variant.layouts, strict=True):
-        if layout and isinstance(op, Load) and not op.indirect:
-            by_row = bool(op.access.among(kernel.rows)) or not kernel.rows
-            if schedule.hold == "shared":
-                if by_row and layout.alignment >= _SMALLEST_ASYNC_COPY:
-                    held.append(op)
-            elif by_row or schedule.unroll <= 2:
-                held.append(op)
-    return held
-
-
-def shared_bytes(kernel: RowKernel, variant: Variant) -> int:
-    schedule = variant.schedule
-    assert isinstance(schedule, RowSchedule)
-    threads = schedule.threads_per_row * schedule.rows_per_cta
-    partials = threads if schedule.transposed else threads // WARP * schedule.ctas_per_row
-    used = len(kernel.find(Reduce)) * sizes.round_up(8 * (partials + 1), ALIGNMENT)
-    if schedule.hold == "shared":
-        at_once = schedule.unroll * schedule.threads_per_row * schedule.ctas_per_row
-        steps = sizes.ceil_div(sizes.estimate(extent_of(kernel.cols)) // schedule.chunk, at_once)
-        each = sum(_chunk_bytes(kernel, e, schedule.chunk) for e in held_loads(kernel, variant))
-        used += steps * schedule.unroll * threads * each
-    return used
-
-
-def _schedules(kernel: RowKernel, chunk: int) -> Iterator[RowSchedule]:
+def _along_columns(kernel: RowKernel, chunk: int, *, peel: bool = False) -> Iterator[RowSchedule]:
+    """Neighbouring threads take neighbouring chunks."""
     width, reduces = extent_of(kernel.cols), bool(kernel.row_reductions)
-    count, static = sizes.estimate(width, 1 << 20) // chunk, isinstance(width, int)
-    blocks = [block[0] for node in kernel.find(Reduce) if (block := kernel.block_of(node))]
-    lanes = max([1, *(block // chunk for block in blocks)])
+    count = (sizes.estimate(width, 1 << 20) - (chunk - 1 if peel else 0)) // chunk
+    static, lanes = isinstance(width, int), chunk if peel else _lanes(kernel, chunk)
     streamed = min(8, max(1, _STREAMED // chunk))
+    batches = (streamed, 2 * streamed) if chunk == 1 else (streamed,)
 
     exact = (n for n in range(3 * WARP, 1024, WARP) if static and count % n == 0)
     for threads in sorted({*(1 << power for power in range(11)), *exact}):
         if threads < lanes or (threads >= 2 * max(count, lanes) and kernel.cols):
             continue
         rows = max(1, _CTA_THREADS // threads) if threads & (threads - 1) == 0 else 1
+        plain = RowSchedule(
+            threads, rows, chunk, hold="registers" if static else "global", peel=peel
+        )
         if not reduces:
-            # A bare copy of single elements has too few bytes in flight otherwise.
-            most = 2 * streamed if chunk == 1 and len(kernel.body) == 2 else streamed
-            unroll = min(most, sizes.ceil_div(count, threads))
-            yield RowSchedule(threads, rows, chunk, unroll, "registers" if static else "global")
+            needed = sizes.ceil_div(count, threads)
+            for unroll in sorted({min(most, needed) for most in (streamed // 2 or 1, *batches)}):
+                yield replace(plain, unroll=unroll)
             continue
         clusters = _CLUSTERS if threads >= _CTA_THREADS and not is_persistent(kernel) else (1,)
-        for cluster in itertools.takewhile(lambda n: n == 1 or n * threads <= count, clusters):  # noqa: B023
-            share = sizes.ceil_div(count, threads * cluster)
+        for cluster in (n for n in clusters if n == 1 or n * threads <= count):
+            share, shared = (
+                sizes.ceil_div(count, threads * cluster),
+                replace(plain, ctas_per_row=cluster),
+            )
             room = min(_MOST_HELD, _REGISTER_FILE // threads - _SPARE_REGISTERS)
             if static and share * chunk <= room and share <= _MOST_ACCESSES:
-                yield RowSchedule(threads, rows, chunk, share, "registers", cluster)
+                yield replace(shared, unroll=share)
             if static and share > streamed:
-                yield RowSchedule(threads, rows, chunk, max(1, streamed // 2), "shared", cluster)
-            if not static or share > streamed:
-                yield RowSchedule(threads, rows, chunk, streamed, "global", cluster)
-    if not blocks and chunk == 1 and kernel.rows:
-        for threads in (1, 8, WARP):
+                yield replace(shared, unroll=max(1, streamed // 2), hold="shared")
+            for unroll in (n for n in batches if not static or share > n):
+                yield replace(shared, unroll=unroll, hold="global")
+
+
+def _with_several_rows(
+    kernel: RowKernel, schedules: Iterable[RowSchedule]
+) -> Iterator[RowSchedule]:
+    """A thread with few columns may take several rows, to have more loads in flight."""
+    last = sizes.estimate(extent_of(kernel.rows[-1:]))
+    for schedule in schedules:
+        yield schedule
+        columns = schedule.chunk * schedule.unroll
+        whole = sizes.at_most(extent_of(kernel.cols), columns * schedule.threads_per_row)
+        most = min(_MOST_ACCESSES // schedule.unroll, _STREAMED // columns, last // 8, 8)
+        if whole and most > 1 and schedule.threads_per_row <= WARP and not kernel.inner_loops:
+            yield replace(schedule, row_chunk=most)
+
+
+def _across_rows(kernel: RowKernel, row_chunk: int) -> Iterator[RowSchedule]:
+    """Neighbouring threads take neighbouring rows, and go along them a column at a time."""
+    count = sizes.estimate(extent_of(kernel.cols), 1 << 20)
+    if row_chunk == 1:
+        for threads, most in (1, 4), (1, 8), (8, 8), (WARP, 8):
             rows = max(WARP, _CTA_THREADS // threads)
-            yield RowSchedule(threads, rows, chunk, min(count, streamed), "global", transposed=True)
-        # A thread that has a row to itself does a whole batch's work, however short the row is.
-        for unroll in (2, 4) if reduces_leading_axis(kernel) else ():
-            yield RowSchedule(1, _CTA_THREADS, chunk, unroll, "global", transposed=True)
+            yield RowSchedule(threads, rows, 1, min(count, most), "global", transposed=True)
+        return
+    for (threads, rows), most in itertools.product(_ACROSS, (2, 4, 8)):
+        # A batch costs as much however few of its columns exist.
+        if (threads == 1 or most > 2) and threads * most < 2 * max(count, 2):
+            unroll = min(most, count)
+            yield RowSchedule(
+                threads, rows, 1, unroll, "global", transposed=True, row_chunk=row_chunk
+            )
+
+
+def _in_blocks(chunk: int, row_chunk: int) -> Iterator[RowSchedule]:
+    """A thread takes a block of rows and columns, and so transposes it in its registers."""
+    for threads, rows in _BLOCKS:
+        yield RowSchedule(threads, rows, chunk, 1, "global", transposed=True, row_chunk=row_chunk)
+
+
+def _transposing(kernel: RowKernel, chunk: int) -> Iterator[RowSchedule]:
+    for (rows, columns), each in itertools.product(_TILES, (8, 16, 32)):
+        threads = columns // each
+        if each % chunk == 0 and _lanes(kernel, chunk) <= threads <= _MOST_TRANSPOSING // rows:
+            yield RowSchedule(threads, rows, chunk, each // chunk, "shared")
+
+
+def _multiple(kernel: RowKernel, chunk: int) -> int:
+    """What a chunk asks of a width that is only known at launch."""
+    cuts_symbol = any(sizes.symbols(axis.extent) for axis in kernel.chunk_shape(chunk) or ())
+    return chunk if cuts_symbol else 1
+
+
+def _candidates(kernel: RowKernel) -> Iterator[Variant]:
+    allowed, accesses = chunk_sizes(kernel), kernel.accesses
+    wide, none = layouts.widest_chunk(kernel, allowed), (None,) * len(accesses)
+    vectors = tuple(layouts.along_columns(kernel, op, wide) for op in accesses)
+    turned = transposed_loads(kernel)
+    for chunk, each in [(wide, vectors), (allowed[0], none)][not any(vectors) :]:
+        multiple = _multiple(kernel, chunk)
+        for schedule in _with_several_rows(kernel, _along_columns(kernel, chunk)):
+            yield Variant(schedule, each, n_multiple=multiple)
+        if turned:
+            across = layouts.across_rows(kernel, turned)[1] if any(each) else none
+            both = tuple(a or b for a, b in zip(across, each, strict=True))
+            yield from (Variant(x, both, n_multiple=multiple) for x in _transposing(kernel, chunk))
+
+    if peeled := layouts.peeled(kernel):
+        chunk, each = peeled
+        aligned = chunk <= wide and all(b for a, b in zip(each, vectors, strict=True) if a)
+        if not (aligned and isinstance(extent_of(kernel.cols), int)):
+            yield from (Variant(x, each) for x in _along_columns(kernel, chunk, peel=True))
+
+    if kernel.rows and allowed[0] == 1 and not any(map(kernel.block_of, kernel.find(Reduce))):
+        if dense_across_rows(kernel) and not kernel.inner_loops:
+            count, each = layouts.across_rows(kernel, accesses)
+            if not turned:
+                yield from (Variant(x, each) for x in _across_rows(kernel, count) if any(each))
+                yield from (Variant(x, none) for x in _across_rows(kernel, 4))
+            crossing = (op for op, layout in zip(accesses, vectors, strict=True) if layout)
+            if any(each) and any(kernel.strided(op) == kernel.axes for op in crossing):
+                both = tuple(a or b for a, b in zip(vectors, each, strict=True))
+                multiple = _multiple(kernel, wide)
+                yield from (Variant(x, both, n_multiple=multiple) for x in _in_blocks(wide, count))
+        yield from (Variant(x, none) for x in _across_rows(kernel, 1))
+
+
+def _with_partials(kernel: RowKernel, target: Target, variant: Variant) -> Iterator[Variant]:
+    """A column reduction needs a register for each column, and a limit on the CTAs."""
+    schedule = variant.schedule
+    assert isinstance(schedule, RowSchedule)
+    by_column = any(kernel.varies[node] for node in kernel.column_reductions)
+    if not schedule.transposed and (schedule.hold == "registers" or not by_column):
+        threads = schedule.threads_per_row * schedule.rows_per_cta
+        for each in sorted({max(1, resident // threads) for resident in _RESIDENT_THREADS}):
+            yield replace(variant, schedule=replace(schedule, most_ctas=each * target.sm_count))
 
 
 def row_variants(kernel: RowKernel, target: Target) -> Iterator[Variant]:
     """The variants that move vectors, and general ones that move single elements."""
-    allowed = chunk_sizes(kernel)
-    wide = _vector_chunk(kernel, allowed)
-    vectors = tuple(_layout(kernel, op, wide) for op in kernel.accesses)
-    general = allowed[0], (None,) * len(vectors)
-    for chunk, layouts in [(wide, vectors), general] if any(vectors) else [general]:
-        reach = kernel.chunk_shape(chunk) or {}
-        cuts_symbol = any(sizes.symbols(axis.extent) for axis in reach)
-        for schedule in _schedules(kernel, chunk):
-            variant = Variant(schedule, layouts, n_multiple=chunk if cuts_symbol else 1)
-            holds = schedule.hold != "shared" or held_loads(kernel, variant)
-            if holds and shared_bytes(kernel, variant) <= target.shared_memory:
-                yield variant
+    for variant in _candidates(kernel):
+        schedule = variant.schedule
+        assert isinstance(schedule, RowSchedule)
+        holds = schedule.hold != "shared" or held_loads(kernel, variant)
+        if holds and shared_bytes(kernel, variant) <= target.shared_memory:
+            yield from (
+                _with_partials(kernel, target, variant) if kernel.column_reductions else [variant]
+            )

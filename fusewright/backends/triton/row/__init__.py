@@ -22,8 +22,5 @@ class RowTemplate(rows.RowTemplate):
         require_types(self.kernel, self.target)
         return list(row_variants(self.kernel, self.target, large=toolchain.wants_large_tiles()))
 
-    def splits(self) -> Sequence[int]:
-        return rows.row_splits(self.kernel)
-
     def emit(self, variant: Variant) -> str:
         return row_source(self.kernel, variant)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, postorder
-from fusewright.ir.kernels import Axes, Value, extent_of, reachable
+from fusewright.ir.kernels import Axes, Load, Value, extent_of, reachable
 from fusewright.passes.fusion.memory import Refusal
 from fusewright.passes.fusion.reader import Loop
 from fusewright.passes.fusion.row.columns import Member, Nest
@@ -71,7 +71,7 @@ class Nests:
                 raise Refusal("it needs a reduction that is not within one of its rows")
             return [Member(nest, nest.across, axes[len(nest.across) :])]
         axes = tuple(sorted(axes, key=lambda axis: sum(axis not in kept for kept in chain)))
-        splits = _splits(axes, free, len(chain[0])) if chain else _elementwise_splits(axes)
+        splits = _splits(axes, free, len(chain[0])) if chain else _elementwise_splits(nest)
         return [Member(nest, axes[:split], axes[split:]) for split in dict.fromkeys(splits)]
 
 
@@ -79,10 +79,17 @@ def _at_most(axes: Axes, most: int) -> bool:
     return sizes.at_most(extent_of(axes), most)
 
 
-def _elementwise_splits(axes: Axes) -> list[int]:
-    """Any split is right. The best leaves the columns static, and otherwise as long as can be."""
-    symbolic = [count for count, axis in enumerate(axes[:-1], 1) if sizes.symbols(axis.extent)]
-    return [max(symbolic, default=1 if axes[1:] else 0), *range(len(axes), 0, -1)]
+def _elementwise_splits(nest: Nest) -> list[int]:
+    """Any split is right. The best leaves the columns static, and otherwise as long as can be.
+
+    The rows of a transpose include the axis along which its load is dense.
+    """
+    axes, outer = nest.axes, list(enumerate(nest.axes[:-1], 1))
+    loads = (value.access for value in reachable(nest.stores) if isinstance(value, Load))
+    strided = [x for x in loads if x.among(axes) == axes and x.stride(axes[-1:]) != 1]
+    transposing = [count for x in strided for count, axis in outer if x.stride((axis,)) == 1]
+    symbolic = [count for count, axis in outer if sizes.symbols(axis.extent)]
+    return [max(transposing + symbolic, default=1 if outer else 0), *range(len(axes), 0, -1)]
 
 
 def _splits(axes: Axes, free: Mapping[Loop, frozenset[object]], kept: int) -> list[int]:

@@ -49,6 +49,15 @@ def _vector_width(kernel: RowKernel) -> int:
     return max((math.gcd(chunk, _WIDEST_VECTOR) for chunk in chunks), default=1)
 
 
+def _dense_axis_last(kernel: RowKernel) -> RowKernel:
+    """Rows may come in any order. If a load is dense along one of their axes, that goes last."""
+    if kernel.column_reductions or not kernel.cols:
+        return kernel
+    whole = (x.access for x in kernel.loads if kernel.strided(x) == (*kernel.rows, *kernel.cols))
+    dense = {axis for access in whole for axis in kernel.rows if access.stride((axis,)) == 1}
+    return replace(kernel, rows=tuple(sorted(kernel.rows, key=dense.__contains__)))
+
+
 def is_fill(statement: Statement) -> bool:
     """Whether it scatters constants, such as a layout's padding. Any spare threads can do that."""
     return statement.store.indirect is not None and not _buffers_read([statement.store])
@@ -153,7 +162,7 @@ class RowRule:
                 if host is None or not self._joins(groups[host], Member(nest, (), ())):
                     add(nest, without_rows)
 
-        kernels: list[Kernel] = [group.kernel for group in groups]
+        kernels: list[Kernel] = [_dense_axis_last(group.kernel) for group in groups]
         writers = {
             b: n for n in reversed(range(len(kernels))) for b in buffers_of(kernels[n].stores)
         }

@@ -29,7 +29,7 @@ from fusewright.backends.cute.device.memory import (
     Memory,
     SharedMemory,
     copy_async,
-    load_or_zero,
+    load_words,
     store_words,
 )
 from fusewright.backends.cute.gemm.device.problem import Gemm, Operand, Scales
@@ -174,5 +174,6 @@ class BlockScales:
                 with when(self.aligned[part] ^ True):
                     bits = Int32(0)
                     for byte in range(PER_WORD):
-                        bits |= load_or_zero(source + byte * stride, U8, present > byte) << 8 * byte
+                        at = source + byte * stride
+                        bits |= load_words("global", at, U8, 1, present > byte)[0] << 8 * byte
                     store_words("shared", target, I32, 1, [bits])

@@ -20,7 +20,7 @@ from fusewright.backends.cute.device.control import (
     udivmod,
     when,
 )
-from fusewright.backends.cute.device.memory import Group, copy_async, load_or_zero, store_words
+from fusewright.backends.cute.device.memory import Group, copy_async, load_words, store_words
 from fusewright.backends.cute.gemm.device.problem import Gemm, Operand
 from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE, swizzled
 from fusewright.ir.dtypes import F32
@@ -91,9 +91,10 @@ class ThreadCopy(Copy):
             for target, source, exists in moves:
                 copy_async(target, source, unit, select(exists, present, 0))
             return
-        words = [load_or_zero(at, dtype, both(exists, present > 0)) for _, at, exists in moves]
-        for (target, *_), word in zip(moves, words, strict=True):
-            store_words("shared", target, dtype, 1, [word])
+        wanted = ((at, both(exists, present > 0)) for _, at, exists in moves)
+        loaded = [load_words("global", at, dtype, 1, exists) for at, exists in wanted]
+        for (target, *_), words in zip(moves, loaded, strict=True):
+            store_words("shared", target, dtype, 1, words)
 
 
 class ScaleCopy(Copy):

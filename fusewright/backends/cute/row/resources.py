@@ -1,0 +1,105 @@
+"""What a variant of a row kernel keeps on chip."""
+
+from __future__ import annotations
+
+from fusewright.backends.cute.row.layouts import chunk_bytes
+from fusewright.backends.hardware import WARP
+from fusewright.backends.row_schedule import RowSchedule, transposing_pitch
+from fusewright.backends.vectors import dense_across_rows
+from fusewright.ir import sizes
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    Layout,
+    Load,
+    MemoryOp,
+    Reduce,
+    RowKernel,
+    Variant,
+    extent_of,
+)
+from fusewright.ir.target import Target
+
+_SMALLEST_ASYNC_COPY = 4
+_STREAMING_THREADS = 1024
+
+
+def is_persistent(kernel: RowKernel) -> bool:
+    """A reduction that all rows share is worth doing once for many of them."""
+    shared = any(not kernel.varies[node] for node in kernel.inner_loops)
+    return bool(kernel.rows) and (shared or bool(kernel.column_reductions))
+
+
+def resident_ctas(kernel: RowKernel, schedule: RowSchedule, target: Target) -> int | None:
+    """Left to itself, ptxas saves registers in a streamed reduction by loading one by one."""
+    if schedule.most_ctas:
+        return schedule.most_ctas // target.sm_count
+    if schedule.hold == "global" and kernel.row_reductions:
+        return max(1, _STREAMING_THREADS // (schedule.threads_per_row * schedule.rows_per_cta))
+    return None
+
+
+def vector_bytes(op: MemoryOp, layout: Layout, schedule: RowSchedule) -> int:
+    return min(ALIGNMENT, schedule.chunk * op.dtype.size) if schedule.peel else layout.alignment
+
+
+def transposed_loads(kernel: RowKernel) -> list[Load]:
+    """The loads that a kernel without reductions along the row can turn in shared memory."""
+    if kernel.row_reductions or kernel.inner_loops or kernel.column_reductions:
+        return []
+    loads = (op for op in dense_across_rows(kernel) if isinstance(op, Load))
+    return [load for load in loads if not load.indirect]
+
+
+def held_loads(kernel: RowKernel, variant: Variant) -> list[Load]:
+    """The loads that are issued as soon as the row is known, and kept from pass to pass."""
+    schedule = variant.schedule
+    assert isinstance(schedule, RowSchedule)
+    if not kernel.row_reductions:
+        return transposed_loads(kernel) if schedule.hold == "shared" else []
+    if schedule.hold == "global":
+        return []
+    held = []
+    for op, layout in zip(kernel.accesses, variant.layouts, strict=True):
+        if layout and isinstance(op, Load) and not op.indirect:
+            by_row = bool(op.access.among(kernel.rows)) or not kernel.rows
+            if schedule.hold == "shared":
+                if by_row and vector_bytes(op, layout, schedule) >= _SMALLEST_ASYNC_COPY:
+                    held.append(op)
+            elif by_row or schedule.unroll <= 2:
+                held.append(op)
+    return held
+
+
+def _staged_bytes(kernel: RowKernel, schedule: RowSchedule, held: list[Load]) -> int:
+    at_once = schedule.chunk * schedule.unroll * schedule.threads_per_row
+    if not kernel.row_reductions:
+        tiles = (at_once * transposing_pitch(schedule, load.dtype.size) for load in held)
+        return sum(sizes.round_up(tile, ALIGNMENT) for tile in tiles)
+    width = sizes.estimate(extent_of(kernel.cols))
+    chunks = sizes.ceil_div(width, at_once * schedule.ctas_per_row) * at_once // schedule.chunk
+    if schedule.peel:
+        each = sum(schedule.chunk * load.dtype.size for load in held)
+    else:
+        each = sum(chunk_bytes(kernel, load, schedule.chunk) for load in held)
+    return chunks * schedule.rows_per_cta * each
+
+
+def shared_bytes(kernel: RowKernel, variant: Variant) -> int:
+    schedule = variant.schedule
+    assert isinstance(schedule, RowSchedule)
+    threads = schedule.threads_per_row * schedule.rows_per_cta
+
+    def partials(node: Reduce) -> int:
+        if node in kernel.column_reductions:
+            columns = schedule.chunk * schedule.unroll if kernel.varies[node] else 1
+            return threads * columns if schedule.rows_per_cta > 1 else 0
+        if schedule.transposed and schedule.threads_per_row > 1:
+            return threads * schedule.row_chunk
+        return threads // WARP * schedule.ctas_per_row
+
+    scratch = (node.dtype.size * partials(node) for node in kernel.find(Reduce))
+    # Each reduction may also need a barrier.
+    used = sum(sizes.round_up(length, ALIGNMENT) + ALIGNMENT for length in scratch)
+    if schedule.hold == "shared":
+        used += _staged_bytes(kernel, schedule, held_loads(kernel, variant))
+    return used
