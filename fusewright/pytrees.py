@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
@@ -140,6 +141,17 @@ def with_parts(argument: Any, parts: Mapping[Any, Any]) -> Any:
     return getattr(argument, "_make", type(argument))(list(parts.values()))
 
 
+def _changed(
+    change: Callable[[str, Any], Any], unique: Callable[[str], str], name: str, value: Any
+) -> Any:
+    if (parts := parts_of(value)) is None:
+        return change(name, value)
+    if not isinstance(value, PytreeNode):
+        change(name, ("dict" if isinstance(value, dict) else type(value).__name__, *parts))
+    named = {key: unique(f"{name}_{key}") for key in parts}
+    return with_parts(value, {k: _changed(change, unique, named[k], v) for k, v in parts.items()})
+
+
 def map_arguments(bound: inspect.BoundArguments, change: Callable[[str, Any], Any]) -> None:
     """Replace each argument by `change(name, value)`.
 
@@ -156,13 +168,7 @@ def map_arguments(bound: inspect.BoundArguments, change: Callable[[str, Any], An
         taken.add(name)
         return name
 
-    def changed(name: str, value: Any) -> Any:
-        if (parts := parts_of(value)) is None:
-            return change(name, value)
-        if not isinstance(value, PytreeNode):
-            change(name, ("dict" if isinstance(value, dict) else type(value).__name__, *parts))
-        return with_parts(value, {k: changed(unique(f"{name}_{k}"), v) for k, v in parts.items()})
-
+    changed = functools.partial(_changed, change, unique)
     for name, value in bound.arguments.items():
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:

@@ -20,6 +20,8 @@ from fusewright.passes.context import Context
 
 SPLIT_PIN = "split_ranges"
 """The pin that holds the number of ranges fixed, for each kernel that can be split so."""
+_LEAST_GAIN = 0.03
+"""What a split must save, since it needs a workspace."""
 _LARGE = 1 << 20
 """A value for symbols at which the rounding of a range's length does not show."""
 
@@ -107,4 +109,4 @@ class Candidates:
             return self.model.cycles(variant, at)
         partials = self.steps[split.ranges][0]
         first = partials.model.cycles(split.partials[0], self._extents_of(partials.kernel, at))
-        return first + self._finishing(split.ranges, at)
+        return (first + self._finishing(split.ranges, at)) * (1 + _LEAST_GAIN)

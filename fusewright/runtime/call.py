@@ -31,13 +31,10 @@ def _placeholders(given: list[Any], shared: set[int]) -> list[Any]:
                     at for key, at in places[position].items() if key in value.shared_parts
                 )
 
-    def placeholder(position: int) -> Any:
-        if position not in places:
-            return Slot("argument", position)
-        slots = {key: placeholder(at) for key, at in places[position].items()}
-        return with_parts(given[position], slots)
-
-    return [placeholder(position) for position in range(count)]
+    slots: list[Any] = [Slot("argument", position) for position in range(len(given))]
+    for position, inside in reversed(places.items()):
+        slots[position] = with_parts(given[position], {k: slots[at] for k, at in inside.items()})
+    return slots[:count]
 
 
 class Call:

@@ -16,13 +16,13 @@ import numpy as np
 
 from fusewright.backends.costs.gemm import DRAM_BYTES_PER_CYCLE, smooth_max
 from fusewright.backends.costs.row_work import RowWork
-from fusewright.backends.costs.sectors import Coalescing
+from fusewright.backends.costs.sectors import LINE, Coalescing
 from fusewright.backends.hardware import VECTOR_BYTES, WARP, ceil_div
 from fusewright.backends.row_schedule import OWN_LOOP_UNROLL, RowSchedule
 from fusewright.ir.kernels import Load, MemoryOp, Reduce, reachable
 from fusewright.ir.regions import Extents
 
-_REGISTER_FILE, _SM_THREADS, _SM_CTAS, _LINE = 65536, 2048, 32, 128
+_REGISTER_FILE, _SM_THREADS, _SM_CTAS = 65536, 2048, 32
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,8 @@ class Launch:
 
         width = np.maximum(at.n - (schedule.chunk - 1) * schedule.peel, 1)
         batches = np.ceil(width / (self.columns * schedule.threads_per_row * schedule.ctas_per_row))
-        parts, self.steps = (schedule.ctas_per_row, batches) if work.totals else (batches, 1)
+        self.steps: Any = batches if work.totals else 1
+        parts = schedule.ctas_per_row if work.totals else batches
         self.tiles = parts * np.ceil(at.m / (schedule.rows_per_cta * schedule.row_chunk))
         self.ctas = np.minimum(self.tiles, parts * (schedule.most_ctas or math.inf))
         self.turns_of_sm = np.ceil(self.tiles / work.target.sm_count)
@@ -150,7 +151,7 @@ class Launch:
         if turned:
             lanes = max(1, schedule.rows_per_cta // vector)
             schedule = RowSchedule(WARP, lanes, transposed=True, row_chunk=vector)
-        coalescing = work.sectors.of(op, schedule, vector, across)
+        coalescing = work.sectors[op].of(schedule, vector, across)
         return _Access(op, vector, issued, coalescing, run * op.dtype.size)
 
     def _resident(self) -> Any:
@@ -210,9 +211,9 @@ class Launch:
         markup = markup + rates.peeled * schedule.peel + rates.transposed * self.turns
         markup = markup + rates.persistent * bool(schedule.most_ctas) * (1 + 1 / self.resident)
         # DRAM is at its best on long runs of bytes. A short row is followed by the next.
-        runs = (np.minimum(4 * _LINE, self.at.n * x.op.dtype.size) / x.run for x in streams)
+        runs = (np.minimum(4 * LINE, self.at.n * x.op.dtype.size) / x.run for x in streams)
         if schedule.transposed or self.turns:
-            runs = (4 * _LINE / x.run for x in streams)
+            runs = (4 * LINE / x.run for x in streams)
         shortness = sum(np.log2(np.maximum(1, run)) for run in runs) / max(1, len(streams))
         slots = self.tiles * self.threads * self.columns * schedule.row_chunk * self.steps
         idle = 1 - self.at.m * self.at.n / slots

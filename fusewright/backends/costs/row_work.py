@@ -27,7 +27,7 @@ _FP4_ROUNDING = 9
 class RowWork:
     def __init__(self, kernel: RowKernel, target: Target, symbols: Mapping[str, int]) -> None:
         self.kernel, self.target, self.symbols = kernel, target, symbols
-        self.sectors = Sectors(kernel, symbols)
+        self.sectors = {op: Sectors(kernel, op, symbols) for op in kernel.accesses}
         self.extents = Extents(self.count(kernel.rows), self.count(kernel.cols), 1, 1)
 
         self.reductions = len(kernel.find(Reduce)) - len(kernel.column_reductions)
@@ -41,6 +41,7 @@ class RowWork:
         last = kernel.rows[-1:]
         self.by_row = {x for x in kernel.body if not last or kernel.varies_along(x, last)}
         self.bytes = {op: op.dtype.size * self.count(self._axes(op)) for op in kernel.accesses}
+        self._follows_m, self._follows_n = map(self._following, (kernel.rows, kernel.cols))
 
         wide = [node for node in kernel.body if kernel.varies_along(node, kernel.cols)]
         self.own = sum(self._instructions(node) for node in wide if node in self.by_row)
@@ -49,6 +50,10 @@ class RowWork:
         """Those that the rows of one thread have in common."""
         self.once = len(kernel.body) - len(wide)
         """Those for a whole row."""
+
+    def _following(self, axes: Iterable[Axis]) -> set[MemoryOp]:
+        symbolic = tuple(axis for axis in axes if not isinstance(axis.extent, int))
+        return {op for op in self.kernel.accesses if self.kernel.varies_along(op, symbolic)}
 
     def _axes(self, op: MemoryOp) -> Iterable[Axis]:
         return (axis for axis in self.kernel.axes if axis.name in self.kernel.varies[op])
@@ -67,8 +72,7 @@ class RowWork:
 
     def bytes_of(self, op: MemoryOp, at: Extents) -> Any:
         """Those at `symbols`, scaled along each symbolic axis that `op` follows."""
-        kernel, own, moved = self.kernel, self.extents, float(self.bytes[op])
-        for axes, scale in ((kernel.rows, at.m / own.m), (kernel.cols, at.n / own.n)):
-            if kernel.varies_along(op, tuple(a for a in axes if not isinstance(a.extent, int))):
-                moved = moved * scale
-        return moved
+        moved = float(self.bytes[op])
+        if op in self._follows_m:
+            moved = moved * at.m / self.extents.m
+        return moved * at.n / self.extents.n if op in self._follows_n else moved

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusewright.backends.hardware import WARP
 from fusewright.backends.row_schedule import OWN_LOOP_UNROLL, RowSchedule
+from fusewright.backends.vectors import position_varies
 from fusewright.ir import sizes
-from fusewright.ir.kernels import Axes, Load, MemoryOp, RowKernel, extent_of
+from fusewright.ir.kernels import Axes, Load, MemoryOp, RowKernel
 
-_SECTOR, _LINE = 32, 128
+SECTOR, LINE = 32, 128
 """The fewest bytes that move between an SM and the L2, and the most that the L1 gives a cycle."""
 _LARGEST = 1 << 32
 """Larger extents and strides count as this, which keeps offsets in 64 bits."""
 _FAR_COLUMNS, _FAR_ROWS = 1 << 40, 1 << 53
 """Strides that keep the gathered elements of one warp apart."""
+_MOST_COLUMNS = 1 << 11
+"""No warp reaches further along the columns in one batch."""
+
+_Walk: TypeAlias = tuple[tuple[int, int], ...]
+"""The length and the stride of each axis of a group, from the innermost on."""
 
 
 class Coalescing(NamedTuple):
@@ -28,69 +36,73 @@ class Coalescing(NamedTuple):
     """The cache lines that one instruction touches."""
 
 
+class _Warp(NamedTuple):
+    side_by_side: int
+    """The lanes along the columns, or along the rows if it is transposed."""
+    transposed: bool
+    chunk: int
+    rows: int
+    columns: int
+    """What one thread takes of the rows and of the columns."""
+
+
+def _offsets(walk: _Walk, flat: NDArray[Any]) -> NDArray[Any]:
+    """The elements that an access has moved on by, at those flat coordinates."""
+    offsets: NDArray[Any] = np.zeros_like(flat)
+    flat = np.minimum(flat, math.prod(length for length, _ in walk) - 1)
+    for length, stride in walk:
+        flat, at = np.divmod(flat, length)
+        offsets += at * stride
+    return offsets
+
+
+@functools.lru_cache(1 << 14)
+def _coalescing(size: int, rows: _Walk, columns: _Walk, warp: _Warp) -> Coalescing:
+    row, member = np.divmod(np.arange(WARP)[:, None], warp.side_by_side)
+    threads = warp.side_by_side
+    if warp.transposed:
+        row, member, threads = member, row, WARP // threads
+    turn, within = np.divmod(np.arange(warp.columns), warp.chunk)
+    row, column = row * warp.rows + np.arange(warp.rows), (member + turn * threads) * warp.chunk
+    places = size * (_offsets(rows, row) + _offsets(columns, column + within))
+    wanted = set(places.ravel().tolist())
+    sectors = len({place // SECTOR for place in wanted})
+    lines = len(set((places[:, 0] // LINE).tolist()))
+    return Coalescing(sectors * SECTOR / (len(wanted) * size), lines)
+
+
 class Sectors:
-    def __init__(self, kernel: RowKernel, symbols: Mapping[str, int]) -> None:
-        self.kernel, self.symbols = kernel, symbols
-        self._known: dict[Hashable, Coalescing] = {}
+    """Those of one load or store."""
 
-    def _value(self, size: sizes.Size) -> int:
-        return min(sizes.evaluate(size, self.symbols), _LARGEST)
+    def __init__(self, kernel: RowKernel, op: MemoryOp, symbols: Mapping[str, int]) -> None:
+        def walk(axes: Axes, far: int, reach: int) -> _Walk:
+            """The positions of a gather or a scatter are taken to be `far` from each other."""
+            found, inside = [], 1
+            for axis in reversed(axes):
+                step = sizes.coefficient(op.access.offset, axis.name)
+                stride = min(sizes.evaluate(step, symbols), _LARGEST)
+                length = min(max(1, sizes.evaluate(axis.extent, symbols)), reach)
+                found.append((length, stride + inside * far * position_varies(kernel, op, (axis,))))
+                if (inside := inside * length) >= reach:
+                    break
+            return tuple(found)
 
-    def _offsets(self, op: MemoryOp, axes: Axes, flat: NDArray[Any], far: int) -> NDArray[Any]:
-        """The elements that `op` has moved on by, at those flat coordinates along `axes`.
+        loops = (x.over for x in kernel.inner_loops if kernel.varies_along(op, x.over))
+        self.op, self.loop = op, next(loops, None)
+        self.rows = walk(kernel.rows, _FAR_ROWS, 8 * WARP)
+        self.columns = walk(self.loop or kernel.cols, _FAR_COLUMNS, _MOST_COLUMNS)
 
-        The positions of a gather or a scatter are taken to be `far` from each other.
-        """
-        offsets, inside = np.zeros_like(flat), 1
-        flat = np.minimum(flat, max(1, self._value(extent_of(axes))) - 1)
-        for axis in reversed(axes):
-            length = max(1, self._value(axis.extent))
-            stride = self._value(sizes.coefficient(op.access.offset, axis.name))
-            if any(self.kernel.varies_along(position, (axis,)) for position in op.positions):
-                stride += inside * far
-            offsets += flat // inside % length * stride
-            if (inside := inside * length) > flat.max():
-                break
-        return offsets
-
-    def _count(self, op: MemoryOp, schedule: RowSchedule, vector: int, across: bool) -> Coalescing:
-        kernel, lanes = self.kernel, np.arange(WARP)[:, None]
-        if schedule.transposed:
-            member, row = np.divmod(lanes, schedule.rows_per_cta)
-        else:
-            row, member = np.divmod(lanes, schedule.threads_per_row)
-        loop = next((x.over for x in kernel.inner_loops if kernel.varies_along(op, x.over)), None)
-        chunk, unroll = (1, OWN_LOOP_UNROLL) if loop else (schedule.chunk, schedule.unroll)
-        if across and vector > 1:
-            row, column = row * schedule.row_chunk + np.arange(schedule.row_chunk), member * chunk
-        else:
-            turn, within = np.divmod(
-                np.arange(chunk * unroll if isinstance(op, Load) else vector), chunk
-            )
-            column = (member + turn * schedule.threads_per_row) * chunk + within
-        offsets = self._offsets(op, kernel.rows, row, _FAR_ROWS)
-        places = op.dtype.size * (
-            offsets + self._offsets(op, loop or kernel.cols, column, _FAR_COLUMNS)
-        )
-        wanted = set(places.ravel().tolist())
-        sectors = len({place // _SECTOR for place in wanted})
-        lines = len(set((places[:, 0] // _LINE).tolist()))
-        return Coalescing(sectors * _SECTOR / (len(wanted) * op.dtype.size), lines)
-
-    def of(self, op: MemoryOp, schedule: RowSchedule, vector: int, across: bool) -> Coalescing:
+    def of(self, schedule: RowSchedule, vector: int, across: bool) -> Coalescing:
         """For the first warp, if each access moves `vector` elements, `across` the rows or not.
 
         All the loads of a batch share sectors in the L1. Each store goes to the L2 by itself.
         """
-        side_by_side = schedule.rows_per_cta if schedule.transposed else schedule.threads_per_row
-        if side_by_side >= WARP:
-            schedule = RowSchedule(
-                *((1, WARP) if schedule.transposed else (WARP, 1)),
-                schedule.chunk,
-                schedule.unroll if schedule.transposed and schedule.threads_per_row == 1 else 1,
-                transposed=schedule.transposed,
-                row_chunk=schedule.row_chunk,
-            )
-        if (key := (op, schedule, vector, across)) not in self._known:
-            self._known[key] = self._count(*key)
-        return self._known[key]
+        lanes = schedule.rows_per_cta if schedule.transposed else schedule.threads_per_row
+        chunk, unroll = (1, OWN_LOOP_UNROLL) if self.loop else (schedule.chunk, schedule.unroll)
+        if lanes >= WARP and not (schedule.transposed and schedule.threads_per_row == 1):
+            unroll = 1
+        rows, columns = 1, chunk * unroll if isinstance(self.op, Load) else vector
+        if across and vector > 1:
+            rows, columns = schedule.row_chunk, 1
+        warp = _Warp(min(lanes, WARP), schedule.transposed, chunk, rows, columns)
+        return _coalescing(self.op.dtype.size, self.rows, self.columns, warp)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusewright.backends.column_partials import with_cta_limit
+from fusewright.backends.costs.sectors import SECTOR
 from fusewright.backends.hardware import WARP
 from fusewright.backends.row_schedule import RowSchedule
 from fusewright.backends.rows import chunk_sizes
@@ -26,8 +27,6 @@ _CTA_THREADS = 128
 _USUAL_GROUP, _LARGEST_GROUP = 256, 512
 _USUAL_COLUMNS, _MOST_HELD = 16, 32
 """Columns that a thread holds at a time."""
-_SECTOR = 32
-"""The fewest bytes that move between an SM and the L2."""
 
 
 def _chunk(kernel: RowKernel) -> int:
@@ -45,7 +44,7 @@ def _loops(kernel: RowKernel) -> list[Axes]:
 def _fewest_threads(kernel: RowKernel, chunk: int) -> int:
     """The threads on a short row. Loads share sectors in the L1, but each store should fill one."""
     written = (op.dtype.size for op in kernel.stores if kernel.varies_along(op, kernel.cols))
-    return max(4, _SECTOR // (chunk * min(written, default=_SECTOR)) // 2)
+    return max(4, SECTOR // (chunk * min(written, default=SECTOR)) // 2)
 
 
 def _schedule(kernel: RowKernel) -> RowSchedule:
