@@ -30,66 +30,66 @@ class Rates:
     """They were fitted to the times of many schedules: see docs/performance.md."""
 
     # Cycles
-    launch: float = 1000
-    first: float = 1000
+    launch: float = 436
+    first: float = 1320
     """Until the first loads return, and after the last."""
-    latency: float = 1160
-    gather: float = 366
+    latency: float = 1600
+    gather: float = 196
     """The further latency of a load whose position is loaded."""
-    shuffle: float = 35.2
-    barrier: float = 46.9
-    cluster: float = 197
-    dispatch: float = 1.67
+    shuffle: float = 13.2
+    barrier: float = 20.9
+    cluster: float = 96.9
+    dispatch: float = 1.53
     """To start one CTA anywhere on the GPU."""
-    line: float = 0.891
+    line: float = 0.874
     """For the L1 to look up one cache line."""
-    lone: float = 2.81
+    lone: float = 2.57
     """For each instruction of one thread, if nothing else is in its way."""
 
     # Instructions
-    lanes: float = 131
+    lanes: float = 127
     """That an SM runs in a cycle."""
-    setup: float = 29.6
-    row: float = 4
+    setup: float = 18.1
+    row: float = 2.09
     """To find where an access starts in a row."""
-    vector: float = 2.25
-    scalar: float = 8.51
-    position: float = 3.69
+    vector: float = 1.13
+    scalar: float = 7.4
+    position: float = 5.53
     """What a gather or a scatter adds to an access."""
-    bounds: float = 10
-    divide: float = 71.6
+    bounds: float = 21.9
+    divide: float = 60.6
     """To find a chunk's coordinate along each further axis."""
-    combine: float = 1.69
+    combine: float = 1.57
     """For each step of a reduction across lanes."""
-    registers: float = 16
+    registers: float = 6.88
     """Of a thread, besides those that hold its loads."""
 
     # Memory
-    one_sm: float = 1.98
+    one_sm: float = 2.96
     """The most that one SM can move, over its share of DRAM."""
-    reading: float = 0.914
-    load_waste: float = 0.243
-    store_waste: float = 1.09
+    reading: float = 0.892
+    load_waste: float = 0.204
+    store_waste: float = 0.842
     """How much it counts that sectors are only partly used."""
-    single: float = 0.0719
-    reread: float = 0.868
-    tail: float = 0.8
+    single: float = 0.0497
+    reread: float = 0.892
+    tail: float = 0.998
     """How much of the idle part of the last wave counts."""
-    sharpness: float = 3.46
+    sharpness: float = 3.11
 
     # Markups on the time of DRAM, each for a departure from the best shape of a CTA
-    best_in_hand: float = 35.1
+    best_in_hand: float = 25.8
     """The bytes that a thread is best to load at a time."""
-    in_hand: float = 0.0443
-    crowd: float = 0.0668
-    clustered: float = 0.021
-    staged: float = 0.0961
-    few_staged: float = 0.672
-    transposed: float = 0.0269
-    persistent: float = 0.03
-    peeled: float = 0.0161
-    short_runs: float = 0.0552
-    idle: float = 0.0792
+    in_hand: float = 0.036
+    crowd: float = 0.0992
+    clustered: float = 0.0177
+    staged: float = 0.164
+    few_staged: float = 0.725
+    transposed: float = 0.0167
+    persistent: float = 0.0292
+    peeled: float = 0.0127
+    short_runs: float = 0.0899
+    idle: float = 0.0419
 
 
 RATES = Rates()
