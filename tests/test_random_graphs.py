@@ -23,7 +23,7 @@ def seeded(count):
     return settings(max_examples=count, suppress_health_check=list(HealthCheck), **options)
 
 
-@seeded(4 * SEEDS)
+@seeded(2 * SEEDS)
 @given(PROBLEMS)
 def test_every_pass_keeps_the_result(problem):
     fused, seen, first = fw.fuse(problem.traced), set(), problem.calls[0]

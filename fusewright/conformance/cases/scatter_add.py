@@ -32,7 +32,19 @@ def accumulate_exactly(table: Value, index: Value, rows: Value) -> None:
     table.index_add_(0, index[inside], rows[inside])
 
 
+def in_range(x: Value, limit: Value) -> Any:
+    last = limit * 8 - 1
+    index = (last & -8) + x
+    return index.minimum(last).clamp(min=0) == index, x.clamp(min=0).minimum(limit) == x
+
+
 CASES = [
+    same(
+        "clamped-index-is-itself",
+        in_range,
+        [Data((M, 8), torch.int32, scale=4), Data((M, 1), torch.int32, scale=3)],
+        dtypes=[torch.bool] * 2,
+    ),
     same(
         "index-add-skewed",
         combined,

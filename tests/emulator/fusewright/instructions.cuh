@@ -43,6 +43,8 @@ u32 round_pair(f32 low, f32 high) {
 inline f32 exp2(f32 x) { return exp2f(x); }
 inline f32 rcp(f32 x) { return 1 / x; }
 inline f32 max_nan(f32 a, f32 b) { return a != a || b != b ? NAN : fmaxf(a, b); }
+inline i32 max_by_min(i32 a, i32 b) { return greatest(a, b); }
+
 inline f32 min_nan(f32 a, f32 b) { return a != a || b != b ? NAN : fminf(a, b); }
 inline void follow_previous_kernel() {}
 using emulator::synchronise;

@@ -20,6 +20,14 @@ FW_DEVICE f32 max_nan(f32 a, f32 b) {
   return a;
 }
 
+// ptxas 13.0 miscompiles `max(min(a, b), 0) == b` of 32-bit integers. It does not see through this.
+FW_DEVICE i32 max_by_min(i32 a, i32 b) {
+  asm("{ .reg .b32 t; not.b32 t, %1; not.b32 %0, %0; min.s32 %0, %0, t; not.b32 %0, %0; }"
+      : "+r"(a)
+      : "r"(b));
+  return a;
+}
+
 FW_DEVICE f32 min_nan(f32 a, f32 b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -65,6 +65,7 @@ FW_DEVICE T shl(T a, T b) {
 template <class T>
 FW_DEVICE T maximum(T a, T b) {
   if constexpr (kSame<T, f32>) return ptx::max_nan(a, b);
+  else if constexpr (kSame<T, i32>) return ptx::max_by_min(a, b);
   else return greatest(a, b);
 }
 
