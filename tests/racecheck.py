@@ -11,6 +11,7 @@ from fusewright.backends.cute import CuteBackend
 from fusewright.conformance.case import _each, _views
 from fusewright.conformance.cases import CASES
 from fusewright.conformance.suite import select
+from fusewright.ir.kernels import GemmKernel
 
 FEW_SMS, MOST_ROWS = 4, 400
 """With these a CTA takes several tiles, and so reuses its stages."""
@@ -50,7 +51,9 @@ def launch(case, every_lane):
 
         lowered._context = replace(lowered._context, backend=Importable())
     op = lowered.compile()
-    bases = _each(case.bases(case.args, min(case.sizes[0], MOST_ROWS)), torch.Tensor.cuda)
+    has_gemm = any(isinstance(kernel, GemmKernel) for kernel in lowered._program.kernels)
+    rows = min(case.sizes[0], MOST_ROWS) if has_gemm else case.sizes[0]
+    bases = _each(case.bases(case.args, rows), torch.Tensor.cuda)
     card = SimpleNamespace(multi_processor_count=FEW_SMS, name="", major=9, minor=0)
     print(case.name, flush=True)
     with mock.patch.object(torch.cuda, "get_device_properties", return_value=card):

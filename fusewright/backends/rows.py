@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from fusewright.backends.costs import splits
 from fusewright.backends.costs.rows import RowModel
 from fusewright.backends.hardware import WARP
 from fusewright.ir import sizes
 from fusewright.ir.backend import CostModel, Template
 from fusewright.ir.kernels import EACH_STEP, Reduce, RowKernel
+from fusewright.ir.regions import Extents
 
 _LONGEST_CHUNK = 32
 _ROW_RANGES, _SHORTEST_RANGE = (16, 128, 1024), 4096
@@ -54,6 +56,9 @@ class RowTemplate(Template[RowKernel]):
         if isinstance(width, int):
             return [n for n in _ROW_RANGES if width >= n * _SHORTEST_RANGE]
         return [*_ROW_RANGES[1:], EACH_STEP] if not kernel.rows or kernel.leading_axes else []
+
+    def split_overhead(self, at: Extents) -> Any:
+        return 0 if self.kernel.leading_axes else splits.of_dense_rows(at, self.target)
 
     def cost_model(self) -> CostModel:
         return RowModel(self.kernel, self.target)

@@ -82,7 +82,7 @@ class Rates:
     """The bytes that a thread is best to load at a time."""
     in_hand: float = 0.036
     crowd: float = 0.0992
-    clustered: float = 0.0177
+    clustered: float = 0.02
     staged: float = 0.164
     few_staged: float = 0.725
     transposed: float = 0.0167
