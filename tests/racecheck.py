@@ -52,7 +52,10 @@ def launch(case, every_lane):
         lowered._context = replace(lowered._context, backend=Importable())
     op = lowered.compile()
     has_gemm = any(isinstance(kernel, GemmKernel) for kernel in lowered._program.kernels)
-    rows = min(case.sizes[0], MOST_ROWS) if has_gemm else case.sizes[0]
+    rows = case.sizes[0]
+    if has_gemm:
+        # A trace may depend on whether the rows are a multiple of a small step.
+        rows = min(rows, MOST_ROWS + rows % 16)
     bases = _each(case.bases(case.args, rows), torch.Tensor.cuda)
     card = SimpleNamespace(multi_processor_count=FEW_SMS, name="", major=9, minor=0)
     print(case.name, flush=True)
