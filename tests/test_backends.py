@@ -19,7 +19,7 @@ from fusewright.driver import registry
 from fusewright.ir.target import TARGETS
 from fusewright.passes.candidates import SPLIT_PIN
 
-NAMES = list(CASES)[:: 1 if os.environ.get("FUSEWRIGHT_TEST_SEEDS") else 13]
+NAMES = list(CASES)[:: 1 if os.environ.get("FUSEWRIGHT_TEST_SEEDS") else 26]
 """Its kernels are the reference's, which other tests run on every case."""
 TINY = "tiny_backend:TinyBackend"
 

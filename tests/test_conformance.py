@@ -23,7 +23,7 @@ def test_on_cpu_tensors(name):
     case.check(fw.fuse(case.fn, dynamic=case.dynamic), "cpu")
 
 
-@pytest.mark.parametrize("name", sampled(CASES, 4))
+@pytest.mark.parametrize("name", sampled(CASES, 8))
 def test_the_program_on_the_reference(name):
     CASES[name].check(Simulated(CASES[name].lower("sm90")), "cpu")
 

@@ -53,7 +53,7 @@ def fused(fn, **options):
     return fw.fuse(fn, backend="triton", **options)
 
 
-@pytest.mark.parametrize("name", sampled(CASES, 6))
+@pytest.mark.parametrize("name", sampled(CASES, 12))
 def test_conformance(name):
     where = "GPU" if gpu_target() else "CPU"
     assert run_case(CASES[name], Job(TARGET, "triton")) == f"passed on the {where}"
