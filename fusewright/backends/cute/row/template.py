@@ -36,7 +36,7 @@ class RowTemplate(rows.RowTemplate):
     def declines(self) -> str | None:
         kernel = self.kernel
         narrow = sizes.at_most(kernel.extents.n, _WIDEST_WITH_TOTALS)
-        if kernel.column_reductions and not (narrow and self.candidates()):
+        if kernel.column_reductions and not (narrow and any(row_variants(kernel, self.target))):
             return "its rows are too long for one CTA to keep a total of each column"
         return super().declines()
 

@@ -140,7 +140,8 @@ def _candidates(kernel: RowKernel) -> Iterator[Variant]:
     wide, none = layouts.widest_chunk(kernel, allowed), (None,) * len(accesses)
     vectors = tuple(layouts.along_columns(kernel, op, wide) for op in accesses)
     turned = transposed_loads(kernel)
-    for chunk, each in [(wide, vectors), (allowed[0], none)][not any(vectors) :]:
+    with_vectors = [(wide, vectors)] if any(vectors) else []
+    for chunk, each in [*with_vectors, (allowed[0], none)]:
         multiple = _multiple(kernel, chunk)
         for schedule in _with_several_rows(kernel, _along_columns(kernel, chunk)):
             yield Variant(schedule, each, n_multiple=multiple)
