@@ -56,7 +56,7 @@ def mmas(ptx):
 
 def expected_mma(kernel):
     (product,) = kernel.products
-    a, b = product.a.load.dtype.name, product.b.load.dtype.name
+    a, b = product.a.dtype.name, product.b.dtype.name
     if codes := [scales.codes for scales in product.scales if scales.codes]:
         (a, scale), (b, _) = codes
         fp4 = FP4.format(4, "ue4m3") if scale == "e4m3" else FP4.format(2, "ue8m0")
@@ -74,7 +74,9 @@ def check_build(lowered, arch):
         assert ptx.index("griddepcontrol.wait") < re.search(r"\b(ld|st)\.global|$", ptx).start()
         if kernel.skeleton == "gemm":
             assert mmas(ptx) == {expected_mma(kernel)}
-            assert all(x in ptx for x in ("cp.async.bulk.tensor", "ldmatrix", "setmaxnreg"))
+            assert "ldmatrix" in ptx and "setmaxnreg" in ptx
+            a, b, _ = kernel.products[0]
+            assert ("cp.async.bulk.tensor" in ptx) == (a.is_bare or b.is_bare)
             # A stage is released only behind a fence that follows its last `ldmatrix`.
             ordering = re.findall(r"ldmatrix|fence\.proxy\.async|mbarrier\.arrive\.shared", ptx)
             after_loads = {b for a, b in itertools.pairwise(ordering) if a == "ldmatrix"}
@@ -169,7 +171,7 @@ def test_block_scales_go_to_the_mma(name):
 
 
 def test_operands_that_no_mma_takes_are_dequantised():
-    assert "a dequantising kernel" in CASES["mxfp8-by-mxfp4"].lower("sm120").explain()
+    assert len(CASES["mxfp8-by-mxfp4"].lower("sm120")._program.kernels[0].prologues) == 2
     assert run_case(CASES["mxfp8-by-mxfp4"], Job("sm120", "reference")) == "passed on the CPU"
 
 

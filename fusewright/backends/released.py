@@ -200,7 +200,7 @@ class Kernel:
     @cached_property
     def operands(self) -> dict[Node, Axes]:
         own = self._gemm.operand_axes if self._gemm else {}
-        return {self._nodes[load]: self._axes(mn) for load, (mn, _) in own.items()}
+        return {self._nodes[body]: self._axes(mn) for body, (mn, _) in own.items()}
 
     @property
     def sides(self) -> dict[str, list[Node]]:

@@ -82,8 +82,8 @@ def declines_switching_b(kernel: GemmKernel, narrowest: int) -> str | None:
     """Why a mainloop cannot pick one segment's B for each tile, of `narrowest` columns or more."""
     if not kernel.has_segmented_b:
         return None
-    if kernel.batch or any(b.scales for b in kernel.operands("b")):
-        return "weights with a batch or with block scales cannot be switched between tiles"
+    if kernel.batch or any(b.scales or not b.is_bare for b in kernel.operands("b")):
+        return "weights with a batch, block scales or a prologue cannot be switched between tiles"
     grain, inner = segment_grain(kernel), sizes.estimate(extent_of(kernel.n[1:]))
     own = all(dot.columns == s.columns for s in kernel.segments for dot in s.dots)
     alike = len({len(segment.dots) for segment in kernel.segments}) == 1
@@ -104,7 +104,7 @@ def declines_epilogue(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str | 
     dots = kernel.segments[0].dots if kernel.segments else kernel.dots
     if len(dots) > _MOST_PARTS:
         return f"its user combines {len(dots)} ranges of columns, and a tile holds {_MOST_PARTS}"
-    weights = (product.b.load for dot in kernel.dots for product in dot.products)
+    weights = (b.load for dot in kernel.dots for _, b, _ in dot.products if b.is_bare)
     if len(dots) > 1 and any(b.access.stride(kernel.n) is None for b in weights):
         return "its user combines columns within blocks, which cannot be loaded into one tile"
     m, n = largest_block(kernel)
@@ -157,10 +157,11 @@ def batch_groups(kernel: GemmKernel, op: MemoryOp) -> tuple[Axes, ...]:
 def operand_layout(kernel: GemmKernel, load: MemoryOp, *, k_major: bool = False) -> Layout:
     """The layout of A or B: K-major, unless the operand is MN-major and the MMA can take that."""
     mn, k = kernel.operand_axes[load]
-    is_a = any(load is product.a.load for product in kernel.products)
+    is_a = any(load is product.a.body for product in kernel.products)
     # The parts of a tile share one MMA, and so one major order.
-    weights = (b.load for dot in kernel.dots for _, b, own in dot.products if own == k)
-    mn_major = all(x.access.stride(mn) == 1 for x in ([load] if is_a else weights))
+    weights = (b for dot in kernel.dots for _, b, own in dot.products if own == k)
+    parts = [Operand(load)] if is_a else weights
+    mn_major = all(x.is_bare and x.load.access.stride(mn) == 1 for x in parts)
     # The tensor cores transpose only 16-bit elements, and a group's rows may start unaligned.
     if k_major or load.dtype.size != 2 or (is_a and kernel.offsets):
         mn_major = False
@@ -173,7 +174,7 @@ def is_k_major(kernel: GemmKernel, load: MemoryOp, layout: Layout) -> bool:
 
 def scale_grain(kernel: GemmKernel, operand: Operand, run: int) -> int:
     """The longest divisor of `run` such that aligned runs of that many M or N share a scale."""
-    scales, (mn, _) = operand.scales, kernel.operand_axes[operand.load]
+    scales, (mn, _) = operand.scales, kernel.operand_axes[operand.body]
     assert scales is not None
     if scales.access.among(mn):
         return 1

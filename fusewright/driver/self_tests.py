@@ -10,7 +10,7 @@ import torch
 
 from fusewright.backends.reference import ReferenceKernel
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import F32, I64
+from fusewright.ir.dtypes import E8M0, F32, FP8, I64, U8, DType
 from fusewright.ir.kernels import (
     ALIGNMENT,
     Axis,
@@ -21,10 +21,12 @@ from fusewright.ir.kernels import (
     Load,
     MemoryOp,
     Offsets,
+    Operand,
     Pointer,
     Reduction,
     Scales,
     Store,
+    Value,
     Variant,
     reachable,
 )
@@ -66,10 +68,22 @@ class _Allocator:
         self.kernel, self.symbols = kernel, symbols
         self.regions: dict[Hashable, Region] = {}
         products = (product for dot in kernel.find(Dot) for product in dot.products)
-        self.operands: dict[MemoryOp, Scales | None] = dict(
-            operand for product in products for operand in (product.a, product.b)
-        )
+        operands = [operand for product in products for operand in (product.a, product.b)]
+        self.operands: dict[Value, Scales | None] = dict(operands)
         """The scales of each operand of a dot."""
+        self.codes = {load: code for x in operands for load, code in self._codes(x)}
+
+    def _codes(self, operand: Operand) -> Iterator[tuple[Value, DType]]:
+        """What a prologue's bytes stand for, where any bytes at all would overflow the sums.
+
+        A byte for each block may be an exponent. Bytes that are FP8 are taken as such.
+        """
+        counts = {load: self.kernel.elements_reached(load, self.symbols) for load in operand.loads}
+        most = max(counts.values(), default=0)
+        yield from ((x, E8M0) for x, n in counts.items() if x.dtype in (U8, E8M0) and n < most)
+        for value in reachable([operand.body]):
+            if value.op == "bitcast" and value.dtype in FP8:
+                yield value.operands[0], value.dtype
 
     def _contents(self, op: MemoryOp, length: int) -> Region:
         dtype = op.dtype.name
@@ -81,6 +95,8 @@ class _Allocator:
         if op in self.operands:
             scales = self.operands[op]
             return Region(scales.codes[0] if scales and scales.codes else dtype, length, "whole")
+        if code := self.codes.get(op):
+            return Region(code.name, length, "scales" if code == E8M0 else "whole")
         may_index = isinstance(op, Load) and dtype in ("i32", "i64")
         return Region(dtype, length, "rising" if may_index else "any")
 

@@ -5,7 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import (
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    runtime_checkable,
+)
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.kernels import Kernel, Variant
@@ -20,6 +29,9 @@ Function: TypeAlias = Callable[..., object]
 
 class Template(ABC, Generic[_Kernel]):
     """One skeleton of one backend, applied to a kernel. None of it may need a compiler."""
+
+    features: ClassVar[frozenset[str]] = frozenset()
+    """It is never given a kernel that needs others."""
 
     def __init__(self, kernel: _Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target

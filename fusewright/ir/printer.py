@@ -99,8 +99,8 @@ def format_guard(variant: Variant) -> str:
 
 def _format_operand(operand: Operand, names: Mapping[Value, str]) -> str:
     if (scales := operand.scales) is None:
-        return names[operand.load]
-    fields = [names[operand.load], names[scales], f"block={scales.block}"]
+        return names[operand.body]
+    fields = [names[operand.body], names[scales], f"block={scales.block}"]
     if scales.mn is not None:
         fields.append(f"mn={scales.mn}")
     if scales.codes:

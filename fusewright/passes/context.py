@@ -41,4 +41,7 @@ class Context:
         """Why the backend cannot run `kernel` on the target, or None if it can."""
         if type(kernel) not in self.templates:
             return f"the {self.backend.name} backend has no {kernel.skeleton} skeleton"
-        return self.template(kernel).declines()
+        template = self.template(kernel)
+        if missing := " or ".join(sorted(kernel.features - template.features)):
+            return f"the {self.backend.name} backend has no {missing} on {self.target.name}"
+        return template.declines()

@@ -10,13 +10,7 @@ import numpy as np
 from fusewright.backends.hardware import STAGE_K_BYTES
 from fusewright.backends.tiles import promotes
 from fusewright.ir.backend import Cell
-from fusewright.ir.kernels import (
-    ALIGNMENT,
-    GemmKernel,
-    Layout,
-    MemoryOp,
-    Variant,
-)
+from fusewright.ir.kernels import ALIGNMENT, GemmKernel, Layout, MemoryOp, Operand, Variant
 from fusewright.ir.ops import POINTWISE
 from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import ceil_div, estimate, symbols
@@ -51,18 +45,23 @@ class GemmWork:
         self.kernel, self.sm_count = kernel, target.sm_count
         self.bandwidth: float = DRAM_BYTES_PER_CYCLE * target.sm_count
         self.parts, self.grouped = kernel.parts, bool(kernel.offsets)
-        self.operands = [kernel.products[0].a.load, kernel.products[0].b.load]
-        self.element = self.operands[0].dtype.size
-        self.batched = [self.grouped or bool(op.access.among(kernel.batch)) for op in self.operands]
+        self.operands = [kernel.products[0].a, kernel.products[0].b]
+        self.element = kernel.operand_dtype.size
+        self.batched = [
+            self.grouped or kernel.varies_along(x.body, kernel.batch) for x in self.operands
+        ]
         self.instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.accesses)
         self._copies: dict[tuple[MemoryOp, int], bool] = {}
 
     def layouts(self, variant: Variant) -> list[Layout | None]:
-        return [variant.layouts[self.kernel.accesses.index(op)] for op in self.operands]
+        """Those of A and B. A prologue has none, and is priced as threads that load elements."""
+        place = self.kernel.accesses.index
+        return [variant.layouts[place(x.load)] if x.is_bare else None for x in self.operands]
 
-    def is_copied(self, op: MemoryOp, layout: Layout | None) -> bool:
+    def is_copied(self, operand: Operand, layout: Layout | None) -> bool:
         if layout is None:
             return False
+        op = operand.load
         if (key := (op, layout.alignment)) not in self._copies:
             hoped = symbols(op.access.stride(layout.groups[1]) or 0)
             self._copies[key] = not (hoped or layout.expected(op.access))
@@ -76,7 +75,7 @@ class GemmWork:
     def padding(self, variant: Variant, at: Extents) -> Any:
         """Cycles to copy the operands that are not expected to fit their layouts."""
         sides = zip(self.operands, self.layouts(variant), self.operand_bytes(at), strict=True)
-        copied = [n for op, layout, n in sides if self.is_copied(op, layout)]
+        copied = [n for x, layout, n in sides if self.is_copied(x, layout)]
         return LAUNCH + 2.2 * sum(copied) / self.bandwidth if copied else 0
 
     def by_threads(self, variant: Variant, tile: tuple[int, int]) -> float:

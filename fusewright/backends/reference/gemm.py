@@ -79,7 +79,7 @@ class _GemmTile(Tile[GemmKernel]):
 
     def dot(self, node: Dot, values: Mapping[Value, torch.Tensor]) -> torch.Tensor:
         def scaled(operand: Operand, dim: int) -> torch.Tensor:
-            elements = [values[operand.load]]
+            elements = [values[operand.body]]
             if scales := operand.scales:
                 factor = values[scales]
                 if scales.codes:

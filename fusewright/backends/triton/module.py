@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fusewright.backends.body import indent, items, parameters
 from fusewright.backends.triton.tile import Tile, type_name
 from fusewright.ir.dtypes import FP8
@@ -25,6 +27,10 @@ def _address_type(op: MemoryOp) -> str:
     return "float32" if op.buffer.role == "scalar" else "int64"
 
 
+def _on_device(lines: Iterable[str]) -> list[str]:
+    return indent(line.replace("ceil_div(", "ops.ceil_div(") for line in lines)
+
+
 def module(tile: Tile, programs: str, warps: int, stages: int) -> str:
     """`programs` spells the size of the grid."""
     kernel = tile.kernel
@@ -34,6 +40,11 @@ def module(tile: Tile, programs: str, warps: int, stages: int) -> str:
         f"{name} = ops.pointer({name}, {type_name(op.dtype)})"
         for op, name in tile.accesses.items()
         if op.buffer.role != "scalar"
+    ]
+    functions = [
+        line
+        for (names, *code), name in tile.functions.items()
+        for line in ("@ops.device", f"def {name}({names}):", *_on_device(code), "", "")
     ]
     lines = [
         f'"""A {kernel.skeleton} kernel, emitted by Fusewright."""',
@@ -50,11 +61,12 @@ def module(tile: Tile, programs: str, warps: int, stages: int) -> str:
         f"    {', '.join(['*_', *kernel.signature.symbols, 'sm_count'])} = arguments",
         f"    return max(1, {programs})",
         *["", ""],
+        *functions,
         "@triton.jit",
         *items("def fused(", typed, "):"),
         *indent(pointers),
         "    program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)",
-        *indent(line.replace("ceil_div(", "ops.ceil_div(") for line in tile.lines),
+        *_on_device(tile.lines),
     ]
     return "\n".join(lines) + "\n"
 

@@ -17,17 +17,17 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 """Adding this to a float32 leaves no bits below 1, which rounds it to even."""
 
 
-def _device(function: Any) -> Any:
+def device(function: Any) -> Any:
     """The interpreter can call a plain function, and many times faster than one of its own."""
     return function if _INTERPRETED else triton.jit(function)
 
 
-@_device
+@device
 def ceil_div(size: Value, by: tl.constexpr) -> Value:
     return (size + (by - 1)) // by
 
 
-@_device
+@device
 def place(program: Value, down: Value, across: Value, raster: tl.constexpr) -> Value:
     """A program's matrix and tile. The tiles of a raster group share operands in L2."""
     within = program % (down * across)
@@ -36,14 +36,14 @@ def place(program: Value, down: Value, across: Value, raster: tl.constexpr) -> V
     return program // (down * across), top + rest % rows, rest // rows
 
 
-@_device
+@device
 def _boundary(offsets: Value, stride: Value, count: Value, rows: Value, at: Value) -> Value:
     """Where a range of rows starts. The first is before all groups, and the last is after them."""
     given = tl.load(offsets + (at - 1) * stride, (at > 0) & (at <= count + 1), 0).to(tl.int64)
     return tl.where(at > count + 1, rows, tl.minimum(tl.maximum(given, 0), rows))
 
 
-@_device
+@device
 def find_group(
     offsets: Value, stride: Value, count: Value, rows: Value, slot: Value, tile_m: tl.constexpr
 ) -> Value:
@@ -64,12 +64,12 @@ def find_group(
     return group, (group == part - 1).to(tl.int64), first, end
 
 
-@_device
+@device
 def pointer(address: Value, dtype: tl.constexpr) -> Value:
     return address.to(tl.int64).to(tl.pointer_type(dtype))
 
 
-@_device
+@device
 def _addresses(base: Value, offsets: Value, inside: Value, vector: tl.constexpr) -> Value:
     """The addresses and their mask, with the promise that each `vector` moves as one access."""
     if _INTERPRETED or len(offsets.shape) < 2:
@@ -92,13 +92,13 @@ def _addresses(base: Value, offsets: Value, inside: Value, vector: tl.constexpr)
     return addresses, mask
 
 
-@_device
+@device
 def _turned(x: Value) -> Value:
     """A matrix whose columns are the first dimension of `x`."""
     return tl.trans(tl.reshape(x, (x.shape[0], x.numel // x.shape[0])))
 
 
-@_device
+@device
 def load(
     base: Value,
     offsets: Value,
@@ -118,7 +118,7 @@ def load(
     return tl.reshape(x, shape) if len(x.shape) < len(shape) else x
 
 
-@_device
+@device
 def store(
     x: Value,
     base: Value,
@@ -138,7 +138,20 @@ def store(
     tl.store(addresses, x, mask)
 
 
-@_device
+@device
+def zero_outside(x: Value, inside: Value) -> Value:
+    raw: tl.constexpr = tl.core.get_int_dtype(x.dtype.primitive_bitwidth, False)
+    return tl.where(inside, x.to(raw, bitcast=True), tl.full([], 0, raw)).to(x.dtype, bitcast=True)
+
+
+@device
+def as_matrix(x: Value, shape: tl.constexpr, turned: tl.constexpr) -> Value:
+    """`x`, which broadcasts to `shape`, with all dimensions after the first as one."""
+    x, _ = tl.broadcast(x, tl.full(shape, 0, tl.int1))
+    return _turned(x) if turned else tl.reshape(x, (x.shape[0], x.numel // x.shape[0]))
+
+
+@device
 def accumulate(a: Value, b: Value, sums: Value, tile_k: tl.constexpr, scale: Value) -> Value:
     a = tl.broadcast_to(a, (sums.shape[0], tile_k))
     b = tl.broadcast_to(b, (tile_k, sums.shape[1]))
@@ -154,22 +167,22 @@ def accumulate(a: Value, b: Value, sums: Value, tile_k: tl.constexpr, scale: Val
     return sums
 
 
-@_device
+@device
 def maximum(a: Value, b: Value) -> Value:
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
-@_device
+@device
 def minimum(a: Value, b: Value) -> Value:
     return tl.minimum(a, b, tl.PropagateNan.ALL)
 
 
-@_device
+@device
 def combine(kind: tl.constexpr, a: Value, b: Value) -> Value:
     return a + b if kind == "sum" else maximum(a, b) if kind == "max" else minimum(a, b)
 
 
-@_device
+@device
 def _reduce_dimension(kind: tl.constexpr, x: Value, dim: tl.constexpr) -> Value:
     if kind == "sum":
         folded = tl.sum(x, dim, keep_dims=True)
@@ -186,7 +199,7 @@ def _reduce_dimension(kind: tl.constexpr, x: Value, dim: tl.constexpr) -> Value:
     return folded
 
 
-@_device
+@device
 def reduce(kind: tl.constexpr, x: Value, shape: tl.constexpr) -> Value:
     """Reduce the dimensions in which `shape` is not 1."""
     x, _ = tl.broadcast(x, tl.full(shape, 0, tl.int1))
@@ -196,15 +209,15 @@ def reduce(kind: tl.constexpr, x: Value, shape: tl.constexpr) -> Value:
     return x
 
 
-@_device
+@device
 def pick(x: Value, chosen: Value, dim: tl.constexpr) -> Value:
     """The one lane along `dim` that is chosen. Its bits are summed with zeros, which is exact."""
     raw: tl.constexpr = tl.core.get_int_dtype(x.dtype.primitive_bitwidth, False)
-    bits = tl.where(chosen, x.to(raw, bitcast=True), tl.full([], 0, raw))
+    bits = zero_outside(x, chosen).to(raw, bitcast=True)
     return tl.sum(bits, dim, keep_dims=True).to(raw).to(x.dtype, bitcast=True)
 
 
-@_device
+@device
 def tanh(x: Value) -> Value:
     """The hardware's tanh is too coarse for a soft cap. Near 0 the quotient would cancel."""
     y = x * x
@@ -237,21 +250,21 @@ roundeven = _from_libdevice("rint", np.rint)
 power = _from_libdevice("pow", np.float_power)
 
 
-@_device
+@device
 def mod(a: Value, b: Value) -> Value:
     """The result has the sign of `b`. Triton's own remainder has that of `a`."""
     rest = a % tl.where(b == 0, 1, b)
     return tl.where((rest != 0) & ((rest ^ b) < 0), rest + b, rest)
 
 
-@_device
+@device
 def floordiv(a: Value, b: Value) -> Value:
     divisor = tl.where(b == 0, 1, b)
     rounded_up = (a % divisor != 0) & ((a ^ b) < 0)
     return tl.where(b == 0, 0, a // divisor - rounded_up.to(a.dtype))
 
 
-@_device
+@device
 def shl(a: Value, b: Value) -> Value:
     """Shift twice: LLVM turns a select of 0 into a shift that ignores the count's high word."""
     width: tl.constexpr = a.dtype.primitive_bitwidth
@@ -259,13 +272,13 @@ def shl(a: Value, b: Value) -> Value:
     return (a << (count >> 1)) << (count - (count >> 1))
 
 
-@_device
+@device
 def shr(a: Value, b: Value) -> Value:
     last: tl.constexpr = a.dtype.primitive_bitwidth - 1
     return a >> tl.where((b >= 0) & (b < last), b, last)
 
 
-@_device
+@device
 def _e2m1(x: Value) -> Value:
     """The codes are evenly spaced up to 2, then up to 4, then up to 6."""
     size = tl.minimum(tl.abs(x), 6.0)
@@ -276,12 +289,12 @@ def _e2m1(x: Value) -> Value:
     return tl.where(x == x, code.to(tl.int32, bitcast=True) & 7 | sign, 0)
 
 
-@_device
+@device
 def pack_e2m1(low: Value, high: Value) -> Value:
     return (_e2m1(low) | _e2m1(high) << 4).to(tl.uint8)
 
 
-@_device
+@device
 def _widen(x: Value) -> Value:
     """Convert to the type that arithmetic is done in."""
     if _INTERPRETED and (x.dtype.is_bf16() or x.dtype.is_fp8()):
@@ -295,7 +308,7 @@ def _widen(x: Value) -> Value:
     return wide
 
 
-@_device
+@device
 def _to_integer(x: Value, dtype: tl.constexpr) -> Value:
     """Narrow types round to even, and wide ones towards zero. Floats saturate, and NaN gives 0."""
     low: tl.constexpr = dtype.get_int_min_value()
@@ -312,7 +325,7 @@ def _to_integer(x: Value, dtype: tl.constexpr) -> Value:
     return x.to(dtype)
 
 
-@_device
+@device
 def cast(x: Value, dtype: tl.constexpr) -> Value:
     wide = _widen(x)
     if dtype == tl.int1:
@@ -332,7 +345,7 @@ def cast(x: Value, dtype: tl.constexpr) -> Value:
     return result
 
 
-@_device
+@device
 def bitcast(x: Value, dtype: tl.constexpr) -> Value:
     """A bool is a byte in memory, and a bit to Triton."""
     if x.dtype == tl.int1:
@@ -344,7 +357,7 @@ def bitcast(x: Value, dtype: tl.constexpr) -> Value:
 # overflows wrongly. So there these two do what a GPU's conversions do.
 
 
-@_device
+@device
 def _decode(x: Value) -> Value:
     if x.dtype.is_bf16():
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -355,7 +368,7 @@ def _decode(x: Value) -> Value:
     return tl.where(byte & 127 == 127, float("nan"), half.to(tl.float32) * 256)
 
 
-@_device
+@device
 def _encode(x: Value, dtype: tl.constexpr) -> Value:
     bits = x.to(tl.uint32, bitcast=True)
     if dtype.is_bf16():

@@ -94,10 +94,16 @@ class Tile(body.Scope):
     def __init__(self, plan: Lanes, variant: Variant, rank: int) -> None:
         super().__init__(lambda node, tile: tile.from_skeleton(node))
         self.plan, self.kernel, kernel = plan, plan.kernel, plan.kernel
-        self.rank, self.accesses = rank, body.access_names(kernel)
+        self.variant, self.rank, self.accesses = variant, rank, body.access_names(kernel)
         self.layouts = dict(zip(kernel.accesses, variant.layouts, strict=True))
         self.dims: dict[str | Axis, Dim] = {}
         """Each flat range is keyed by a word for its role, and each axis of a block by itself."""
+        self.functions: dict[tuple[str, ...], str] = {}
+        """The name of each function that the lines call, by its parameters and its own lines."""
+
+    def define(self, stem: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+        key = ", ".join(parameters), *lines
+        return self.functions.setdefault(key, f"{stem}{len(self.functions)}")
 
     def constant(self, node: Const) -> str:
         return filled((), node.value, node.dtype)

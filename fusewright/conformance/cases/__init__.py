@@ -21,6 +21,7 @@ from fusewright.conformance.cases import (
     norms,
     primitives,
     projections,
+    prologues,
     reductions,
     routing,
     rows,
@@ -56,6 +57,7 @@ CASES = {
         scatter_add,
         routing,
         weights,
+        prologues,
     )
     for case in module.CASES
 }

@@ -14,7 +14,7 @@ _SYMMETRIC = fw.Format(INT4, 32)
 _BYTES = Data((N, _K // 2), torch.uint8, fill=any_byte)
 
 
-def _between(low: int, high: int, shape: tuple[int, ...], dtype: torch.dtype) -> Data:
+def between(low: int, high: int, shape: tuple[int | str, ...], dtype: torch.dtype) -> Data:
     return Data(shape, dtype, fill=lambda n, source: torch.randint(low, high, n, generator=source))
 
 
@@ -38,7 +38,7 @@ def with_zero_points(group: int, dtype: torch.dtype, data: Data) -> Case:
         return x @ (exact if dtype == E4M3 else exact.to(dtype).double()).T
 
     groups = N, _K // group
-    args = [data, Data(groups, F16), _between(0, 16, groups, torch.uint8)]
+    args = [data, Data(groups, F16), between(0, 16, groups, torch.uint8)]
     name = f"uint4-groups-of-{group}-by-{str(dtype).removeprefix('torch.')}"
     x = Data((M, _K), dtype, whole=dtype == E4M3)
     return Case(name, fn, expect, [x, *args], kernels=2, sizes=(130, 1))
@@ -81,7 +81,7 @@ CASES = [
         [None],
         sizes=(130, 1),
     ),
-    with_zero_points(128, F16, _between(-(2**31), 2**31, (N, _K // 8), torch.int32)),
+    with_zero_points(128, F16, between(-(2**31), 2**31, (N, _K // 8), torch.int32)),
     with_zero_points(128, E4M3, _BYTES),
     Case(
         "int8-with-zero-points",
@@ -89,9 +89,9 @@ CASES = [
         lambda x, w, scale, zero: x @ ((w - zero) * scale).T,
         [
             Data((M, _K)),
-            _between(-128, 128, (N, _K), torch.int8),
+            between(-128, 128, (N, _K), torch.int8),
             Data((N, 1), F32),
-            _between(-128, 128, (N, 1), torch.int8),
+            between(-128, 128, (N, 1), torch.int8),
         ],
         kernels=2,
         sizes=(130, 1),
@@ -104,7 +104,7 @@ CASES = [
             Data((M, _K)),
             Data((_EXPERTS, 128, _K // 2), torch.uint8, fill=any_byte),
             Data((_EXPERTS, 128, _K // 16), E4M3),
-            _between(1, 50, (_EXPERTS, 2), F32),
+            between(1, 50, (_EXPERTS, 2), F32),
             offsets(_EXPERTS),
         ],
         kernels=2,

@@ -13,7 +13,7 @@ from fusewright.ir.kernels.access import (
     position,
 )
 from fusewright.ir.kernels.dot import SIDES, Dot, Offsets, Operand, Product, Scales, Side
-from fusewright.ir.kernels.gemm import GemmKernel, Segment, TileAxes, Tiling, in_segment
+from fusewright.ir.kernels.gemm import PROLOGUES, GemmKernel, Segment, TileAxes, Tiling, in_segment
 from fusewright.ir.kernels.kernel import Count, Kernel, Layout, Schedule, Split, Variant
 from fusewright.ir.kernels.row import RowKernel, RowTiling, columns_after, columns_sharing
 from fusewright.ir.kernels.row_split import EACH_STEP
@@ -43,6 +43,7 @@ from fusewright.ir.kernels.values import (
 __all__ = [
     "ALIGNMENT",
     "EACH_STEP",
+    "PROLOGUES",
     "SIDES",
     "UNBOUNDED",
     "Access",

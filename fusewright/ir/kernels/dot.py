@@ -1,4 +1,4 @@
-"""The accumulators of a GEMM, and the loads that feed its mainloop."""
+"""The accumulators of a GEMM, and the operands that feed its mainloop."""
 
 from __future__ import annotations
 
@@ -9,10 +9,7 @@ from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias, cast
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import DType
 from fusewright.ir.kernels.access import Axes, Axis
-from fusewright.ir.kernels.values import (
-    Load,
-    Value,
-)
+from fusewright.ir.kernels.values import Load, Value, reachable
 from fusewright.ir.sizes import Size
 
 Side: TypeAlias = Literal["a", "b"]
@@ -64,8 +61,27 @@ class Offsets(Load):
 
 
 class Operand(NamedTuple):
-    load: Load
+    body: Value
+    """One element: a bare load, or a prologue of loads, gathers and pointwise ops."""
     scales: Scales | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.body.dtype
+
+    @property
+    def is_bare(self) -> bool:
+        return isinstance(self.body, Load) and not self.body.indirect
+
+    @property
+    def load(self) -> Load:
+        """The body of an operand that has no prologue."""
+        assert isinstance(self.body, Load)
+        return self.body
+
+    @property
+    def loads(self) -> list[Load]:
+        return [value for value in reachable([self.body]) if isinstance(value, Load)]
 
 
 class Product(NamedTuple):
@@ -97,18 +113,22 @@ class Dot(Value):
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return (*self.loads, self.factor) if self.factor else self.loads
+        return (*self._streamed, self.factor) if self.factor else self._streamed
 
     @property
-    def loads(self) -> tuple[Load, ...]:
-        loads = [x for each in self.products for x in (each.a.load, each.b.load, *each.scales)]
-        return (*loads, self.offsets) if self.offsets else tuple(loads)
+    def _streamed(self) -> tuple[Value, ...]:
+        values = [x for each in self.products for x in (each.a.body, each.b.body, *each.scales)]
+        return (*values, self.offsets) if self.offsets else tuple(values)
+
+    @property
+    def loads(self) -> list[Load]:
+        return [value for value in reachable(self._streamed) if isinstance(value, Load)]
 
     def with_operands(self, operands: Sequence[Value]) -> Self:
         new = dict(zip(self.operands, operands, strict=True))
 
         def moved(old: Operand) -> Operand:
-            return Operand(cast(Load, new[old.load]), old.scales and cast(Scales, new[old.scales]))
+            return Operand(new[old.body], old.scales and cast(Scales, new[old.scales]))
 
         products = tuple(Product(moved(a), moved(b), k) for a, b, k in self.products)
         offsets = self.offsets and cast(Offsets, new[self.offsets])
@@ -122,4 +142,4 @@ class Dot(Value):
     @property
     def columns(self) -> range | None:
         """The segment that has this B to itself, or None if B covers all of N."""
-        return self.products[0].b.load.access.columns
+        return next(filter(None, (load.access.columns for load in self.products[0].b.loads)), None)

@@ -21,7 +21,9 @@ from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, Variant
 from fusewright.ir.kernels.row import RowKernel
 from fusewright.ir.kernels.values import (
     BlockReduce,
+    Const,
     Fill,
+    Index,
     Load,
     MemoryOp,
     Pair,
@@ -38,6 +40,9 @@ from fusewright.ir.kernels.values import (
 )
 from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import Shape, Size
+
+PROLOGUES = "prologues"
+"""The feature of a mainloop that can compute or gather its operands, and widen 16-bit scales."""
 
 
 class Segment(NamedTuple):
@@ -98,8 +103,19 @@ class GemmKernel(Kernel):
 
     @property
     def operand_dtype(self) -> DType:
-        """The type of A as stored. B's elements have the same size."""
-        return self.products[0].a.load.dtype
+        """The type of A's elements. B's have the same size."""
+        return self.products[0].a.dtype
+
+    @cached_property
+    def prologues(self) -> list[Operand]:
+        """The operands that the mainloop computes or gathers."""
+        products = (product for dot in self.dots for product in dot.products)
+        return list(dict.fromkeys(x for a, b, _ in products for x in (a, b) if not x.is_bare))
+
+    @property
+    def features(self) -> frozenset[str]:
+        narrow = any(scales.dtype.size == 2 for scales in self.find(Scales))
+        return frozenset([PROLOGUES] if self.prologues or narrow else [])
 
     @property
     def k(self) -> Axes:
@@ -167,18 +183,19 @@ class GemmKernel(Kernel):
         return (*map(extent_of, (self.batch, self.m, self.n)), self.k_extent)
 
     @cached_property
-    def operand_axes(self) -> dict[MemoryOp, tuple[Axes, Axes]]:
-        """For the load of each A and then of each B, its axes along M or N, and along K."""
-        found: dict[MemoryOp, tuple[Axes, Axes]] = {
-            a.load: (self.m, k) for a, _, k in self.products
-        }
+    def operand_axes(self) -> dict[Value, tuple[Axes, Axes]]:
+        """For the body of each A and then of each B, its axes along M or N, and along K."""
+        found = {a.body: (self.m, k) for a, _, k in self.products}
         for _, b, k in (product for dot in self.dots for product in dot.products):
-            found[b.load] = (*self.n, *b.load.access.among(self.pair_axes)), k
+            found[b.body] = (*self.n, *(self.pair_axes if self.is_paired(b.body) else ())), k
         return found
+
+    def is_bare_operand(self, op: MemoryOp) -> bool:
+        return op in self.operand_axes and not op.indirect
 
     @cached_property
     def mainloop_loads(self) -> set[Load]:
-        """The operands, their scales and the offsets of groups."""
+        """The loads of the operands, their scales and the offsets of groups."""
         return {load for dot in self.dots for load in dot.loads}
 
     @cached_property
@@ -269,7 +286,7 @@ class GemmKernel(Kernel):
 
     def strided(self, op: MemoryOp) -> Axes:
         """An operand has a stride for every axis of each of its groups, as a tensor map does."""
-        if op not in self.operand_axes:
+        if not self.is_bare_operand(op):
             return super().strided(op)
         mn, k = self.operand_axes[op]
         return (*self.batch, *mn, *k) if op.access.among(self.batch) else (*mn, *k)
@@ -332,11 +349,11 @@ class GemmKernel(Kernel):
 
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
         """Split-K. The ranges become a batch, so only an unbatched GEMM with a static K has it."""
-        plain = len(self.k) == 1 and not self.batch and not any(d.factor for d in self.dots)
-        if not plain or self.has_segmented_b or not self._epilogue_fits_rows():
+        plain = len(self.products) == 1 and not self.batch and not any(d.factor for d in self.dots)
+        if not (plain and self.k) or self.has_segmented_b or not self._epilogue_fits_rows():
             return None
         whole = self.k_extent
-        if not isinstance(whole, int) or whole % ranges:
+        if not isinstance(whole, int) or sizes.divide(self.k[0].extent, ranges) is None:
             return None
         if any(scales.blocks_in(whole // ranges) is None for scales in self.find(Scales)):
             return None
@@ -356,13 +373,13 @@ class GemmKernel(Kernel):
         return Access(partials, (number, self.dots.index(dot), position(self.m), position(columns)))
 
     def _partial_gemm(self, partials: Buffer, ranges: int) -> GemmKernel:
-        length = sizes.estimate(self.k_extent) // ranges
-        split, k = Axis("split", ranges), Axis(self.k[0].name, length)
+        length, (outer, *inner) = sizes.estimate(self.k_extent) // ranges, self.k
+        split, k = Axis("split", ranges), Axis(outer.name, sizes.estimate(outer.extent) // ranges)
 
         def in_range(value: Value) -> Value:
             if isinstance(value, Dot):
-                return replace(value, products=(value.products[0]._replace(k=(k,)),))
-            axis, step = k, length
+                return replace(value, products=(value.products[0]._replace(k=(k, *inner)),))
+            axis, step = k, k.extent
             if isinstance(value, Scales):
                 axis, step = value.k_block, cast(int, value.blocks_in(length))
             return value.substituted({axis.name: axis.symbol + step * split.symbol})
@@ -406,10 +423,11 @@ class GemmKernel(Kernel):
         if len(set(self.k)) < len(self.k):
             yield "each product needs its own axes of K"
         for a, b, _ in (product for dot in self.dots for product in dot.products):
-            if a.load.access.among(self.n) or b.load.access.among(self.m):
+            if self.varies_along(a.body, self.n) or self.varies_along(b.body, self.m):
                 yield "A must not vary along N, nor B along M"
-            if a.load.indirect or b.load.indirect:
-                yield "an operand cannot be gathered"
+        computed = reachable(operand.body for operand in self.prologues)
+        if not all(type(value) in (Load, Pointwise, Const, Index) for value in computed):
+            yield "a prologue can only load, gather and do pointwise work"
         if any(dot.factor and self.varies[dot.factor] for dot in self.dots):
             yield "the factor of a product must be the same everywhere"
         if any(self.varies_along(store, self.k) for store in self.stores):
@@ -457,7 +475,7 @@ def in_segment(
     """
     dots = [value for value in reachable(stores) if isinstance(value, Dot)]
     mainloop = {load for dot in dots for load in dot.loads}
-    weights = {load for dot in dots for product in dot.products for load in product.b}
+    weights = {x for dot in dots for _, b, _ in dot.products for x in (*b.loads, b.scales)}
 
     def rule(value: Value) -> Value:
         if not isinstance(value, MemoryOp):

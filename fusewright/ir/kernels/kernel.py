@@ -143,6 +143,11 @@ class Kernel(ABC):
     def violations(self) -> Iterator[str]:
         """The rules of this kind of kernel that the body breaks."""
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What it needs that a template has only if its own `features` say so."""
+        return frozenset()
+
     @cached_property
     def body(self) -> list[Value]:
         return reachable(self.stores)

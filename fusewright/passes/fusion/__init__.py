@@ -18,18 +18,19 @@ from fusewright.ir.ops import VIEWS
 from fusewright.ir.program import Program
 from fusewright.passes.context import Context
 from fusewright.passes.fusion.axes import AxisPool
-from fusewright.passes.fusion.barriers import limit_recomputation, store_operands
+from fusewright.passes.fusion.barriers import limit_recomputation, store_addressed
 from fusewright.passes.fusion.gemm.heads import with_halves_joined_first
 from fusewright.passes.fusion.gemm.rule import gemm_group, objection_to_bare
 from fusewright.passes.fusion.gemm.siblings import with_siblings_joined, with_single_values_joined
 from fusewright.passes.fusion.memory import Memory, Readers, result_buffers
+from fusewright.passes.fusion.operands import store_operands
 from fusewright.passes.fusion.order import in_order
 from fusewright.passes.fusion.row.across_rows import needless_totals, reductions_across_rows
 from fusewright.passes.fusion.row.rule import RowRule, is_fill, with_fill
 from fusewright.passes.fusion.row.work import RowWork, waves
 from fusewright.passes.fusion.stages import Stage, in_stage_order, stages_of
 from fusewright.passes.fusion.statements import Output, Statement
-from fusewright.passes.fusion.sums import with_matmul_sums
+from fusewright.passes.fusion.sums import PRODUCTS, with_matmul_sums
 from fusewright.passes.fusion.traffic import cheapest_to_store
 
 __all__ = ["fuse", "result_buffers"]
@@ -46,7 +47,7 @@ def _with_sums(graph: Graph, context: Context) -> tuple[Graph, dict[Node, str]]:
         roots = (*product.operands, *product.attrs.values())
         viewed = postorder(roots, lambda node: node.operands if node.op in VIEWS else ())
         memory = Memory(Graph(graph.name, tuple(x for x in viewed if x in inputs), ()))
-        store_operands([product], memory)
+        memory.close(map(memory.base, product.operands), "it is an operand")
         return objection_to_bare(product, memory, context.declines)
 
     return with_matmul_sums(graph, objection_to)
@@ -110,7 +111,9 @@ def fuse(graph: Graph, context: Context) -> Program:
     ]
     values = [output.value for output in outputs]
     nodes = in_stage_order(values)
-    store_operands(nodes, memory)
+    store_addressed(nodes, memory)
+    for product in (node for node in nodes if node.op in PRODUCTS):
+        store_operands(product, memory, context.declines)
     limit_recomputation(nodes, values, memory)
 
     stages = stages_of(nodes, outputs, memory)

@@ -6,16 +6,11 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import sizes
-from fusewright.ir.graph import Node, elements_of
+from fusewright.ir.graph import Node
 from fusewright.ir.ops import ELEMENTWISE
 from fusewright.passes.fusion.memory import Memory, Readers, is_view
 from fusewright.passes.fusion.sums import PRODUCTS
 
-_OPERAND = "a GEMM reads its operands from memory"
-_DEQUANTISED = (
-    "the tensor cores of this target cannot apply these scales, so a dequantising kernel first "
-    "makes the operand 16-bit, exactly"
-)
 _REREAD = "fusing further would compute it too many times"
 
 _MANY_PAIRS = 16
@@ -35,8 +30,8 @@ def _compared_with_itself(node: Node, memory: Memory) -> Node | None:
     return base if base is other and many and base.operands and not is_view(base) else None
 
 
-def store_operands(nodes: Sequence[Node], memory: Memory) -> None:
-    """Store what is addressed and not streamed, such as operands of GEMMs and gathers' tables."""
+def store_addressed(nodes: Sequence[Node], memory: Memory) -> None:
+    """Store what is addressed and not streamed, such as scattered rows and gathers' tables."""
     for node in nodes:
         for operand in node.operands:
             if operand.op == "scatter":
@@ -45,11 +40,6 @@ def store_operands(nodes: Sequence[Node], memory: Memory) -> None:
             memory.store(paired, "each of its elements meets all the others")
         if node.op == "gather":
             memory.store(memory.base(node.operands[0]), "a gather reads its table from memory")
-        for operand in node.operands if node.op in PRODUCTS else ():
-            parts = (operand,) if elements_of(operand) is operand else operand.operands
-            for base in map(memory.base, parts):
-                reason = _DEQUANTISED if base.op == "scaled" else _OPERAND
-                memory.store(base, reason, Readers.LATER_STAGES)
 
 
 class _Path(NamedTuple):

@@ -330,11 +330,15 @@ class Reader:
         rank, row = len(rows.shape), self.pool.axis("at", table.shape[batch], Role.FIXED)
 
         def make(element: Load, position: Value) -> Value:
-            access = element.access.substituted({row.name: INDIRECT.symbol})
-            return Load(access, indirect=Indirect(INDIRECT, position))
+            at = self.gathered_axis(row.extent)
+            access = element.access.substituted({row.name: at.symbol})
+            return Load(access, indirect=Indirect(at, position))
 
         in_table = (*index[:batch], row.symbol, *index[rank:])
         return Step([(table, in_table), (rows, index[:rank])], make)
+
+    def gathered_axis(self, rows: Size) -> Axis:
+        return INDIRECT
 
     def scaled(self, node: Node, index: Shape) -> Step:
         (x, scales), block = node.operands, list(index)

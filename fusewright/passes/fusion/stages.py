@@ -82,7 +82,8 @@ def stages_of(nodes: Sequence[Node], outputs: Sequence[Output], memory: Memory) 
     for node in nodes:
         stage = stages[max((numbers[operand] for operand in node.operands), default=0)]
         if node.op in PRODUCTS:
-            given = all(memory.base(elements_of(b)).op == "input" for _, b in operand_pairs(node))
+            weights = (memory.base(elements_of(b)) for _, b in operand_pairs(node))
+            given = all(not numbers[b] and b not in memory.stored for b in weights)
             kind = (operand_kinds(node), node.shape) if given else node
             host = siblings.get(kind)
             if not host or host.number <= stage.number or len(host.products) >= _MOST_SIBLINGS:

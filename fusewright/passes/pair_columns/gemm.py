@@ -21,9 +21,9 @@ def _joint_dot(dot: Dot, halves: dict[Load, Half]) -> Unpair:
 
 def _joint_dots(kernel: GemmKernel) -> dict[Value, Value]:
     """The loader fills a tile either with one paired operand or with separate parts."""
-    weights = [product.b.load for dot in kernel.dots for product in dot.products]
-    halves = halves_of(weights, kernel.n)
-    if len(kernel.dots) != 2 or not all(load in halves for load in weights):
+    weights = [product.b for dot in kernel.dots for product in dot.products]
+    halves = halves_of((b.load for b in weights if b.is_bare), kernel.n)
+    if len(kernel.dots) != 2 or not all(b.body in halves for b in weights):
         return {}
     joint = {dot: _joint_dot(dot, halves) for dot in kernel.dots}
     same = len(set(rebuild([value.value for value in joint.values()]))) == 1

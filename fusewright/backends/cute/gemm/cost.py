@@ -95,12 +95,12 @@ class HopperModel(GemmWork):
 
     def _is_k_major(self, variant: Variant, side: int) -> bool:
         layout = self.layouts(variant)[side]
-        return layout is not None and is_k_major(self.kernel, self.operands[side], layout)
+        return layout is not None and is_k_major(self.kernel, self.operands[side].load, layout)
 
     def _straddles(self, variant: Variant, at: Extents) -> Any:
         """A copy is padded to whole cache lines. Of several products the longest counts."""
         sides = enumerate(zip(self.operands, self.layouts(variant), strict=True))
-        in_place = (side for side, (op, layout) in sides if not self.is_copied(op, layout))
+        in_place = (side for side, (x, layout) in sides if not self.is_copied(x, layout))
         each = [estimate(extent_of(product.k)) for product in self.kernel.products]
         k = max(each) if each[1:] else at.k
         k_major = any(self._is_k_major(variant, side) for side in in_place)

@@ -141,7 +141,7 @@ class GemmModule(Module[GemmKernel]):
         return f"partials.{kind}Partials({', '.join(given)})"
 
     def operand(self, operand: Operand, *later_segments: Operand) -> str:
-        load, scales = operand
+        load, scales = operand.load, operand.scales
         layout = self.layouts[load]
         assert layout is not None
         fields = [self.memory(load), '"k"' if is_k_major(self.kernel, load, layout) else '"mn"']

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from fusewright.backends import gemms
 from fusewright.backends.cutlass_cpp.gemm.emitter import gemm_source
 from fusewright.backends.cutlass_cpp.gemm.schedule import Schedule, declines, gemm_variants
-from fusewright.ir.kernels import Variant
+from fusewright.ir.kernels import PROLOGUES, Variant
 
 
 class GemmTemplate(gemms.GemmTemplate):
+    features = frozenset([PROLOGUES])
+
     def declines(self) -> str | None:
         return declines(self.kernel)
 

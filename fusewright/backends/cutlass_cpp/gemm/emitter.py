@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 from fusewright.backends import tiles
 from fusewright.backends.body import access_names, indent, size_text
@@ -22,6 +23,7 @@ from fusewright.backends.cutlass_cpp.gemm.schedule import (
     shared_bytes,
     staged_scales,
 )
+from fusewright.backends.hardware import VECTOR_BYTES
 from fusewright.ir.dtypes import E2M1X2
 from fusewright.ir.kernels import (
     BlockReduce,
@@ -32,6 +34,7 @@ from fusewright.ir.kernels import (
     Operand,
     Reduce,
     ReducingLoad,
+    Side,
     Store,
     Value,
     extent_of,
@@ -108,7 +111,7 @@ def _matrix(kernel: GemmKernel, load: Load) -> str:
 
 def _scale_word(kernel: GemmKernel, operand: Operand) -> list[str]:
     """Lines that return the scales of one row or column from `first_k` on, as a word."""
-    scales, (own, _) = operand.scales, kernel.operand_axes[operand.load]
+    scales, (own, _) = operand.scales, kernel.operand_axes[operand.body]
     assert scales is not None
     block = Block(kernel, {kernel.batch: "batch", own: "line"})
     name, (across, along) = block.accesses[scales], scales.block
@@ -120,16 +123,46 @@ def _scale_word(kernel: GemmKernel, operand: Operand) -> list[str]:
     along_k = f"swizzled({mn}, {index})" if scales.swizzled else f"({index})"
     offset = block.offset(scales, {scales.mn_block: f"({mn} / {across})", scales.k_block: along_k})
     if not scales.codes:
-        return [*block.lines, f"return to_bits(load({name}, {offset}, true));"]
+        return [*block.lines, f"return to_bits(ops::cast<f32>(load({name}, {offset}, true)));"]
     stride, left = f"{name}_{scales.k_block.name}", f"ceil_div(this->k(), {along}) - {index}"
     return [*block.lines, f"return scale_bytes({name} + {offset}, {stride}, {left});"]
 
 
+class _Prologue(Block[GemmKernel]):
+    """One operand over a `StagePatch`, whose columns run along the lines of a stage."""
+
+    def __init__(self, kernel: GemmKernel, side: Side) -> None:
+        mn = kernel.m if side == "a" else kernel.n
+        lines, run = (mn, kernel.k) if is_k_major(kernel, side) else (kernel.k, mn)
+        columns = Columns(run, VECTOR_BYTES // kernel.operand_dtype.size)
+        super().__init__(kernel, {kernel.batch: "at.batch", lines: "at.rows()"}, columns)
+        self.line_axes = lines
+
+    def skeleton_value(self, node: Value) -> str | None:
+        by_line = isinstance(node, Load) and self.kernel.varies_along(node, self.line_axes)
+        return self.load(cast(Load, node), ["at.rows_inside()"]) if by_line else None
+
+
+def _prologues(kernel: GemmKernel, side: Side) -> Iterator[str]:
+    for part, operand in enumerate(kernel.operands(side)):
+        block = _Prologue(kernel, side)
+        result = block.value(operand.body)
+        patch = f"const StagePatch<Element{side.upper()}>& at"
+        signature = f"FW_DEVICE auto prologue_{side}(Part<{part}>, {patch})"
+        yield from function(signature, [*block.lines, f"return {result};"])
+
+
 def _operands(kernel: GemmKernel) -> Iterator[str]:
     (a,), weights = kernel.operands("a"), kernel.operands("b")
-    yield f"Matrix a() const {{ return {_matrix(kernel, a.load)}; }}"
-    matrices = ", ".join(_matrix(kernel, b.load) for b in weights)
-    yield f"Values<Matrix, {len(weights)}> b() const {{ return {{{{{matrices}}}}}; }}"
+    if a.is_bare:
+        yield f"Matrix a() const {{ return {_matrix(kernel, a.load)}; }}"
+    else:
+        yield from _prologues(kernel, "a")
+    if weights[0].is_bare:
+        matrices = ", ".join(_matrix(kernel, b.load) for b in weights)
+        yield f"Values<Matrix, {len(weights)}> b() const {{ return {{{{{matrices}}}}}; }}"
+    else:
+        yield from _prologues(kernel, "b")
     if offsets := kernel.offsets:
         block = Block(kernel, {})
         offset = block.offset(offsets, {kernel.batch[0]: "group"})
@@ -148,7 +181,7 @@ def _operands(kernel: GemmKernel) -> Iterator[str]:
 
 def _schedule(kernel: GemmKernel, schedule: Schedule) -> Iterator[str]:
     product, staged = kernel.products[0], staged_scales(kernel, schedule)
-    a, b = product.a.load, product.b.load
+    a, b, _ = product
     codes = [scales.codes for scales in product.scales if scales.codes]
     types = [elements for elements, _ in codes] or [a.dtype.name, b.dtype.name]
     yield f"using ElementA = {types[0]}; using ElementB = {types[1]};"
@@ -176,8 +209,10 @@ def _schedule(kernel: GemmKernel, schedule: Schedule) -> Iterator[str]:
     yield constants(
         "bool",
         PingPong=schedule.pingpong,
-        KMajorA=is_k_major(kernel, a),
-        KMajorB=is_k_major(kernel, b),
+        KMajorA=is_k_major(kernel, "a"),
+        KMajorB=is_k_major(kernel, "b"),
+        PrologueA=not a.is_bare,
+        PrologueB=not b.is_bare,
     )
     tall = bool(tiles.reductions_over_m(kernel)) or tiles.largest_block(kernel)[0] > _ROWS_APART
     fills = bool(kernel.find(Fill))

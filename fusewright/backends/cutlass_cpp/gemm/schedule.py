@@ -7,16 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from fusewright.backends import tiles
+from fusewright.backends import prologues, tiles
 from fusewright.backends.hardware import STAGE_K_BYTES
 from fusewright.ir import sizes
-from fusewright.ir.kernels import (
-    GemmKernel,
-    Load,
-    Operand,
-    Reduce,
-    Variant,
-)
+from fusewright.ir.kernels import GemmKernel, Operand, Reduce, Side, Variant
 from fusewright.ir.target import TARGETS
 
 SHARED_MEMORY = TARGETS["sm120"].shared_memory
@@ -54,8 +48,11 @@ def is_paired(kernel: GemmKernel) -> bool:
     return kernel.is_paired(kernel.dots[0])
 
 
-def is_k_major(kernel: GemmKernel, load: Load) -> bool:
-    return tiles.is_k_major(kernel, load, tiles.operand_layout(kernel, load))
+def is_k_major(kernel: GemmKernel, side: Side) -> bool:
+    operand = kernel.operands(side)[0]
+    if not operand.is_bare:
+        return prologues.runs_along_k(kernel, operand)
+    return tiles.is_k_major(kernel, operand.load, tiles.operand_layout(kernel, operand.load))
 
 
 @dataclass(frozen=True)
@@ -96,14 +93,14 @@ def shared_bytes(kernel: GemmKernel, schedule: Schedule) -> int:
 
 def _shapes(kernel: GemmKernel) -> Iterator[Schedule]:
     """Schedules whose stages are still open."""
-    dots, weights = kernel.dots, kernel.products[0].b.load
+    dots, weights = kernel.dots, kernel.products[0].b
     block_m, block_n = tiles.largest_block(kernel)
     if is_paired(kernel):
         block_n *= 2
     usual = max(block_n, _BOX_COLUMNS if dots[1:] else _USUAL_TILE)
     shapes = [(False, usual), (True, usual)]
     if sizes.estimate(kernel.n_extent * kernel.k_extent) * weights.dtype.size >= _LARGE_WEIGHTS:
-        least = _NARROW_TILE if is_k_major(kernel, weights) else _BOX_COLUMNS
+        least = _NARROW_TILE if is_k_major(kernel, "b") else _BOX_COLUMNS
         shapes.append((True, max(block_n, least)))
 
     reduces_over_n = any(kernel.reduces_over(node)[1] for node in kernel.find(Reduce))
@@ -127,15 +124,17 @@ def declines(kernel: GemmKernel) -> str | None:
     mainloop = tiles.declines_sum_of_products(kernel) or tiles.declines_segmented_b(kernel)
     if objection := mainloop or tiles.declines_fragments(kernel):
         return objection
+    if len({b.is_bare for b in kernel.operands("b")}) > 1:
+        return "only some parts of its tile have weights that a prologue computes"
     if not any(_schedules(kernel)):
         return f"a tile that holds its user's blocks needs more than {SHARED_MEMORY:,} bytes"
     return None
 
 
 def gemm_variants(kernel: GemmKernel) -> list[Variant]:
-    """The epilogue takes any strides, so only the operands have layouts."""
+    """Threads take any strides, so only the operands that TMA loads have layouts."""
     layouts = tuple(
-        tiles.operand_layout(kernel, op) if op in kernel.operand_axes else None
+        tiles.operand_layout(kernel, op) if kernel.is_bare_operand(op) else None
         for op in kernel.accesses
     )
     return [Variant(schedule, layouts) for schedule in _schedules(kernel)]

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from fusewright.backends import tiles
 from fusewright.backends.body import size_text
 from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
+from fusewright.backends.triton.gemm import prologue
+from fusewright.backends.triton.gemm.prologue import Span
 from fusewright.backends.triton.gemm.schedule import GemmLanes, Schedule
 from fusewright.backends.triton.module import module, store_once
 from fusewright.backends.triton.tile import Dim, Tile, filled, text
 from fusewright.ir import sizes
+from fusewright.ir.dtypes import F32
 from fusewright.ir.kernels import Dot, GemmKernel, Operand, Variant, extent_of
 from fusewright.ir.sizes import Size
 
@@ -27,27 +31,36 @@ def _scale(kernel: GemmKernel, step: Tile, operand: Operand, dim: Dim) -> str:
             first |= {axis.name: sizes.symbol("tn") * dim.lanes for axis in dim.axes[-1:]}
             mn, dims = sizes.substitute(mn, first), []
         at[scales.mn_block] = f"{text(mn)} // {scales.block[0]}".removesuffix(" // 1")
-    return step.load(scales, dims, at)
+    loaded = step.load(scales, dims, at)
+    return loaded if scales.dtype == F32 else f"ops.cast({loaded}, tl.float32)"
 
 
 def _multiply(
-    kernel: GemmKernel, tile: Tile, sums: Mapping[Dot, str], number: int, k_end: str
+    tile: Tile, spans: Sequence[Span], sums: Mapping[Dot, str], number: int, k_end: str
 ) -> None:
     """The mainloop of one product. A last stage that ends inside a vector is a loop of its own."""
-    (a, _, k), rows, cols = kernel.products[number], *tile.dims.values()
-    lanes, length = STAGE_K_BYTES // a.load.dtype.size, extent_of(k)
+    kernel, (rows, cols) = cast(GemmKernel, tile.kernel), tile.dims.values()
+    a, _, k = kernel.products[number]
+    lanes, length = STAGE_K_BYTES // a.dtype.size, extent_of(k)
+
+    def stage(step: Tile, operand: Operand, side: int, end: Size, vectors: bool) -> str:
+        if not operand.is_bare:
+            along_k = Span(k, lanes, "start", length)
+            return prologue.call(step, operand, spans[side], along_k, k_dim=1 - side)
+        if "along_k" not in step.dims or step.dims["along_k"].place == side:
+            step.bind("along_k", k, 1 - side, lanes, "start", end)
+        return step.load(operand.load, [(rows, cols)[side], step.dims["along_k"]], {}, vectors)
+
     loops = [(f"0, {k_end}", length, True)]
-    if sizes.divide(length * a.load.dtype.size, VECTOR_BYTES) is None:
+    if sizes.divide(length * a.dtype.size, VECTOR_BYTES) is None:
         whole = f"{text(k_end)} // {lanes} * {lanes}"
         loops = [(f"0, {whole}", lanes, True), (f"{whole}, {k_end}", length, False)]
     for bounds, end, vectors in loops:
         with tile.block(f"for start in range({bounds}, {lanes})") as step:
-            dims = rows, step.bind("along_k", k, 1, lanes, "start", end)
-            step.lines.append(f"left = {step.load(a.load, dims, {}, vectors)}")
-            dims = cols, step.bind("along_k", k, 0, lanes, "start", end)
+            step.lines.append(f"left = {stage(step, a, 0, end, vectors)}")
             for dot, name in sums.items():
                 b = dot.products[number].b
-                step.lines.append(f"right = {step.load(b.load, dims, {}, vectors)}")
+                step.lines.append(f"right = {stage(step, b, 1, end, vectors)}")
                 scaled = ((x, dim) for x, dim in ((a, rows), (b, cols)) if x.scales)
                 if scale := " * ".join(_scale(kernel, step, x, dim) for x, dim in scaled):
                     step.lines.append(f"scale = {scale}")
@@ -114,10 +127,14 @@ def gemm_source(kernel: GemmKernel, variant: Variant) -> str:
     else:
         tile.unravel(kernel.batch, "matrix")
 
-    columns, _ = kernel.operand_axes[kernel.products[0].b.load]
+    columns, _ = kernel.operand_axes[kernel.products[0].b.body]
     pair = 2 if kernel.pair in columns else 1
-    tile.bind("rows", kernel.m, 0, m, *rows)
-    tile.bind("cols", columns, 1, pair * n, f"tn * {pair * n}", pair * kernel.n_extent)
+    spans = [
+        Span(kernel.m, m, *rows),
+        Span(columns, pair * n, f"tn * {pair * n}", pair * kernel.n_extent),
+    ]
+    for place, (role, span) in enumerate(zip(("rows", "cols"), spans, strict=True)):
+        tile.bind(role, span.axes, place, *span[1:])
     parts = tiles.dots_by_part(kernel)
     for dots in parts:
         _pick_weights(kernel, tile, dots, f"tn * {n}")
@@ -125,7 +142,7 @@ def gemm_source(kernel: GemmKernel, variant: Variant) -> str:
     tile.lines += [f"{name} = {filled((m, pair * n), 0, dot.dtype)}" for dot, name in sums.items()]
     for number, end in enumerate(k_ends):
         # This adds 0. Where ptxas 12.8 can unroll a whole mainloop, it sometimes drops the MMAs.
-        _multiply(kernel, tile, sums, number, f"{end} + program // programs")
+        _multiply(tile, spans, sums, number, f"{end} + program // programs")
         for dot, name in sums.items():
             if dot.factor and number == 0:
                 factor = tile.value(dot.factor)

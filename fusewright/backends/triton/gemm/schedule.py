@@ -10,6 +10,7 @@ from typing import ClassVar
 from fusewright.backends import tiles
 from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
 from fusewright.backends.transposed import padded
+from fusewright.backends.triton.gemm import prologue
 from fusewright.backends.triton.lanes import Lanes
 from fusewright.backends.vectors import contiguous_along
 from fusewright.ir import sizes
@@ -19,6 +20,7 @@ from fusewright.ir.kernels import (
     Layout,
     Load,
     MemoryOp,
+    Operand,
     Reduce,
     Store,
     Variant,
@@ -54,6 +56,10 @@ class GemmLanes(Lanes):
         super().__init__(kernel, kernel.find(BlockReduce))
         self.program_axes = () if kernel.offsets else kernel.batch
         self.inner_axes = kernel.pair_axes
+        self.computed_from: dict[MemoryOp | None, Operand] = {
+            load: operand for operand in kernel.prologues for load in operand.loads
+        }
+        """For each load of a prologue, that operand."""
 
     def bounds(self, op: MemoryOp) -> list[Size]:
         """A tile lies in one segment, so the B that it picks needs no mask."""
@@ -61,12 +67,14 @@ class GemmLanes(Lanes):
         return [] if picked else super().bounds(op)
 
     def end_bounds(self, names: Container[str], op: MemoryOp | None = None) -> list[Size]:
-        return [] if op in self.kernel.mainloop_loads else self.kernel.end_bounds(names)
+        """The mainloop's own masks stop at the true ends, unless a prologue splits those axes."""
+        masked = op in self.kernel.mainloop_loads and op not in self.computed_from
+        return [] if masked else self.kernel.end_bounds(names)
 
 
 def _operand_layout(kernel: GemmKernel, load: MemoryOp) -> Layout:
     """An MN-major operand must end on a whole vector, since a vector is masked as one."""
-    if any(load is product.a.load for product in kernel.products):
+    if any(load is product.a.body for product in kernel.products):
         length = kernel.m_extent
     else:
         length = kernel.n_extent * (2 if kernel.is_paired(load) else 1)
@@ -76,8 +84,10 @@ def _operand_layout(kernel: GemmKernel, load: MemoryOp) -> Layout:
 
 def _layout(plan: GemmLanes, op: MemoryOp) -> Layout | None:
     kernel, access = plan.kernel, op.access
-    if op in kernel.operand_axes:
+    if kernel.is_bare_operand(op):
         return _operand_layout(kernel, op)
+    if op in plan.computed_from:
+        return prologue.layout_of(plan, kernel, plan.computed_from[op], op)
     partial = isinstance(op, Store) and isinstance(op.value, Reduce)
     if partial or op.indirect or op in kernel.mainloop_loads:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar, cast
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import DType
@@ -14,6 +14,7 @@ from fusewright.ir.kernels import (
     Axes,
     Axis,
     Dot,
+    Index,
     Load,
     Scales,
     Unpair,
@@ -83,10 +84,16 @@ def _between(first: Size, second: Size, half: Axis) -> Size:
 def _joint(first: Value, second: Value, half: Axis) -> Value:
     """Of two reads that differ only in their indices: `first` where `half` is 0, else `second`."""
     if isinstance(first, Accumulator) and isinstance(second, Accumulator):
-        loads = zip(first.dot.operands, second.dot.operands, strict=True)
-        dot = first.dot.with_operands([_joint(a, b, half) for a, b in loads])
+        ours, theirs = reachable([first.dot]), reachable([second.dot])
+        if [value.op for value in ours] != [value.op for value in theirs]:
+            raise Refusal("its user pairs columns whose weights are decoded in different ways")
+        made: dict[Value, Value] = {}
+        for a, b in zip(ours, theirs, strict=True):
+            made[a] = _joint(a, b, half).with_operands([made[x] for x in a.operands])
         column = _between(first.column, second.column, half)
-        return replace(first, index=(*first.index[:-1], column), dot=dot)
+        return replace(first, index=(*first.index[:-1], column), dot=cast(Dot, made[first.dot]))
+    if isinstance(first, Index) and isinstance(second, Index):
+        return Index(_between(first.value, second.value, half))
     if isinstance(first, Scales) and isinstance(second, Scales) and first.mn is not None:
         first = replace(first, mn=_between(first.mn, second.mn or 0, half))
     if isinstance(first, Load) and isinstance(second, Load):

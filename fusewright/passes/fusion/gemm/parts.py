@@ -149,7 +149,8 @@ def _with_batch_in_m(kernel: GemmKernel) -> GemmKernel:
     """With one B for the whole batch, the batch is just more rows."""
     m = (*kernel.batch, *kernel.m)
     shared = all(
-        a.load.access.stride(m) is not None and not b.load.access.among(kernel.batch)
+        (not a.is_bare or a.load.access.stride(m) is not None)
+        and not kernel.varies_along(b.body, kernel.batch)
         for dot in kernel.find(Dot)
         for a, b, _ in dot.products
     )
@@ -181,8 +182,8 @@ def kernel_of(epilogue: Epilogue) -> GemmKernel:
             raise PartialsRefusal("its reduction is not along whole rows or whole columns")
         if offsets and tiled & set(kernel.m):
             raise PartialsRefusal("it is reduced across the rows of a grouped GEMM")
-    for load, (mn, _) in kernel.operand_axes.items() if unpadded else ():
-        if load.access.stride(mn) is None:
+    for load in filter(kernel.is_bare_operand, kernel.loads if unpadded else ()):
+        if load.access.stride(kernel.operand_axes[load][0]) is None:
             raise Refusal("its user's last block is short, and an operand is not evenly spaced")
     for violation in kernel.violations():
         raise Refusal(violation)

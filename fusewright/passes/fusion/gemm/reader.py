@@ -8,13 +8,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self, cast
 
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import BOOL, I64
 from fusewright.ir.graph import Node, elements_of
 from fusewright.ir.kernels import (
     UNBOUNDED,
     Axes,
     Axis,
-    Const,
     Dot,
     Index,
     Load,
@@ -36,9 +34,10 @@ from fusewright.passes.fusion.gemm.accumulators import (
     paired,
     repeated,
 )
+from fusewright.passes.fusion.gemm.prologue import PrologueReader, part_at
 from fusewright.passes.fusion.indices import steps
 from fusewright.passes.fusion.memory import Memory, Readers, Refusal
-from fusewright.passes.fusion.reader import Element, Reader, Step, broadcast_index
+from fusewright.passes.fusion.reader import Reader, Step, broadcast_index
 from fusewright.passes.fusion.statements import Marked
 from fusewright.passes.fusion.sums import PRODUCTS, operand_pairs
 
@@ -65,20 +64,6 @@ def group_axis(offsets: Node) -> Axis:
     return Axis("g", offsets.shape[0] - 1)
 
 
-def _chosen(condition: Value, first: Value, second: Value) -> Value:
-    """A rounding stays outermost, where a store does it for free."""
-    if first.op == second.op == "cast" and first.operands[0].dtype == second.operands[0].dtype:
-        return first.with_operands([_chosen(condition, *first.operands, *second.operands)])
-    return Pointwise("select", (condition, first, second), first.dtype)
-
-
-def _before(run: Size, count: int) -> Value:
-    """Whether `run` is among the first `count`."""
-    if count == 1:
-        return Pointwise("eq", (Index(run), Const(0, I64)), BOOL)
-    return Pointwise("lt", (Index(run), Const(count, I64)), BOOL)
-
-
 class EpilogueReader(Reader):
     """Computes `members`, and any elementwise work on the way to them.
 
@@ -100,6 +85,8 @@ class EpilogueReader(Reader):
 
         super().__init__(memory, pool, loads)
         self.members, self.heads, self.offsets = members, heads, offsets_of(product)
+        self.prologue = PrologueReader(memory, pool, memory.holds)
+        self.prologue.refusals = self.refusals
         self.group: Shape = ()
         """The index of the tile's group, if the product has groups."""
         if self.offsets:
@@ -141,38 +128,34 @@ class EpilogueReader(Reader):
         self.memory.store(node, reason, Readers.LATER_STAGES)
         return self.load(node, index)
 
+    def _loaded(self, node: Node, index: Shape) -> Load:
+        """A mainloop widens 16-bit scales itself, so their cast is left out."""
+        value = self.prologue.read(node, broadcast_index(index, node.shape))
+        return cast(Load, value.operand if isinstance(value, Pointwise) else value)
+
+    def _operand(self, x: Node, side: Side, batch: Shape, mn: Size, k: Size) -> Operand:
+        order, elements = 1 if side == "a" else -1, elements_of(x)
+        index = broadcast_index((*batch, *(mn, k)[::order]), elements.shape)
+        body = self.prologue.read(elements, index)
+        if elements is x:
+            return Operand(body)
+        block = (*batch, *(_MN_BLOCK.symbol, _K_BLOCK.symbol)[::order])
+        return Operand(body, _scales(self._loaded(x.operands[1], block), x, side, mn))
+
     def product(self, node: Node, index: Shape) -> Step:
         *batch, row, column = index
-        needs: list[Element] = []
-        depths: list[Axes] = []
+        self.prologue.refinements = self.refinements
+        products = []
         for number, (a, b) in enumerate(operand_pairs(node)):
             axis = self.pool.axis(f"k{number}", a.shape[-1], Role.LOOP)
             (k,), axes, _ = self.pool.open([axis], self.refinements)
-            depths.append(axes)
-            needs += _operand_elements(a, (*batch,), (row, k), (_MN_BLOCK, _K_BLOCK))
-            needs += _operand_elements(b, (*batch, *self.group), (k, column), (_K_BLOCK, _MN_BLOCK))
-        if self.offsets:
-            needs.append((self.offsets, self.group))
-        if factor := node.attrs.get("factor"):
-            needs.append((factor, ()))
-
-        def make(*values: Value) -> Value:
-            given = iter(cast(Sequence[Load], values))
-
-            def operand(x: Node, side: Side, mn: Size) -> Operand:
-                load = next(given)
-                scales = None if elements_of(x) is x else _scales(next(given), x, side, mn)
-                return Operand(load, scales)
-
-            products = tuple(
-                Product(operand(a, "a", row), operand(b, "b", column), k)
-                for (a, b), k in zip(operand_pairs(node), depths, strict=True)
-            )
-            offsets = Offsets(next(given).access) if self.offsets else None
-            dot = Dot(products, node.dtype, offsets, next(given, None), origin=node.origin)
-            return Accumulator(node, index, dot)
-
-        return Step(needs, make)
+            left = self._operand(a, "a", (*batch,), row, k)
+            right = self._operand(b, "b", (*batch, *self.group), column, k)
+            products.append(Product(left, right, axes))
+        offsets = Offsets(self._loaded(self.offsets, self.group).access) if self.offsets else None
+        factor = self.prologue.read(node.attrs["factor"], ()) if "factor" in node.attrs else None
+        dot = Dot(tuple(products), node.dtype, offsets, factor, origin=node.origin)
+        return Step((), lambda: Accumulator(node, index, dot))
 
     def concat(self, node: Node, index: Shape) -> Step:
         """Within a head, every column computes each part for its own place, and selects one."""
@@ -191,10 +174,7 @@ class EpilogueReader(Reader):
         ]
 
         def choice(parts: Sequence[Value]) -> Value:
-            result = parts[-1]
-            for part, end in zip(parts[-2::-1], ends[-2::-1], strict=True):
-                result = _chosen(_before(run, end // grain), part, result)
-            return result
+            return part_at(run, [end // grain for end in ends], *parts)
 
         def make(*parts: Value) -> Value:
             spread = []
@@ -217,14 +197,6 @@ class EpilogueReader(Reader):
 def _columns_read(roots: Sequence[Value], axes: Axes) -> int:
     """How many accumulators `roots` need at one point of `axes`, leaving out those in loops."""
     return len({read.key() for read in accumulators_in(roots) if is_at_a_point(read, axes)})
-
-
-def _operand_elements(x: Node, batch: Shape, at: Shape, blocks: Axes) -> list[Element]:
-    """The element of a matmul's operand, and then that of its scales if it has any."""
-    needs = [(elements_of(x), (*batch, *at))]
-    if elements_of(x) is not x:
-        needs.append((x.operands[1], (*batch, *(axis.symbol for axis in blocks))))
-    return [(node, broadcast_index(index, node.shape)) for node, index in needs]
 
 
 def _scales(load: Load, scaled: Node, side: Side, mn: Size) -> Scales:

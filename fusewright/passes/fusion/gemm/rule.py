@@ -173,11 +173,12 @@ def gemm_group(
 
 
 def objection_to_bare(product: Node, memory: Memory, declines: Declines) -> str | None:
-    """Why the backend cannot run `product` with no epilogue. `memory` holds its operands."""
+    """Why the backend cannot run `product` with no epilogue, from what `memory` holds."""
     output = Output(product, memory.buffer(product))
     reader = EpilogueReader(memory, AxisPool(), [product], product)
     try:
         components(list(reader.statements(output)), (), declines, halves=False)
     except Refused as refused:
         return refused.refusal.reason
-    return None
+    computed = (why for node, why in reader.refusals.items() if not memory.holds(memory.base(node)))
+    return next(computed, None)

@@ -54,7 +54,7 @@ struct Gemm {
     auto& shared = *reinterpret_cast<Shared<Body>*>(dynamic_shared_memory());
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < Body::kStages; ++stage) {
-        shared.full[stage].init(T::kScaled ? 1 + kScaleWarps * kWarp : 1);
+        shared.full[stage].init(T::kCopied ? 1 + kCopyThreads : 1);
         shared.empty[stage].init(T::kGroupWarps);
       }
       for (Barrier& order : shared.order) order.init(T::kGroupWarps);
@@ -64,14 +64,15 @@ struct Gemm {
     ptx::follow_previous_kernel();
 
     // A CTA starts with 168 registers a thread, and the new counts add up to the same.
+    constexpr int kProducerRegisters = T::kComputed ? 88 : T::kScaled ? 56 : 40;
     if (const int producer = int(threadIdx.x) - kConsumerThreads; producer >= 0) {
-      yield_registers<T::kScaled ? 56 : 40>();
+      yield_registers<kProducerRegisters>();
       if (producer == 0) load_operands(given, shared);
-      if constexpr (T::kScaled) {
-        if (producer >= kWarp) load_scales(given.body, shared, producer - kWarp);
+      if constexpr (T::kCopied) {
+        if (producer >= kWarp) copy_stages(given.body, shared, producer - kWarp);
       }
     } else {
-      take_registers<T::kScaled ? 224 : 232>();
+      take_registers<(3 * 168 - kProducerRegisters) / 2>();
       if constexpr (Body::kFills) given.body.fill(Spread<kConsumerThreads>());
       multiply_tiles(given.body, shared);
     }
@@ -81,10 +82,14 @@ struct Gemm {
     static_assert(sizeof(Shared<Body>) == Body::kSharedBytes, "the schedule counts other bytes");
     Given given;
     given.body = body;
-    Failure failure = given.a.encode(body.a(), body.m(), body.k(), body.batches());
-    for (int part = 0; part < Body::kParts && !failure; ++part) {
-      failure =
-          given.b[part].encode(body.b().each[part], body.n(), body.k(), body.batches());
+    Failure failure = nullptr;
+    if constexpr (!Body::kPrologueA) {
+      failure = given.a.encode(body.a(), body.m(), body.k(), body.batches());
+    }
+    if constexpr (!Body::kPrologueB) {
+      for (int part = 0; part < Body::kParts && !failure; ++part) {
+        failure = given.b[part].encode(body.b().each[part], body.n(), body.k(), body.batches());
+      }
     }
     if (failure) return failure;
     const i64 ctas = least(Scheduler<Body>::most_tiles(body), device.sm_count);

@@ -1,8 +1,7 @@
-// The producer: one thread fills the pipeline by TMA, and three warps load scales.
+// The producer: one thread fills the pipeline by TMA, and three warps add scales and prologues.
 #pragma once
 
-#include <fusewright/memory.cuh>
-#include <fusewright/scheduler.cuh>
+#include <fusewright/prologue.cuh>
 
 namespace fw {
 
@@ -60,10 +59,10 @@ FW_DEVICE void load_operands(const Parameters<Body>& given, Shared<Body>& shared
       auto& stage = shared.stages[state.stage];
       Barrier& full = shared.full[state.stage];
       shared.empty[state.stage].wait(state.parity ^ 1);
-      full.arrive_expecting(sizeof(stage));
-      given.a.load(stage.a, full, tile.row, step, tile.batch);
+      full.arrive_expecting(T::kTmaBytes);
+      if constexpr (!Body::kPrologueA) given.a.load(stage.a, full, tile.row, step, tile.batch);
       FW_UNROLL
-      for (int part = 0; part < T::kParts; ++part) {
+      for (int part = 0; part < (Body::kPrologueB ? 0 : T::kParts); ++part) {
         given.b[part].load(stage.b + part * T::kPartN * kLineBytes, full,
                            tile.across * T::kPartN, step, tile.batch);
       }
@@ -87,9 +86,9 @@ FW_DEVICE i64 swizzled(i64 line, i64 index) {
 
 // Scales take any strides, so threads fetch them, and do so before the stage is free.
 template <class Body>
-FW_DEVICE void load_scales(const Body& body, Shared<Body>& shared, int thread) {
+FW_DEVICE void copy_stages(const Body& body, Shared<Body>& shared, int thread) {
   using T = Tiling<Body>;
-  constexpr int kThreads = kScaleWarps * kWarp, kWords = T::kScaleWords;
+  constexpr int kThreads = kCopyThreads, kWords = T::kScaleWords;
   constexpr int kCountA = T::kScaleLinesA * kWords, kCountB = T::kScaleLinesB * kWords;
   constexpr int kRoundsA = ceil_div(kCountA, kThreads),
                 kRounds = kRoundsA + ceil_div(kCountB, kThreads);
@@ -98,7 +97,7 @@ FW_DEVICE void load_scales(const Body& body, Shared<Body>& shared, int thread) {
   for (Scheduler<Body> tiles(body); tiles.next();) {
     const Tile& tile = tiles.tile;
     for (int step = 0; step < tile.steps; ++step, state.advance()) {
-      const auto words = tabulate<kRounds>([&](int round) -> u32 {
+      const auto words = tabulate<greatest(kRounds, 1)>([&](int round) -> u32 {
         const u32 entry = thread + (round < kRoundsA ? round : round - kRoundsA) * kThreads;
         const u32 k = step * T::kTileK + entry % kWords * (T::kTileK / kWords);
         if constexpr (kCountA != 0) {
@@ -125,6 +124,7 @@ FW_DEVICE void load_scales(const Body& body, Shared<Body>& shared, int thread) {
         if (entry < (of_a ? kCountA : kCountB))
           staged[(of_a ? 0 : kCountA) + entry] = words.each[round];
       }
+      run_prologues(body, shared.stages[state.stage], tile, step, thread);
       shared.full[state.stage].arrive();
     }
   }

@@ -7,8 +7,8 @@ namespace fw {
 
 constexpr int kWarpgroup = 128, kConsumerThreads = 2 * kWarpgroup;
 
-// Producer warps that load scales, beside the one that issues TMA.
-constexpr int kScaleWarps = 3;
+// The producer's threads that load scales and run prologues, beside the warp that issues TMA.
+constexpr int kCopyThreads = 3 * kWarp;
 
 // A consumer thread's lane, its thread group, and its warp's place in the tile.
 struct Place {
@@ -34,6 +34,12 @@ struct Tiling {
   static constexpr int kScaleWords = Body::kScaleWords, kScaleLinesA = Body::kScalesA ? kM : 0;
   static constexpr int kScaleLinesB =
       Body::kScaleGrainB ? kN / greatest(Body::kScaleGrainB, 1) : 0;
+
+  // The bytes of a stage that TMA fills, and whether threads fill any.
+  static constexpr int kTmaBytes =
+      ((Body::kPrologueA ? 0 : kM) + (Body::kPrologueB ? 0 : kN)) * kLineBytes;
+  static constexpr bool kComputed = Body::kPrologueA || Body::kPrologueB;
+  static constexpr bool kCopied = kScaled || kComputed;
 
   // A thread's accumulators: an MMA fragment for each 16 rows, each part and each 8 columns.
   using Sums = typename Body::Accumulator[kWarpM / 16][kParts][kWarpN / 8][4];

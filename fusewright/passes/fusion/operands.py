@@ -1,0 +1,110 @@
+"""Which operands a GEMM's mainloop computes in a prologue, and which it reads from memory.
+
+A prologue runs again for every tile that shares its operand. That pays where storing the operand
+would only move more bytes: if it widens narrow data, or if it gathers rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.ir import sizes
+from fusewright.ir.dtypes import BF16, F16
+from fusewright.ir.graph import Node, elements_of, postorder
+from fusewright.ir.ops import POINTWISE, VIEWS
+from fusewright.passes.fusion.gemm.kernels import Declines
+from fusewright.passes.fusion.gemm.rule import objection_to_bare
+from fusewright.passes.fusion.memory import Memory, Readers
+from fusewright.passes.fusion.sums import operand_pairs
+
+_OPERAND = "a GEMM reads its operands from memory"
+_DEQUANTISED = (
+    "the tensor cores of this target cannot apply these scales, so a dequantising kernel first "
+    "makes the operand 16-bit, exactly"
+)
+_POSITIONS = "a GEMM's loader reads the numbers of its rows from memory"
+
+_IN_A_PROLOGUE = POINTWISE | VIEWS | {"scaled", "gather", "concat", "const", "iota", "size"}
+_MOST_OPS = 128
+
+
+def _bytes(node: Node) -> int:
+    return sizes.estimate(sizes.product(node.shape)) * node.dtype.size
+
+
+def _is_in_memory(node: Node, memory: Memory) -> bool:
+    return memory.holds(memory.base(node))
+
+
+def _cone(root: Node, memory: Memory) -> list[Node] | None:
+    """The work from memory up to `root`, if a prologue can do all of it."""
+
+    def operands(node: Node) -> Sequence[Node]:
+        if node.op not in _IN_A_PROLOGUE or _is_in_memory(node, memory):
+            return ()
+        return node.operands[1:] if node.op == "gather" else node.operands
+
+    def can_compute(node: Node) -> bool:
+        even = node.op != "concat" or len({part.shape for part in node.operands}) == 1
+        return _is_in_memory(node, memory) or (node.op in _IN_A_PROLOGUE and even)
+
+    cone = postorder([root], operands)
+    return cone if len(cone) <= _MOST_OPS and all(map(can_compute, cone)) else None
+
+
+def _widens(operand: Node, memory: Memory) -> bool:
+    def bytes_read(node: Node) -> int:
+        if _is_in_memory(node, memory):
+            return min(_bytes(node), _bytes(memory.base(node)))
+        return min(_bytes(node), _bytes(node.operands[0])) if node.op == "gather" else 0
+
+    cone = _cone(operand, memory)
+    return cone is not None and sum(map(bytes_read, cone)) < _bytes(operand)
+
+
+def _positions(operand: Node, memory: Memory) -> Node | None:
+    """The index, if the operand is nothing but whole rows of a table."""
+    while operand.op == "bitcast":
+        operand = memory.base(operand.operand)
+    if operand.op != "gather" or memory.holds(operand):
+        return None
+    index = operand.operands[1]
+    return index if len(index.shape) < len(operand.shape) else None
+
+
+def store_operands(product: Node, memory: Memory, declines: Declines) -> None:
+    """Store the product's operands, but for those that the backend takes as prologues."""
+
+    def store(base: Node, reason: str | None = None) -> None:
+        reason = reason or (_DEQUANTISED if base.op == "scaled" else _OPERAND)
+        memory.store(base, reason, Readers.LATER_STAGES)
+
+    operands = [operand for pair in operand_pairs(product) for operand in pair]
+    for offsets in product.operands[len(operands) :]:
+        store(memory.base(offsets))
+
+    offered, unreadable = [], []
+    for base in (memory.base(x.operands[1]) for x in operands if elements_of(x) is not x):
+        from_16_bits = base.op == "cast" and base.operand.dtype in (F16, BF16)
+        if from_16_bits and _is_in_memory(base.operand, memory):
+            offered.append(base)
+        else:
+            store(base)
+    for base in (memory.base(elements_of(operand)) for operand in operands):
+        if index := _positions(base, memory):
+            unreadable += [] if _cone(index, memory) else [memory.base(index)]
+        if not memory.holds(base) and (index or _widens(base, memory)):
+            offered.append(base)
+        else:
+            store(base)
+    if not offered:
+        return
+
+    trial = memory.copy()
+    trial.close(unreadable, _POSITIONS)
+    if objection := objection_to_bare(product, trial, declines):
+        for base in offered:
+            kind = "a dequantising kernel" if base.op == "scaled" else "another kernel"
+            store(base, f"{objection}, so {kind} first writes the operand to memory")
+    else:
+        memory.close(unreadable, _POSITIONS)
