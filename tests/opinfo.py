@@ -76,8 +76,8 @@ def _is_out_of_scope(sample):
     return any(isinstance(t, torch.dtype) and (t.is_complex or t == torch.float64) for t in types)
 
 
-def _check(op, sample):
-    """True if the sample gives PyTorch's results and writes, and False if it is refused."""
+def _as_function(op, sample):
+    """The sample's leaves, and the call as a function of its tensors and of one more."""
     leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
 
     def call(*tensors):
@@ -87,6 +87,13 @@ def _check(op, sample):
         if "device" in kwargs or not any(map(torch.is_tensor, leaves)):
             kwargs = {**kwargs, "device": own}
         return op.op(first, *args, **kwargs)
+
+    return leaves, call
+
+
+def _check(op, sample):
+    """True if the sample gives PyTorch's results and writes, and False if it is refused."""
+    leaves, call = _as_function(op, sample)
 
     def outcome(fn, convert):
         tensors = [*(convert(x) for x in leaves if torch.is_tensor(x)), torch.zeros(())]
@@ -121,6 +128,42 @@ def outcomes(name, dtype, most=None):
                     problem.add_note(f"{name} in {dtype}: {sample.summary()}")
                     raise
     return found
+
+
+def _gradients(fn, leaves, first_only):
+    tensors = [
+        x.detach().clone().requires_grad_(x.requires_grad) for x in leaves if torch.is_tensor(x)
+    ]
+    results = [y for y in pytree.tree_leaves(fn(*tensors, torch.zeros(()))) if torch.is_tensor(y)]
+    results = results[:1] if first_only else results
+    wanted, torch_seed = [x for x in tensors if x.requires_grad], torch.manual_seed(0)
+    cotangents = [torch.randint(-4, 5, y.shape, generator=torch_seed) for y in results]
+    terms = [(y * g).sum() for y, g in zip(results, cotangents, strict=True) if y.requires_grad]
+    return torch.autograd.grad(sum(terms), wanted, materialize_grads=True) if terms else ()
+
+
+def check_gradients(name, most=6):
+    """Some fp32 samples have PyTorch's gradients wherever those are finite, or are refused."""
+    first_only = name.startswith("native_")  # Their statistics have no gradient in PyTorch.
+    for op in (op for op in operators()[name] if op.supports_autograd):
+        if not op.supports_dtype(torch.float32, "cpu") or "empty" in name:
+            continue
+        with warnings.catch_warnings(action="ignore"):
+            samples = op.sample_inputs("cpu", torch.float32, requires_grad=True)
+            samples = [x for x in samples if not _is_out_of_scope(x)]
+            for sample in samples[:: -(-len(samples) // most) or 1]:
+                leaves, call = _as_function(op, sample)
+                try:
+                    got = _gradients(fw.fuse(call), leaves, first_only)
+                except fw.FusewrightError:
+                    continue
+                expected = _gradients(call, leaves, first_only)
+                for ours, theirs in zip(
+                    got or map(torch.zeros_like, expected), expected, strict=False
+                ):
+                    finite = theirs.isfinite()
+                    error = (ours - theirs)[finite].norm()
+                    assert error <= 1e-3 * theirs[finite].norm() + 1e-4, sample.summary()
 
 
 def support(name):

@@ -124,7 +124,11 @@ class Step:
     def best(self):
         x, axis = self.x, self.axis
         if x.shape[axis] >= (k := 1 + self.choice % 3):
-            values, at = x.topk(k, axis, largest=self.choice % 2 == 0)
+            if self.lib is fw:
+                values, at = x.topk(k, axis, largest=self.choice % 2 == 0)
+            else:  # PyTorch's own `topk` breaks ties in no stated order.
+                ordered = x.sort(dim=axis, descending=self.choice % 2 == 0, stable=True)
+                values, at = (each.narrow(axis, 0, k) * 1 for each in ordered)
             return values + x.gather(axis, at)
 
     def running_total(self):

@@ -131,32 +131,6 @@ def test_the_custom_op_passes_opcheck(fn):
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
-def maybe_compiled(fn, backend):
-    return torch.compile(fn, backend=backend, fullgraph=True) if backend else fn
-
-
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_backward_is_an_error_and_never_a_missing_gradient(backend):
-    op, x, w = maybe_compiled(fw.fuse(swiglu), backend), data(5, 256), data(512, 256)
-    assert not op(x, w).requires_grad
-    w = torch.nn.Parameter(w)
-    with torch.no_grad():
-        assert not op(x, w).requires_grad
-    loss = op(x, w).sum() + w.sum()
-    with pytest.raises(fw.FusewrightError, match=r"`swiglu` has no backward.*no_grad"):
-        loss.backward()
-
-
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_a_destination_joins_the_graph_too(backend):
-    x, out = data(5, 256).requires_grad_(), torch.zeros_like(data(6, 256))
-    op = fw.fuse(fill)
-    maybe_compiled(lambda x, out: op(x, out=out[1:]), backend)(x, out)
-    assert_close(out.detach()[1:], x.detach() * 2)
-    with pytest.raises(fw.FusewrightError, match="`fill` has no backward"):
-        out.sum().backward()
-
-
 def test_autograd_notices_a_write_to_what_it_saved():
     saved, weight = data(5, 256), data(5, 256).requires_grad_()
     loss = (saved * weight).sum()

@@ -11,10 +11,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fusewright.conformance.quantization import FP4, Quantization
-from fusewright.driver.fused import Fused, Options
+from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.quantized import Quantized
 from fusewright.driver.registry import backend_for
+from fusewright.driver.traced import Options
 from fusewright.ir.target import find_target
 from fusewright.passes.candidates import SPLIT_PIN
 

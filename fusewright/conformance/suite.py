@@ -17,9 +17,10 @@ from fusewright.conformance.case import Case
 from fusewright.conformance.cases import CASES
 from fusewright.conformance.isolation import Isolated, NoResult
 from fusewright.driver import progress
-from fusewright.driver.fused import Fused, Options
+from fusewright.driver.fused import Fused
 from fusewright.driver.registry import REFERENCE, backend_for, device_of
 from fusewright.driver.simulated import Simulated
+from fusewright.driver.traced import Options
 from fusewright.ir.backend import UndeclaredOp
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import find_target

@@ -8,6 +8,7 @@ from fusewright.driver.forecast import Forecast, KernelForecast, Times
 from fusewright.ir import sizes
 from fusewright.ir.printer import format_domain, format_guard, format_variant
 from fusewright.ir.program import Program
+from fusewright.passes.backward import Parted
 from fusewright.passes.context import Context
 
 
@@ -82,6 +83,25 @@ def kernel_reports(forecast: Forecast) -> Iterator[tuple[str, list[str]]]:
 def unfused(program: Program) -> list[str]:
     read = {load.buffer.name for kernel in program.kernels for load in kernel.loads}
     return [f"{name}, the {reason}" for name, reason in program.reasons.items() if name in read]
+
+
+def saved_values(parts: Parted, result_count: int, symbols: Mapping[str, int]) -> str:
+    """What a forward pass keeps for the backward pass, beyond its arguments and its own results."""
+    total, lines = 0, []
+    for node, slot in list(parts.saved.items())[1:]:
+        count = node.dtype.size * sizes.evaluate(sizes.product(node.shape), symbols)
+        if slot.kind == "argument":
+            lines.append(f"{slot.key}, an argument")
+        elif slot.key < result_count:
+            lines.append(f"out.{slot.key}, a result")
+        else:
+            where = f" from {node.origin}" if node.origin else ""
+            lines.append(
+                f"out.{slot.key} as {node.attrs['name']}, {_amount(count, 'B')}: {node.type}{where}"
+            )
+            total += count
+    title = f"saved for the backward pass: {_amount(total, 'B')} more"
+    return "\n".join([title, *(f"  {line}" for line in lines)])
 
 
 def explain(program: Program, context: Context, forecast: Forecast) -> str:

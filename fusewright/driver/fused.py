@@ -10,66 +10,43 @@ import pkgutil
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusewright.backends.reference import run_graph
-from fusewright.backends.released import templates_of
 from fusewright.driver.benchmark_inputs import BenchmarkInputs
 from fusewright.driver.lowered import Lowered
-from fusewright.driver.registry import REFERENCE, backend_for, device_of, find_backend
+from fusewright.driver.registry import REFERENCE, device_of, find_backend
+from fusewright.driver.traced import FROZEN, Options, Traced, frozen_error, is_capturing, target_for
+from fusewright.driver.training import Training
 from fusewright.frontend.active import ACTIVE
 from fusewright.frontend.aliasing import Aliasing
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.tensor import Tensor, is_real
 from fusewright.frontend.trace import trace
 from fusewright.ir.errors import FusewrightError, user_origin
-from fusewright.ir.graph import Graph
-from fusewright.ir.interface import Interface
-from fusewright.ir.printer import format_graph
-from fusewright.ir.target import TARGETS, find_target
-from fusewright.passes.context import Context
-from fusewright.passes.fusion import result_buffers
+from fusewright.ir.target import TARGETS
 from fusewright.pytrees import leaves
 from fusewright.runtime.call import Call
-from fusewright.runtime.compiled import Compiled
-from fusewright.runtime.dispatch import Dispatcher, Runner
+from fusewright.runtime.dispatch import Dispatcher, Runner, Stale
 from fusewright.runtime.guards import Mismatch, match
-from fusewright.runtime.loader import target_name
 from fusewright.runtime.op_registry import OpMetadata
-from fusewright.runtime.overlap import overlap_check
-from fusewright.runtime.results import return_builder
+from fusewright.runtime.results import value_builder
 from fusewright.torch_types import major_axis
 
 _QUIET_SPECIALISATIONS = 8
 
-_frozen = threading.Event()
 
-
-@dataclass(frozen=True)
-class Options:
-    batch_invariant: bool = False
-    dynamic: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    backend: str | None = None
-    pinned: Mapping[str, object] = field(default_factory=dict)
-    quiet: bool = False
-    """True if many specialisations are expected, so that they get no warning."""
-    reassociate: bool = False
-
-
-@dataclass
-class _Trace:
-    graph: Graph
-    interface: Interface
+@dataclass(kw_only=True)
+class _Trace(Traced):
     aliasing: Aliasing
-    as_released: Callable[[], Graph] | None
     example: dict[str, int]
     """The values of the symbols in the call that was traced."""
-    compiled: dict[str, Compiled] = field(default_factory=dict)
-    """The kernels that have been built, by target."""
+    wanted: frozenset[str]
+    """The arguments that need gradients. If there are any, calls run as `training`."""
+    training: Training | None
 
     def match(self, call: Call) -> dict[str, int]:
         """The call's symbols. Kernels take any strides, but a new major order gets a new trace."""
@@ -97,28 +74,17 @@ class _Trace:
         }
 
 
-def _frozen_error(name: str, why: str) -> FusewrightError:
-    return FusewrightError(
-        f"This call of {name} would compile after `fw.freeze()`, because {why}. Make such a call "
-        "while warming up. If a size varies, name its axis in `dynamic=`."
-    )
+def _cannot_build(device: torch.device) -> bool:
+    return FROZEN.is_set() or is_capturing(device)
 
 
-def _target_for(device: torch.device) -> str:
-    return target_name(device) if device.type == "cuda" else "sm90"
-
-
-def _on_reference(found: _Trace, call: Call, symbols: Mapping[str, int]) -> Runner:
-    positions = {b.name: call.positions[b.name] for b in found.interface.arguments}
-    check, defaults = overlap_check(found.interface.written, call), call.defaults
-    finish = return_builder(found.interface, call, symbols)
+def _while_nothing_builds(inference: Runner, device: torch.device) -> Runner:
+    """A function that was warmed up without gradients still serves calls that would record them."""
 
     def run(values: Sequence[Any]) -> Any:
-        values = (*values, *defaults)
-        check(values)
-        return finish(
-            values, run_graph(found.graph, {k: values[at] for k, at in positions.items()}, symbols)
-        )
+        if not _cannot_build(device):
+            raise Stale
+        return inference(values)
 
     return run
 
@@ -170,28 +136,46 @@ class Fused(Dispatcher):
             )
         return self
 
-    def _trace(self, call: Call, may_compile: bool = True) -> tuple[_Trace, dict[str, int]]:
+    def _known(self, call: Call, wanted: frozenset[str]) -> tuple[_Trace, dict[str, int]] | str:
+        """The trace that serves the call, with the call's symbols, or why there is none."""
         why = "it has not been called yet"
-        for known in self._traces:
+        for known in (known for known in self._traces if known.wanted == wanted):
             try:
                 return known, known.match(call)
             except Mismatch as reason:
                 why = str(reason)
+        return why
+
+    def _trace(
+        self, call: Call, wanted: frozenset[str] = frozenset(), may_compile: bool = True
+    ) -> tuple[_Trace, dict[str, int]]:
+        if not isinstance(why := self._known(call, wanted), str):
+            return why
         if not may_compile:
-            raise _frozen_error(self._name, why)
+            raise frozen_error(self._name, why)
         changed = {axis for known in self._traces for axis in known.changed_axes(call)}
         # A fused function that this one calls must join the trace, and not become a custom op.
         with _disable_current_modes():
-            traced = trace(self._fn, call.bound, self._options.dynamic, changed)
+            traced = trace(self._fn, call.bound, self._options.dynamic, changed, wanted)
         for name, constant in traced.interface.constants.items():
             if repr(constant) != repr(call.values[name]):
                 raise FusewrightError(
                     f"{self._name} changes its argument `{name}`, and its Python code only runs "
                     f"when it is traced. Change a copy, such as `list({name})`, and return that."
                 )
-        found = _Trace(*traced, example=match(call, traced.interface))
+        found = _Trace(
+            traced.graph,
+            traced.interface,
+            self._options,
+            traced.as_released,
+            aliasing=traced.aliasing,
+            example=match(call, traced.interface),
+            wanted=wanted,
+            training=Training(traced.joint, self._options) if traced.joint else None,
+        )
         self._traces.append(found)
-        if len(self._traces) == _QUIET_SPECIALISATIONS + 1 and not self._options.quiet:
+        count = sum(known.wanted == wanted for known in self._traces)
+        if count == _QUIET_SPECIALISATIONS + 1 and not self._options.quiet:
             origin = user_origin()
             warnings.warn_explicit(
                 f"{self._name} has been specialised more than {_QUIET_SPECIALISATIONS} times, now "
@@ -200,19 +184,6 @@ class Fused(Dispatcher):
                 *((origin.path, origin.line) if origin else (__file__, 0)),
             )
         return found, found.example
-
-    def _lower(self, found: _Trace, symbols: dict[str, int], name: str) -> Lowered:
-        target, options = find_target(name), self._options
-        backend = backend_for(target, options.backend)
-        context = Context(
-            backend,
-            target,
-            templates_of(backend, target),
-            options.batch_invariant,
-            options.pinned,
-            options.reassociate,
-        )
-        return Lowered(found.graph, found.interface, context, symbols, found.as_released)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Plan the kernels for arguments like these, which may be on the CPU or on "meta".
@@ -242,9 +213,19 @@ class Fused(Dispatcher):
     ) -> Lowered:
         call = Call(self._name, self._signature, args, kwargs)
         if target is None:
-            target = _target_for(call.device())
+            target = target_for(call.device())
         with self._lock:
-            return self._lower(*self._trace(call), target)
+            found, symbols = self._trace(call)
+            lowered = found.lower(symbols, target)
+        if wanted := call.needing_gradients():
+            lowered._explain_training = functools.partial(self._explain, call, wanted, target)
+        return lowered
+
+    def _explain(self, call: Call, wanted: frozenset[str], target: str) -> str:
+        with self._lock:
+            found, symbols = self._trace(call, wanted)
+        assert found.training is not None
+        return found.training.explain(symbols, target)
 
     def tune(self, /, *args: Any, **kwargs: Any) -> str:
         """Time candidate schedules on copies of these CUDA tensors, and return a report.
@@ -265,14 +246,16 @@ class Fused(Dispatcher):
             self._runners.clear()
             for known in self._traces:
                 for target in known.compiled:
-                    known.compiled[target] = self._lower(known, known.example, target).compile()
+                    known.compiled[target] = known.lower(known.example, target).compile()
         return report
 
     def _op_metadata(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpMetadata:
+        call = Call(self._name, self._signature, args, kwargs)
         with self._lock:
-            found, _ = self._trace(Call(self._name, self._signature, args, kwargs))
-        fingerprint = f"{self._options}\n{format_graph(found.graph)}"
-        return OpMetadata(found.interface, result_buffers(found.graph), fingerprint)
+            found, _ = self._trace(call, call.needing_gradients())
+        return replace(
+            found.op_metadata(), passes=found.training.passes if found.training else None
+        )
 
     def _inlined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         """While another function is traced, only a call on real tensors runs by itself."""
@@ -285,30 +268,26 @@ class Fused(Dispatcher):
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner:
         call = Call(self._name, self._signature, args, kwargs)
         device, backend = call.device(), self._options.backend
-        wanted = ["cpu", "cuda"]
+        devices = ["cpu", "cuda"]
         if backend is not None:
-            wanted = ["cpu" if backend == REFERENCE else device_of(find_backend(backend))]
-        if device.type not in wanted:
+            devices = ["cpu" if backend == REFERENCE else device_of(find_backend(backend))]
+        if device.type not in devices:
             who = f"the backend {backend!r}" if backend else "a fused function"
             raise FusewrightError(
-                f"The tensors are on {device}, and {who} runs on {' or '.join(wanted)}. Move them "
+                f"The tensors are on {device}, and {who} runs on {' or '.join(devices)}. Move them "
                 "there, or use `.lower(...)` to compile without running."
             )
+        wanted = call.needing_gradients()
         with self._lock:
-            found, symbols = self._trace(call, may_compile=not _frozen.is_set())
-            if device.type == "cpu" and backend in (None, REFERENCE):
-                return _on_reference(found, call, symbols)
-            target = _target_for(device)
-            if target not in found.compiled:
-                if _frozen.is_set():
-                    raise _frozen_error(self._name, f"it has no kernels for {target} yet")
-                if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                    raise FusewrightError(
-                        f"{self._name} has no kernels for these arguments yet, and cannot get them "
-                        "during CUDA graph capture. Warm up: call it once before capturing."
-                    )
-                found.compiled[target] = self._lower(found, symbols, target).compile()
-        return found.compiled[target]._prepare(args, kwargs)
+            is_new = wanted and isinstance(self._known(call, wanted), str)
+            stands_in = is_new and _cannot_build(device)
+            found, symbols = self._trace(
+                call, frozenset() if stands_in else wanted, not FROZEN.is_set()
+            )
+        if found.training:
+            return found.training.runner(call, value_builder(found.interface, call, symbols))
+        runner = found.runner(call, symbols, args, kwargs)
+        return _while_nothing_builds(runner, device) if stands_in else runner
 
 
 def freeze(frozen: bool = True) -> None:
@@ -317,9 +296,9 @@ def freeze(frozen: bool = True) -> None:
     Call it once a server has warmed up. `freeze(False)` allows compiling again.
     """
     if frozen:
-        _frozen.set()
+        FROZEN.set()
     else:
-        _frozen.clear()
+        FROZEN.clear()
 
 
 def library_op(fn: Callable[..., Any]) -> Fused:

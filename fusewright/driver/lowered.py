@@ -69,6 +69,7 @@ class Lowered:
         """`as_released` makes the graph as the release traced it, to find its tuning records."""
         self._graph, self._interface = graph, interface
         self._context, self._symbols = context, symbols
+        self._explain_training: Callable[[], str] | None = None
         if dump := dump_folder(graph):
             write_dump(dump / "0-trace.txt", format_graph(graph, origins=True))
         for number, (name, ir) in enumerate(run_passes(graph, context), start=1):
@@ -100,8 +101,12 @@ class Lowered:
         return [EmittedKernel(self._source(k, k.untuned(math.inf))) for k in self._program.kernels]
 
     def explain(self) -> str:
-        """The kernels, their bytes and estimated times, and why each edge is not fused."""
-        return explain(self._program, self._context, self._forecast())
+        """The kernels, their bytes and estimated times, and why each edge is not fused.
+
+        If an argument required gradients, the two passes of training follow.
+        """
+        text = explain(self._program, self._context, self._forecast())
+        return f"{text}\n\n{self._explain_training()}" if self._explain_training else text
 
     def _forecast(self) -> Forecast:
         return forecast(self._interface, self._program, self._context, self._symbols)

@@ -18,12 +18,18 @@ from fusewright.frontend import (
     quantization,
     stored,
 )
+from fusewright.frontend.custom_gradients import is_training, refused
 from fusewright.frontend.dims import dim, size_of
 from fusewright.frontend.formats import LAYOUTS, Format, per_item
 from fusewright.frontend.tensor import Tensor, is_real, unwrap
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
 from fusewright.pytrees import PytreeNode, leaves
+
+_NO_GRADIENT = (
+    "a quantised tensor passes gradients on only through `@` and `.dequantize()`, within the fused "
+    "function that quantises it. For frozen weights, quantise `w.detach()`"
+)
 
 
 def _check_options(format: object, layout: object) -> None:
@@ -42,6 +48,9 @@ class Quantized(PytreeNode):
     many rows has one scale or one global scale, as q, k and v do in fused weights. Those are
     copied out, into one for each row.
     """
+
+    _source: Tensor | None = None
+    """In a trace for training, what was quantised. Gradients pass straight through to it."""
 
     def __init__(
         self,
@@ -137,7 +146,7 @@ class Quantized(PytreeNode):
 
     def _with(self, **changes: Any) -> Quantized:
         changed = self.from_parts({**self.parts(), **changes})
-        changed.shared_parts = self.shared_parts
+        changed.shared_parts, changed._source = self.shared_parts, self._source
         return changed
 
     @property
@@ -161,7 +170,14 @@ class Quantized(PytreeNode):
         zero_point = self._by_block(zero_point) if isinstance(zero_point, Tensor) else zero_point
         values = quantization.elements(self._data, self.format, zero_point)
         divisor = global_scales.divisor(self.global_scale)
-        return self._as_seen(quantization.dequantized(values, self._scales(), self.format, divisor))
+        values = quantization.dequantized(values, self._scales(), self.format, divisor)
+        if (source := self._source) is not None:
+            values = values._with_gradient_of(lambda: source)
+        return self._as_seen(values)
+
+    def _rounded(self, dtype: torch.dtype) -> Any:
+        """The values. They are rounded before any transpose, which a GEMM does for free."""
+        return self._as_seen(self._with(transposed=False).dequantize().to(dtype))
 
     def _block_counts(self) -> tuple[Any, ...]:
         shape = stored.unpacked(list(map(size_of, self._data.shape)), self._data.dtype, self.format)
@@ -194,6 +210,8 @@ class Quantized(PytreeNode):
         if any(varying := global_scales.axes_that_vary(self.global_scale)):
             lengths = [1 if each else None for each in varying]
             part.global_scale = self.global_scale[block_index.of_scales(keys, shape, lengths)[0]]
+        if self._source is not None:
+            part._source = self._source[tuple(keys)]
         if picked.shares_scales:
             part.shared_parts = "scale", "zero_point"
         return part
@@ -236,6 +254,7 @@ class Quantized(PytreeNode):
                 "Write `dst.copy_(fw.quantize(x, dst.format, layout=dst.layout))`."
             )
         self._data.copy_(source._data.view(self._data.dtype))
+        self._source = source._source
         scale, place = source._scale, self._scale
         scale = scale if scale.ndim == place.ndim else scale.reshape(place.shape)
         place.copy_(scale.view(place.dtype) if place.dtype.itemsize == 1 else scale)
@@ -258,8 +277,19 @@ def _indexed(part: Any, key: tuple[Any, ...]) -> Any:
 
 
 def _multiply(make: Callable[..., Node], *operands: Any) -> Tensor:
+    """Its gradient is that of the product of the operands' values in 16 bits."""
     unwrapped = (factors.Parts(**x.parts()) if isinstance(x, Quantized) else x for x in operands)
-    return factors.multiply(make, *unwrapped)
+    product, pair = factors.multiply(make, *unwrapped), operands[:2]
+    if not any(isinstance(x, Quantized) for x in pair):
+        return product
+
+    def in_16_bits() -> Tensor:
+        is_half = any(getattr(x, "dtype", None) == torch.float16 for x in pair)
+        dtype = torch.float16 if is_half else torch.bfloat16
+        rounded = (x._rounded(dtype) if isinstance(x, Quantized) else x.to(dtype) for x in pair)
+        return factors.multiply(make, *rounded, *operands[2:])
+
+    return product._with_gradient_of(in_16_bits)
 
 
 def grouped_matmul(a: Any, b: Any, offsets: Any) -> Tensor:
@@ -296,9 +326,12 @@ def quantize(
             static = static.to(format.scale_dtype)
     global_scale = global_scales.aligned(global_scale, x, format)
     data, scales = quantization.quantized(x, format, static, global_scales.divisor(global_scale))
+    data, scales = (t._marked(refused(t.node, _NO_GRADIENT, x.node)) for t in (data, scales))
     parts = {"data": data, "scale": layouts.laid_out(scales, layout), "global_scale": global_scale}
     parts |= {"format": format, "layout": layout, "transposed": False}
-    return Quantized.from_parts({**parts, "zero_point": nibbles.symmetric_zero_point(format)})
+    result = Quantized.from_parts({**parts, "zero_point": nibbles.symmetric_zero_point(format)})
+    result._source = x.clone() if is_training() else None
+    return result
 
 
 @library_op

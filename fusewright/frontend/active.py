@@ -13,8 +13,12 @@ ACTIVE: ContextVar[ActiveTrace | None] = ContextVar("ACTIVE", default=None)
 
 
 class ActiveTrace:
-    def __init__(self, solver: Solver) -> None:
-        self.solver = solver
+    def __init__(self, solver: Solver, is_training: bool = False) -> None:
+        self.solver, self.is_training = solver, is_training
+        self.records_gradients = True
+        """False inside the function's own `torch.no_grad()`."""
+        self.inverses: dict[Node, Node] = {}
+        """For each index that is known to be a permutation, its inverse."""
         self.choices: list[Choice] = []
         self.offsets_have_start: dict[Hashable, bool] = {}
         """How the offsets of groups have been read, so that all their uses agree."""

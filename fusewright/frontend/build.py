@@ -47,6 +47,10 @@ def constant(value: bool | int | float) -> Node:
         return node("const", (), F32, (), value=float(np.float32(value)))
 
 
+def zeros(dtype: DType, shape: Sequence[Size]) -> Node:
+    return node("broadcast", [cast(constant(0), dtype)], dtype, shape)
+
+
 def size_node(value: Size) -> Node:
     """A size as a number to compute with."""
     return node("size", (), I64, (), value=value)

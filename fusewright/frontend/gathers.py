@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.frontend import build
+from fusewright.frontend.active import ACTIVE
 from fusewright.frontend.arithmetic import compute
+from fusewright.frontend.custom_gradients import Edge, is_training, with_edges, with_gradient_of
 from fusewright.frontend.solver import Solver
 from fusewright.ir import sizes
+from fusewright.ir.definitions import folded
 from fusewright.ir.dtypes import BF16, F16, F32, I64
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, postorder
@@ -36,6 +39,23 @@ def _in_range(solver: Solver, index: Node, count: Size) -> Node:
     return make("min", make("max", index, 0), number(solver, count - 1))
 
 
+def _through_inverse(solver: Solver, found: Node, index: Node) -> Node:
+    """A gather by `p` or by `p // k`, for a permutation `p`, has a gather for its gradient."""
+    table, repeats, active = found.operands[0], 1, ACTIVE.get()
+    if index.op == "floordiv" and (divisor := folded(index.operands[1])).op == "const":
+        index, repeats = index.operands[0], divisor.attrs["value"]
+    inverse, count = active and active.inverses.get(index), sizes.product(index.shape)
+    if not isinstance(inverse, Node) or not solver.unify(table.shape[0] * repeats, count):
+        return found
+
+    def backward(g: Node) -> Node:
+        rows = build.reshape(solver, g, (count, *table.shape[1:]))
+        readers = build.reshape(solver, inverse, (table.shape[0], repeats))
+        return build.reduce("sum", build.gather(rows, readers), [1])
+
+    return with_edges(found, Edge(table, backward))
+
+
 def _advanced(solver: Solver, table: Node, indices: Mapping[int, Node]) -> Node:
     """The indices broadcast together. Their axes replace adjacent ones, and otherwise go first."""
     axes = sorted(indices)
@@ -51,7 +71,10 @@ def _advanced(solver: Solver, table: Node, indices: Mapping[int, Node]) -> Node:
         flat = compute(solver, "add", start, _in_range(solver, indices[axis], count))
     if axes[1:]:
         table = build.reshape(solver, table, (sizes.product(counts), *rest))
-    return build.moved(build.gather(table, flat), range(len(flat.shape)), to)
+    found = build.gather(table, flat)
+    if is_training() and not axes[1:]:
+        found = _through_inverse(solver, found, indices[axes[0]])
+    return build.moved(found, range(len(flat.shape)), to)
 
 
 def _is_every_row(solver: Solver, table: Node, rows: Node, columns: Node) -> bool:
@@ -119,6 +142,15 @@ def _is_computed(x: Node) -> bool:
     return x.op not in ("input", "broadcast")
 
 
+def along(table: Node, axis: int, index: Node) -> Node:
+    """`torch.gather`, for an index that is in range and is as long as `table` on the other axes."""
+    last = len(table.shape) - 1
+    operands = [build.moved(each, [axis], last) for each in (table, index)]
+    attrs = {"batch": last} if last else {}
+    gathered = build.node("gather", operands, table.dtype, operands[1].shape, **attrs)
+    return build.moved(gathered, [last], axis)
+
+
 def _picked(solver: Solver, table: Node, axis: int, index: Node) -> Node:
     """One element along `axis`, as the maximum of a row in which all the others are -inf.
 
@@ -127,7 +159,8 @@ def _picked(solver: Solver, table: Node, axis: int, index: Node) -> Node:
     hit = compute(solver, "eq", build.positions(solver, table, [axis]), index)
     terms = compute(solver, "select", hit, table, identity("max", F32))
     picked = build.cast(build.reduce("max", terms, [axis]), table.dtype)
-    return build.reshape(solver, picked, index.shape)
+    picked = build.reshape(solver, picked, index.shape)
+    return with_gradient_of(picked, lambda: along(table, axis, index))
 
 
 def _to_compute_again(solver: Solver, table: Node, most: int) -> list[Node]:
@@ -166,14 +199,7 @@ def computed_after(solver: Solver, table: Node, gather: Callable[[Node], Node], 
 
 
 def _gathered(solver: Solver, table: Node, axis: int, index: Node) -> Node:
-    last = len(table.shape) - 1
-    attrs = {"batch": last} if last else {}
-
-    def gather(x: Node) -> Node:
-        operands = [build.moved(each, [axis], last) for each in (x, index)]
-        gathered = build.node("gather", operands, x.dtype, operands[1].shape, **attrs)
-        return build.moved(gathered, [last], axis)
-
+    gather = functools.partial(along, axis=axis, index=index)
     if solver.hint(index.shape[axis]) > solver.hint(table.shape[axis]):
         return gather(table)
     gathered = computed_after(solver, table, gather, _MOST_COMPUTED_AGAIN)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 
 from fusewright.frontend import build
+from fusewright.frontend.active import ACTIVE
 from fusewright.frontend.arithmetic import compute
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.misuse import checks_arguments
@@ -116,4 +117,6 @@ def sort_by_group(ids: Tensor, groups: int | Dim) -> tuple[Tensor, Tensor, Tenso
         solver.counts_rows(given.shape[0])
     order, place, offsets = _sorted(solver, build.cast(given, given.dtype.wide), int(groups))
     place = build.reshape(solver, place, given.shape)
+    if active := ACTIVE.get():
+        active.inverses |= {order: place, place: order}
     return Tensor(solver, order), Tensor(solver, place), Tensor(solver, offsets)

@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 from fusewright.frontend import build, misuse
+from fusewright.frontend.custom_gradients import is_training
 from fusewright.frontend.dims import Dim, size_of
 from fusewright.frontend.misuse import checks_arguments
 from fusewright.frontend.offsets import boundaries
 from fusewright.frontend.positional import also_takes_dim, also_takes_shape
+from fusewright.frontend.probabilities import scaled_exponentials
 from fusewright.frontend.tensor import (
     Number,
     Operand,
     Tensor,
     apply,
+    bounded,
     derived,
     power,
     rounded,
@@ -183,12 +186,13 @@ def pow(x: Operand, exponent: Operand) -> Tensor:
 @checks_arguments
 def sigmoid(x: Tensor) -> Tensor:
     # `rcp` is within one unit in the last place, at a tenth of the instructions of `/`.
-    return apply("rcp", 1 + exp(-x))
+    y = apply("rcp", 1 + exp(-x))
+    return y._with_gradients((x, lambda g: g * (y * (1 - y))))
 
 
 @checks_arguments
 def relu(x: Tensor) -> Tensor:
-    return maximum(x, 0)
+    return bounded("max", x, 0, wins_ties=False)
 
 
 @checks_arguments
@@ -238,8 +242,24 @@ def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     top = x.amax(dim, keepdim=True)
     shift = where(top.abs() == math.inf, 0.0, top)
-    result = log(exp(x - shift).sum(dim, keepdim=True)) + shift
+    total, x = exp(x - shift).sum(dim, keepdim=True), _widened(x)
+    result = (log(total) + shift)._with_gradients((x, lambda g: times_softmax(g, x, shift, total)))
     return result if keepdim else result.squeeze(dim)
+
+
+def times_softmax(factor: Tensor, x: Tensor, shift: Tensor, total: Tensor) -> Tensor:
+    """`total` is the sum of exp(x - shift). Where that is 0, so is the result."""
+    solver, nodes = unwrap(x, shift, factor / where(total == 0, 1.0, total))
+    return Tensor(solver, scaled_exponentials(solver, *nodes))
+
+
+def as_softmax(p: Tensor, x: Tensor, dim: int, sink: Operand = 0, share: Operand = 0) -> Tensor:
+    """`p`, with the gradient of a softmax of `x`. A `sink` has `share` of each row."""
+
+    def mean(g: Tensor) -> Tensor:
+        return (g * p).sum(dim, keepdim=True)
+
+    return p._with_gradients((x, lambda g: p * (g - mean(g))), (sink, lambda g: -mean(g) * share))
 
 
 @also_takes_dim
@@ -268,6 +288,8 @@ def softmax(
     weights = exp(x - shift)
     total = where(empty, 1.0, weights.sum(axis, keepdim=True))
     p = weights * (1 / (total if sink is None else total + exp(sink - shift)))
+    share = 0 if sink is None or not is_training() else sigmoid(sink - shift - log(total))
+    p = as_softmax(p, x, axis, 0 if sink is None else sink, share)
     p = p if dtype is None else p.to(dtype)
     return (p, top.squeeze(axis), total.squeeze(axis)) if return_stats else p
 

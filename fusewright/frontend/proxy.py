@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
 
 from fusewright.frontend import build, misuse
 from fusewright.frontend.active import active_solver
+from fusewright.frontend.custom_gradients import (
+    Edge,
+    as_recorded,
+    detached,
+    is_training,
+    with_edges,
+    with_gradient_of,
+)
 from fusewright.frontend.dims import Dim, TracedShape, dim
 from fusewright.frontend.mutation import Contents, Place
 from fusewright.frontend.solver import Solver
@@ -54,7 +62,10 @@ class Proxy:
         self.solver = solver
         if isinstance(value, Node):
             value = Place(Contents(solver, value, value.dtype), value)
-        self.place, self.contents, self._node = value, value.contents, value.node
+        self._stand_for(as_recorded(value))
+
+    def _stand_for(self, place: Place) -> None:
+        self.place, self.contents, self._node = place, place.contents, place.node
 
     @property
     def node(self) -> Node:
@@ -143,6 +154,32 @@ class Proxy:
 
     def float(self) -> Self:
         return self.to(TO_TORCH[F32])
+
+    # Gradients
+
+    def detach(self) -> Self:
+        return self._at(detached(self.place)) if is_training() else self
+
+    def detach_(self) -> Self:
+        self._stand_for(detached(self.place))
+        return self
+
+    def _with_gradient_of(self, surrogate: Callable[[], Proxy]) -> Self:
+        """This new tensor, which is differentiated as if it were the surrogate."""
+        return self._marked(with_gradient_of(self.node, lambda: surrogate().node))
+
+    def _with_gradients(self, *shares: tuple[Value, Callable[[Self], Proxy]]) -> Self:
+        """This new tensor, with a function from its cotangent to that of each of its sources."""
+
+        def edge(source: Proxy, share: Callable[[Self], Proxy]) -> Edge:
+            return Edge(source.node, lambda g: share(self._copy(g, (), g.dtype)).node)
+
+        edges = (edge(source, share) for source, share in shares if isinstance(source, Proxy))
+        return self._marked(with_edges(self.node, *edges))
+
+    def _marked(self, mark: Node) -> Self:
+        has_no_gradient = mark is self.node or not isinstance(self, torch.Tensor)
+        return self if has_no_gradient else self._copy(mark, self.place.order)
 
     # What a value without data cannot do
 

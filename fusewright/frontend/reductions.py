@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from fusewright.frontend import build, gathers, misuse, selection
+from fusewright.frontend.custom_gradients import with_gradient_of
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.prefix_sums import cumsum
 from fusewright.frontend.proxy import Dims, Proxy, Value, unwrap
@@ -84,8 +85,23 @@ class Reductions(Proxy):
         axes = selection.axes_to_search(self.solver, self._node, dim)
         # The extreme is one of the elements, so this cast rounds nothing.
         node = build.cast(build.reduce(kind, self.node, axes), self.place.dtype)
-        values = self._reduced(node, axes, keepdim, self.place.eager_dtype)
-        return values if dim is None else Extremes(values, self._position(kind, dim, keepdim))
+        if dim is None:
+            return self._reduced(node, axes, keepdim, self.place.eager_dtype)
+        indices = self._position(kind, dim, keepdim)
+        for axis in axes:
+            node = self._chosen(node, axis, indices.node)
+        return Extremes(self._reduced(node, axes, keepdim, self.place.eager_dtype), indices)
+
+    def _chosen(self, values: Node, axis: int, indices: Node) -> Node:
+        """`values`, whose gradient goes to the elements at `indices` and to no others that tie."""
+
+        def gathered() -> Node:
+            shape = list(self._node.shape)
+            shape[axis] = values.shape[axis] if len(values.shape) == len(shape) else 1
+            found = gathers.along(self.node, axis, build.reshape(self.solver, indices, shape))
+            return build.reshape(self.solver, found, values.shape)
+
+        return with_gradient_of(values, gathered)
 
     def topk(
         self, k: int | Dim, dim: int = -1, largest: bool = True, sorted: bool = True
@@ -95,6 +111,7 @@ class Reductions(Proxy):
         values, indices = top_k(self.solver, self.node, count, dim, largest)
         # Each value is one of the elements, so this cast rounds nothing.
         values = build.cast(values, self.place.dtype)
+        values = self._chosen(values, build.axis_of(dim, self.ndim), indices)
         return Extremes(self._copy(values, ()), self._copy(indices, (), I64))
 
     def gather(self, dim: int, index: Proxy) -> Self:

@@ -9,15 +9,18 @@ however many rows share a destination.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 from fusewright.frontend import build, gathers
 from fusewright.frontend.arithmetic import compute, fits
+from fusewright.frontend.custom_gradients import Edge, is_training, with_edges
 from fusewright.frontend.solver import Solver
 from fusewright.frontend.sorting import SortedIds, numbers
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import I32
+from fusewright.ir.dtypes import F32, I32
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node
+from fusewright.ir.sizes import Size
 
 _BLOCKS = 8, 8, 16, 64
 """The length of a block at each level. The last serves all later ones, which have few rows."""
@@ -105,8 +108,11 @@ class IndexAdd:
             )
         solver.counts_rows(index.shape[0])
         self._table, self._rows = (build.moved(x, [axis], 0) for x in (table, source))
-        index, empty = build.row_index(index, "The index"), not solver.at_most(1, index.shape[0])
-        self._order = None if empty else SortedIds(solver, index, table.shape[axis])
+        self._index, empty = (
+            build.row_index(index, "The index"),
+            not solver.at_most(1, index.shape[0]),
+        )
+        self._order = None if empty else SortedIds(solver, self._index, table.shape[axis])
 
     def _added(self, order: SortedIds, old: Node, ends: Node) -> Node:
         totals = _running_totals(self._solver, order, self._rows, ends)
@@ -124,8 +130,27 @@ class IndexAdd:
             ends = make("max", make("sub", offsets, 1), 0)
             named = _by_row(solver, make("eq", order.at(ends)[0], targets), table)
             table = make("select", named, self._added(order, table, ends), table)
-        table = build.cast(table, build.common_type([self._table.dtype]))
+        table = with_edges(
+            build.cast(table, build.common_type([self._table.dtype])), *self._edges()
+        )
         return build.reshape(solver, build.moved(table, [0], self._axis), self._shape)
+
+    def _edges(self) -> Iterator[Edge]:
+        """Each row of the source has the cotangent of its destination, if it has one."""
+        solver, make = self._solver, functools.partial(compute, self._solver)
+
+        def of_rows(factor: Node | None, g: Node) -> Node:
+            last = build.size_node(g.shape[0] - 1)
+            nearest = make("max", make("min", self._index, last), 0)
+            inside = _by_row(solver, make("eq", nearest, self._index), self._rows)
+            share = make("select", inside, build.gather(g, nearest), 0)
+            return make("mul", share, factor) if factor else share
+
+        yield Edge(self._table, lambda g: g)
+        if is_training() and solver.at_most(1, self._table.shape[0]):
+            yield Edge(self._rows, functools.partial(of_rows, self._alpha))
+            if self._alpha:
+                yield Edge(self._alpha, functools.partial(of_rows, self._rows))
 
     def as_scatter(self) -> tuple[Node, Node] | None:
         """A write of only the slices that change, if in this call that moves less than `whole`."""
@@ -146,6 +171,13 @@ class IndexAdd:
         new = self._added(order, build.gather(table, make("min", ids, last_row)), places)
         operands = targets, build.cast(build.cast(new, table.dtype.wide), table.dtype)
         return table, build.node("scatter", operands, table.dtype, table.shape)
+
+
+def added_to_zeros(solver: Solver, length: Size, index: Node, rows: Node) -> Node:
+    """`length` rows, each the sum of the `rows` whose index names it. The index has any shape."""
+    count, row = sizes.product(index.shape), rows.shape[len(index.shape) :]
+    index, rows = build.reshape(solver, index, [count]), build.reshape(solver, rows, (count, *row))
+    return IndexAdd(solver, build.zeros(F32, (length, *row)), 0, index, rows, None).whole()
 
 
 def scatter_add(solver: Solver, table: Node, dim: int, index: Node, source: Node) -> Node:

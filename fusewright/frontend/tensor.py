@@ -74,6 +74,17 @@ def power(base: Operand, exponent: Operand, *, from_exp: bool = False) -> Tensor
     return derived(solver, result, [base, exponent])
 
 
+def bounded(op: str, x: Tensor, bound: Operand, *, wins_ties: bool = True) -> Tensor:
+    """The "max" or the "min" of the two, where a tie gives all of the gradient to one of them."""
+
+    def chosen() -> Tensor:
+        ordered = (x, bound) if op == "max" else (bound, x)
+        solver, nodes = unwrap(apply("lt" if wins_ties else "le", *ordered), bound, x)
+        return Tensor(solver, build.select(solver, *nodes))
+
+    return apply(op, x, bound)._with_gradient_of(chosen)
+
+
 def rounded(op: str, x: Operand, decimals: int = 0) -> Tensor:
     solver, (node,) = unwrap(x)
     return derived(solver, arithmetic.rounded(solver, op, node, decimals), [x])
@@ -196,8 +207,9 @@ class Tensor(Views, Reductions):
         return self * self
 
     def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-        raised = self if min is None else apply("max", self, min)
-        return raised if max is None else apply("min", raised, max)
+        """As in PyTorch, an element that equals a bound keeps its whole gradient."""
+        x = self if min is None else bounded("max", self, min)
+        return x if max is None else bounded("min", x, max)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         if isinstance(other, PytreeNode):

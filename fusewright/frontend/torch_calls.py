@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fusewright.frontend import misuse
+from fusewright.frontend.active import ACTIVE
 from fusewright.frontend.dims import Dim, TracedShape
 from fusewright.frontend.proxy import DEVICE
 from fusewright.frontend.tensor import Tensor
@@ -41,6 +42,8 @@ class TorchCalls(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if func is torch._C._set_grad_enabled and (active := ACTIVE.get()):
+            active.records_gradients = bool(args[0])
         # `as_tensor` of a tensor is that tensor.
         passes_through = (
             func is not torch.tensor and bool(args) and isinstance(args[0], torch.Tensor)

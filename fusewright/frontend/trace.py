@@ -14,6 +14,9 @@ import torch
 from fusewright.frontend import build, misuse, strides
 from fusewright.frontend.active import ActiveTrace
 from fusewright.frontend.aliasing import Aliasing, warn_of_lost_writes
+from fusewright.frontend.autodiff import differentiate
+from fusewright.frontend.autodiff.writes import final_value
+from fusewright.frontend.custom_gradients import rule_of
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.mutation import Contents, Place
 from fusewright.frontend.solver import Priority, Solver
@@ -24,6 +27,7 @@ from fusewright.ir.dtypes import F32
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.interface import Interface, Slot
+from fusewright.ir.joint import Joint
 from fusewright.ir.kernels import argument_buffer
 from fusewright.ir.sizes import Poly, Size
 from fusewright.ir.verify_graph import verify_graph
@@ -40,6 +44,8 @@ class Trace(NamedTuple):
     aliasing: Aliasing
     as_released: Callable[[], Graph] | None
     """Makes the graph that release 0.1.0 traced, if that differs. See `released_quantizer`."""
+    joint: Joint | None
+    """The graph with its gradients, if any argument needs one."""
 
 
 class _Tracer:
@@ -107,12 +113,28 @@ class _Tracer:
             return Slot("argument", value.contents.initial.attrs["name"])
         return Slot("result", self.results.setdefault(value.node, len(self.results)))
 
-    def final_sizes(self) -> Callable[[Size], Size]:
-        """Resolve every symbol, and number those that remain in order of appearance."""
-        solver = self.solver
+    def _settled_extents(self) -> list[Size]:
+        """The sizes of the arguments, of which those that need not vary are now fixed."""
         extents = [size for node in self.inputs for size in node.shape]
         for size in extents:
-            solver.prefer_fixed(size)
+            self.solver.prefer_fixed(size)
+        return extents
+
+    def differentiated(self, graph: Graph, wanted: Collection[str]) -> Joint:
+        """A failure only matters to a backward pass, so it is kept for that."""
+        self._settled_extents()
+        outputs = {Slot("result", number): node for node, number in self.results.items()}
+        written = {Slot("argument", c.initial.attrs["name"]): c for c in self.contents if c.version}
+        try:
+            outputs |= {slot: final_value(contents) for slot, contents in written.items()}
+            return differentiate(self.solver, graph, outputs, wanted)
+        except FusewrightError as problem:
+            reason = f"deriving it failed: {problem.message.removesuffix('.')}"
+            return Joint(graph, {}, {}, dict.fromkeys([*outputs, *written], reason))
+
+    def final_sizes(self) -> Callable[[Size], Size]:
+        """Resolve every symbol, and number those that remain in order of appearance."""
+        solver, extents = self.solver, self._settled_extents()
         for label, size in self.named.items():
             if isinstance(solver.resolve(size), int) and solver.hint(size) != 1:
                 warnings.warn(
@@ -149,8 +171,12 @@ def trace(
     bound: inspect.BoundArguments,
     dynamic: Mapping[str, Sequence[int]],
     changed: Axes = (),
+    wanted: Collection[str] = (),
 ) -> Trace:
-    """The `changed` axes stay symbolic where kernels lose little speed by that."""
+    """The `changed` axes stay symbolic where kernels lose little speed by that.
+
+    `wanted` names the arguments that need gradients.
+    """
     tracer = _Tracer(dynamic, changed)
     proxies = inspect.BoundArguments(bound.signature, bound.arguments.copy())
     map_arguments(proxies, tracer.proxy)
@@ -160,32 +186,35 @@ def trace(
         if isinstance(value, tuple | list | dict) and parts_of(value) is not None
     ]
     given = flatten(containers) if containers else None
-    with ActiveTrace(tracer.solver) as active, TorchCalls():
+    name = getattr(fn, "__name__", type(fn).__name__)
+    with ActiveTrace(tracer.solver, is_training=bool(wanted)) as active, TorchCalls():
         returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
+        writes = tuple(write for contents in tracer.contents for write in contents.writes())
+        graph = Graph(name, tuple(tracer.inputs), tuple(tracer.results), writes)
+        joint = tracer.differentiated(graph, wanted) if wanted else None
     if given:
         _check_containers(given, flatten(containers))
     warn_of_lost_writes(active.choices)
 
-    writes = tuple(write for contents in tracer.contents for write in contents.writes())
     final = tracer.final_sizes()
     guards = tuple(
         dict.fromkeys(g for g in map(final, tracer.solver.guards) if not sizes.at_most(0, g))
     )
-    name = getattr(fn, "__name__", type(fn).__name__)
-    graph = Graph(name, tuple(tracer.inputs), tuple(tracer.results), writes, guards)
+    graph = replace(graph, guards=guards)
     if {node for node in graph.nodes if node.op in ("input", "scalar")} - set(graph.inputs):
         raise misuse.leaked()
     pinned = {c.initial.attrs["name"]: c.pinned_strides for c in tracer.contents}
 
     def finished(node: Node) -> Node:
-        if node.op == "input" and (needed := pinned[node.attrs["name"]]):
+        if node.op == "input" and (needed := pinned.get(node.attrs["name"])):
             node = replace(node, attrs={**node.attrs, "strides": needed})
-        return _resized(node, final)
+        return node.operand if rule_of(node) else _resized(node, final)
 
     def as_released(unfinished: Graph = graph) -> Graph:
         return unfinished.substituted(active.released_values).rewritten(finished)
 
-    graph = graph.rewritten(finished)
+    joint = joint and replace(joint, forward=graph).rewritten(finished)
+    graph = joint.forward if joint else graph.rewritten(finished)
     verify_graph(graph)
 
     def settled(leaf: object) -> object:
@@ -200,4 +229,4 @@ def trace(
         name, bound.signature, tracer.constants, arguments, guards, written, returns
     )
     aliasing = Aliasing(active.choices, tracer.contents, tracer.returned, final)
-    return Trace(graph, interface, aliasing, as_released if active.released_values else None)
+    return Trace(graph, interface, aliasing, as_released if active.released_values else None, joint)

@@ -51,9 +51,7 @@ def _experts(
     y = project(hidden.to(x.dtype), down, down_bias).to(x.dtype)
     # Under expert parallelism, an id past the last stands for an expert on another device.
     routing = where(ids < count, routing, 0.0)
-    # A reduction over so short an axis would get a slower kernel than k terms do.
-    total: Any = sum(y[place[:, j]] * routing[:, j, None] for j in range(k))
-    return total.to(x.dtype)
+    return (y[place] * routing[..., None]).sum(1).to(x.dtype)
 
 
 def _gate_of(module: Any) -> tuple[Any, ...]:

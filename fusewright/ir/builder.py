@@ -55,6 +55,10 @@ class Builder:
         result = dtype if op == "select" else ELEMENTWISE[op].result or dtype
         return self.node(op, nodes, result, shape)
 
+    def after(self, value: Node, other: Node) -> Node:
+        """`value`, made to depend on `other` so that one kernel computes both. It costs nothing."""
+        return self.pointwise("select", self.pointwise("eq", other, other), value, value)
+
     def cast(self, x: Node, dtype: DType) -> Node:
         return x if x.dtype == dtype else self.node("cast", [x], dtype, x.shape)
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
@@ -27,8 +30,23 @@ class Origin:
         return f"  at {self.path}:{self.line}" + (f"\n    {text}" if text else "")
 
 
+_ATTRIBUTED: ContextVar[Origin | None] = ContextVar("_ATTRIBUTED", default=None)
+
+
+@contextlib.contextmanager
+def attributed_to(origin: Origin | None) -> Iterator[None]:
+    """Within this, `user_origin` is that line. A gradient belongs to the line of its value."""
+    token = _ATTRIBUTED.set(origin)
+    try:
+        yield
+    finally:
+        _ATTRIBUTED.reset(token)
+
+
 def user_origin() -> Origin | None:
     """The innermost line on the stack that is neither ours nor PyTorch's."""
+    if origin := _ATTRIBUTED.get():
+        return origin
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename

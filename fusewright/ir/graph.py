@@ -113,7 +113,13 @@ class Graph:
     def uses(self) -> Counter[Node]:
         return Counter([*self.roots, *(x for node in self.nodes for x in node.operands)])
 
-    def _with_roots(self, new: Mapping[Node, Node]) -> Graph:
+    @cached_property
+    def written(self) -> set[Node]:
+        """The inputs that it writes."""
+        viewed = reachable(place for place, _ in self.writes)
+        return {node for node in viewed if node.op == "input"}
+
+    def with_roots(self, new: Mapping[Node, Node]) -> Graph:
         return replace(
             self,
             inputs=tuple(new[node] for node in self.inputs),
@@ -122,7 +128,7 @@ class Graph:
         )
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
-        return self._with_roots(dict(zip(self.roots, rebuild(self.roots, rule), strict=True)))
+        return self.with_roots(dict(zip(self.roots, rebuild(self.roots, rule), strict=True)))
 
     def substituted(self, replacements: Mapping[Node, Node]) -> Graph:
         """The graph with each key replaced. A replacement is built on this graph's own nodes."""
@@ -134,7 +140,7 @@ class Graph:
                 made[node] = made[replacements[node]]
             else:
                 made[node] = _with_operands(node, made)
-        return self._with_roots(made).rewritten(lambda node: node)
+        return self.with_roots(made).rewritten(lambda node: node)
 
     def _structure(self) -> Hashable:
         number = {node: position for position, node in enumerate(self.nodes)}

@@ -19,6 +19,7 @@ from fusewright.passes.pair_columns import pair_columns
 from fusewright.passes.plan_buffers import plan_buffers
 from fusewright.passes.scale_in_mma import scale_in_mma
 from fusewright.passes.schedule import schedule
+from fusewright.passes.share_tiles import share_tiles
 from fusewright.passes.simplify import simplify
 from fusewright.passes.split_exponentials import split_exponentials
 from fusewright.passes.split_reductions import split_reductions
@@ -30,6 +31,7 @@ PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "canonicalize": (Graph, canonicalize),
     "defer_row_scale": (Graph, defer_row_scale),
     "split_exponentials": (Graph, split_exponentials),
+    "share_tiles": (Graph, share_tiles),
     "fuse": (Graph, fuse),
     "pair_columns": (Program, pair_columns),
     "split_reductions": (Program, split_reductions),

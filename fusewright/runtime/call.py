@@ -89,6 +89,10 @@ class Call:
             )
         return next(iter(devices), torch.device("cpu"))
 
+    def needing_gradients(self) -> frozenset[str]:
+        tracked = (name for name, tensor in self.tensors.items() if tensor.requires_grad)
+        return frozenset(tracked if torch.is_grad_enabled() else ())
+
     def require_memory(self) -> None:
         """Refuse a tensor subclass that only wraps other tensors, since kernels take addresses."""
         for name, tensor in self.tensors.items():

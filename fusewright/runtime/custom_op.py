@@ -23,12 +23,12 @@ from fusewright.pytrees import PytreeNode, leaves, map_leaves
 from fusewright.runtime import op_registry
 from fusewright.runtime.cache import digest
 from fusewright.runtime.call import Call
-from fusewright.runtime.gradients import forbid_backward, stays_leaf
+from fusewright.runtime.gradients import forbid_backward, lacks_backward
 from fusewright.runtime.guards import require_match
 from fusewright.runtime.op_registry import OpFunction, OpMetadata
 from fusewright.torch_types import TO_TORCH
 
-_VERSION = 3
+_VERSION = 4
 """Part of every op's name. Raise it when graphs in Inductor's cache must not be used again."""
 _OPS: dict[str, Callable[..., Any]] = {}
 _CLASS = "<class>"
@@ -173,17 +173,28 @@ def _publish(sources: Sequence[tuple[str, Any]], spec: pytree.TreeSpec) -> None:
     vars(_RECIPES).setdefault(_LATEST.recipe, (sources, spec))
 
 
-def _join_autograd(
-    name: str,
-    tracked: Sequence[torch.Tensor],
-    results: Sequence[torch.Tensor],
-    written: Sequence[torch.Tensor],
-) -> None:
-    """A traced graph only sees that an argument joins autograd if a PyTorch op writes to it."""
-    copies = {t: t.detach().clone() for t in written if not stays_leaf(t)}
-    forbid_backward(name, tracked, [*results, *copies.values()])
-    for tensor, copy in copies.items():
-        tensor.copy_(copy)
+def _call_op(
+    function: OpFunction,
+    template: Any,
+    metadata: OpMetadata,
+    call: Call,
+    tensors: Sequence[torch.Tensor],
+) -> list[Any]:
+    """Run a call that has no backward pass as one op, and return its results."""
+    written = [call.tensors[name] for name in sorted(metadata.interface.written)]
+    if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in written):
+        _keep_offsets_in_inductor()
+    if (name := _op_name(metadata, template)) not in _OPS:
+        mutated = [any(tensor is other for other in written) for tensor in tensors]
+        _OPS[name] = _register(name, function, template, metadata, mutated)
+    with torch.no_grad():
+        made = _OPS[name](*tensors)
+    results = [] if made is None else leaves(made)
+    if tracked := [call.tensors[name] for name in sorted(call.needing_gradients())]:
+        message = lacks_backward(metadata.interface.name)
+        forbid_backward(message, tracked, results)
+        forbid_backward(message, tracked, written, is_traced=True)
+    return results
 
 
 @torch.compiler.allow_in_graph
@@ -198,23 +209,20 @@ def _in_graph(handle: str, arguments: Any) -> tuple[Any, ...]:
         return Slot("argument", len(tensors) - 1)
 
     function, template = op_registry.lookup(handle), map_leaves(arguments, without_tensor)
+    # An exported program is for inference, so it does not save anything for a backward pass.
+    trains = not torch.compiler.is_exporting()
     with _disable_current_modes():
-        metadata = function._op_metadata(*_filled(template, [*map(meta_example, tensors)]))
+        examples = [meta_example(t).requires_grad_(trains and t.requires_grad) for t in tensors]
+        metadata = function._op_metadata(*_filled(template, examples))
     interface = metadata.interface
     call = Call(interface.name, interface.signature, *_filled(template, tensors))
     symbols = require_match(call, interface)
-    written = [call.tensors[name] for name in sorted(interface.written)]
-    if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in written):
-        _keep_offsets_in_inductor()
-
-    if (name := _op_name(metadata, template)) not in _OPS:
-        mutated = [any(tensor is other for other in written) for tensor in tensors]
-        _OPS[name] = _register(name, function, template, metadata, mutated)
-    with torch.no_grad():
-        made = _OPS[name](*tensors)
-    outputs = [] if made is None else leaves(made)
-    if torch.is_grad_enabled() and (tracked := [t for t in tensors if t.requires_grad]):
-        _join_autograd(interface.name, tracked, outputs, written)
+    if passes := metadata.passes:
+        outputs: list[Any] = [
+            *passes.apply([call.values[name] for name in passes.arguments], is_traced=True)
+        ]
+    else:
+        outputs = _call_op(function, template, metadata, call, tensors)
 
     def source(leaf: Any) -> tuple[str, Any]:
         """Where `call` finds a leaf of the return value."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -26,6 +26,10 @@ then the parts of each of those that has parts."""
 _REMEMBERED_CALLS = 4096
 _PLAIN_CONSTANTS = frozenset([int, bool, str, type(None), torch.dtype])
 """Types whose values can go into a key as they are."""
+
+
+class Stale(Exception):
+    """A runner that stood in for another raises this, before it runs, once that one can be made."""
 
 
 def _mutable_defaults(signature: inspect.Signature) -> list[tuple[int, str, Any]]:
@@ -80,7 +84,7 @@ class Dispatcher:
         if inlined := self._inlined(args, kwargs):
             return inlined(*args, **kwargs)
         values = [*args, *kwargs.values()]
-        facts: list[object] = [*kwargs]
+        facts: list[object] = [is_grad_enabled(), *kwargs]
         try:
             for v in values:
                 kind = type(v)
@@ -110,4 +114,8 @@ class Dispatcher:
             if len(self._runners) >= _REMEMBERED_CALLS:
                 self._runners.clear()
             runner = self._runners[key] = self._prepare(args, kwargs)
-        return runner(values)
+        try:
+            return runner(values)
+        except Stale:
+            self._runners.pop(key, None)
+        return self(*args, **kwargs)

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from fusewright.ir.interface import Interface
 from fusewright.ir.kernels import Buffer
+from fusewright.runtime.gradients import Passes
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class OpMetadata:
     results: Sequence[Buffer]
     fingerprint: str
     """A text that is equal for two calls only if they compute the same thing."""
+    passes: Passes | None = None
+    """If the call has a backward pass, it runs as these. Each of them becomes an op."""
 
 
 class OpFunction(Protocol):

@@ -13,7 +13,7 @@ from fusewright.ir import sizes
 from fusewright.ir.interface import Interface, Slot
 from fusewright.pytrees import flatten
 from fusewright.runtime.call import Call
-from fusewright.runtime.gradients import forbid_backward
+from fusewright.runtime.gradients import forbid_backward, lacks_backward
 
 Builder: TypeAlias = Callable[[Sequence[Any], Sequence[torch.Tensor]], Any]
 """Makes a return value, or a part of one, from a runner's values and the result tensors."""
@@ -52,20 +52,25 @@ def _tree_builder(spec: pytree.TreeSpec, leaves: Iterator[Builder]) -> Builder:
     return build
 
 
-def return_builder(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Builder:
+def value_builder(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Builder:
     """Builds the whole return value of calls that differ from `call` only in their addresses."""
     if interface not in _FLATTENED:
         _FLATTENED[interface] = flatten(interface.returns)
     leaves, spec = _FLATTENED[interface]
-    build = _tree_builder(spec, (_leaf_builder(leaf, call, symbols) for leaf in leaves))
+    return _tree_builder(spec, (_leaf_builder(leaf, call, symbols) for leaf in leaves))
+
+
+def return_builder(interface: Interface, call: Call, symbols: Mapping[str, int]) -> Builder:
+    """A `value_builder` for a call that has no backward pass."""
+    build, message = value_builder(interface, call, symbols), lacks_backward(interface.name)
     written = [call.positions[name] for name in interface.written]
-    tracked = [call.positions[name] for name, t in call.tensors.items() if t.requires_grad]
+    tracked = [call.positions[name] for name in call.needing_gradients()]
 
     def with_autograd(values: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
         changed = [values[at] for at in written]
         torch.autograd.graph.increment_version(changed)
-        if tracked and torch.is_grad_enabled():
-            forbid_backward(interface.name, [values[at] for at in tracked], [*results, *changed])
+        if tracked:
+            forbid_backward(message, [values[at] for at in tracked], [*results, *changed])
         return build(values, results)
 
     return with_autograd if written or tracked else build

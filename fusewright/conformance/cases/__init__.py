@@ -2,6 +2,7 @@
 
 from fusewright.conformance.cases import (
     attention,
+    backward,
     block_scaled,
     blocks,
     checkpoints,
@@ -58,6 +59,7 @@ CASES = {
         routing,
         weights,
         prologues,
+        backward,
     )
     for case in module.CASES
 }

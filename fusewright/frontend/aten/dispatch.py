@@ -154,7 +154,9 @@ class _Operators(TorchDispatchMode):
         if op in table.QUERIES:
             return table.QUERIES[op](*args)
         if functional := _functional(op):
-            return _store(args[0], self.evaluate(functional, args, kwargs))
+            value = self.evaluate(functional, args, kwargs)
+            updates = any(x.overloadpacket in table.UPDATE_STATISTICS for x in self.decomposing)
+            return _store(args[0], value.detach() if updates else value)
         table.check_range(op, args, kwargs.get("dtype"))
         writes_out = any(parameter.is_out for parameter in op._schema.arguments)
         if not writes_out and (rule := table.find(op)):
@@ -165,7 +167,8 @@ class _Operators(TorchDispatchMode):
         decomposition = decomposition_table.get(op, getattr(op, "impl_aten", None))
         if decomposition is None or self.decomposing.count(op) >= _MOST_RECURSION:
             raise misuse.no_primitive(op.name(), torch.Tag.nondeterministic_seeded in op.tags)
-        return _without_aliases(op, self._decomposed(op, decomposition, args, kwargs), args)
+        result = self._decomposed(op, decomposition, table.for_decomposition(op, args), kwargs)
+        return _without_aliases(op, result, args)
 
     def _decomposed(
         self, op: Any, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -64,7 +64,8 @@ def sinh(x: Tensor) -> Tensor:
     # Halving the argument keeps `exp` finite wherever the result is.
     half = fw.expm1(x.abs() * 0.5)
     size = half * (0.5 + 0.5 / (half + 1)) * (half + 1 + 1 / (half + 1))
-    return fw.where(x < 0, -size, size)
+    y, x = fw.where(x < 0, -size, size), x.clone()
+    return y._with_gradients((x, lambda g: g * cosh(x)))
 
 
 def cosh(x: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def logarithm(x: Tensor, base: float) -> Tensor:
     """Powers of the base, as far as fp32 holds them exactly, give whole numbers."""
     result = fw.log(x) / math.log(base)
     whole = result.round()
-    return fw.where(fw.pow(base, whole) == x, whole, result)
+    return fw.where(fw.pow(base, whole) == x, whole, result)._with_gradient_of(lambda: result)
 
 
 def leaky_relu(x: Tensor, negative_slope: Operand = 0.01) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from fusewright.frontend import build
 from fusewright.frontend import library as fw
 from fusewright.frontend.aten.pointwise import scaled
+from fusewright.frontend.custom_gradients import refused
 from fusewright.frontend.dims import sizes_of
 from fusewright.frontend.proxy import Dims, unwrap
 from fusewright.frontend.tensor import Operand, Tensor, apply
@@ -67,12 +68,15 @@ def var_mean(
 def softmax(x: Tensor, dim: int) -> Tensor:
     """Unlike `fw.softmax`, this gives NaN for a row of -inf."""
     weights = fw.exp(x - x.amax(dim, keepdim=True))
-    return weights * (1 / weights.sum(dim, keepdim=True))
+    return fw.as_softmax(weights * (1 / weights.sum(dim, keepdim=True)), x, dim)
 
 
 def log_softmax(x: Tensor, dim: int) -> Tensor:
-    shifted = x - x.amax(dim, keepdim=True)
-    return shifted - fw.log(fw.exp(shifted).sum(dim, keepdim=True))
+    top, x = x.amax(dim, keepdim=True), x.clone()
+    total = fw.exp(x - top).sum(dim, keepdim=True)
+    return (x - top - fw.log(total))._with_gradients(
+        (x, lambda g: g - fw.times_softmax(g.sum(dim, keepdim=True), x, top, total))
+    )
 
 
 def rms_norm(
@@ -144,10 +148,27 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    y = x
     for dim in dims if x.ndim else ():
         if length := x.shape[dim]:
-            x = x.index_select(dim, length - 1 - fw.arange(length))
-    return x
+            y = y.index_select(dim, length - 1 - fw.arange(length))
+    return y._with_gradients((x, lambda g: flip(g, dims)))
+
+
+def embedding(
+    table: Tensor,
+    rows: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    found = table[rows]
+    if scale_grad_by_freq or sparse:
+        reason = "an embedding's `sparse` and `scale_grad_by_freq` are not supported"
+        return found._marked(refused(found.node, reason, found.node))
+    if padding_idx < 0:
+        return found
+    return found._with_gradient_of(lambda: fw.where((rows == padding_idx)[..., None], 0.0, found))
 
 
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:

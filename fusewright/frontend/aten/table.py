@@ -63,8 +63,8 @@ POINTWISE: Rules = {
     aten.log10: lambda x: pointwise.logarithm(x, 10.0),
     aten.fmax: lambda a, b: fw.where((a > b) | (b != b), a, b),
     aten.fmin: lambda a, b: fw.where((a < b) | (b != b), a, b),
-    aten.clamp_min: fw.maximum,
-    aten.clamp_max: fw.minimum,
+    aten.clamp_min: lambda x, bound: x.clamp(min=bound),
+    aten.clamp_max: lambda x, bound: x.clamp(max=bound),
     aten.where.self: lambda condition, a, b: fw.where(truth(condition), a, b),
     aten.isnan: lambda x: x != x,
     aten.isinf: lambda x: x.abs() == math.inf,
@@ -96,7 +96,8 @@ VIEWS: Rules = {
     aten.slice: structured.sliced,
     aten.select: structured.select,
     aten.unbind: lambda x, dim=0: [structured.select(x, dim, i) for i in range(x.shape[dim])],
-    **_each(aten.alias, aten.detach, aten.detach_, aten.lift_fresh, rule=lambda x: x),
+    **_named("detach detach_", Tensor),
+    **_each(aten.alias, aten.lift_fresh, rule=lambda x: x),
 }
 
 MATMULS: Rules = {
@@ -154,13 +155,12 @@ RULES: Rules = {
     **MATMULS,
     **REDUCTIONS,
     **FACTORIES,
-    **_named("rms_norm layer_norm group_norm cat flip roll repeat", structured),
+    **_named("rms_norm layer_norm group_norm cat flip roll repeat embedding", structured),
     **_named("index_select take_along_dim index_add scatter_add", Tensor),
     aten.constant_pad_nd: structured.pad,
     aten.slice_scatter: structured.scattered(structured.sliced),
     aten.select_scatter: structured.scattered(structured.select),
     aten.gather: lambda x, dim, index, sparse_grad=False: x.gather(dim, index),
-    aten.embedding: lambda table, rows, *for_gradients: table[rows],
     **_each(
         aten.index.Tensor,
         aten._unsafe_index.Tensor,
@@ -175,6 +175,18 @@ FUNCTIONS: Rules = {
     functional.one_hot: structured.one_hot,
 }
 """Python functions for which PyTorch would want the value of `eps`, or of the labels."""
+
+
+UPDATE_STATISTICS = aten._native_batch_norm_legit, aten._batch_norm_with_update
+"""What their decompositions write in place is a running statistic, which has no gradient."""
+
+
+def for_decomposition(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments. A norm gives a zero no gradient, where its decomposition would give NaN."""
+    if op is not aten.linalg_vector_norm.default:
+        return args
+    x = args[0]
+    return x._with_gradient_of(lambda: fw.where(x == 0, 0.0, x)), *args[1:]
 
 
 def _item(x: Tensor) -> NoReturn:

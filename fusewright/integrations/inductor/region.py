@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from fusewright.driver.fused import Fused, Options
+from fusewright.driver.fused import Fused
+from fusewright.driver.traced import Options
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.invalid import InvalidIR
 

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 
-import networkx as nx
-
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, postorder
 from fusewright.ir.ops import VIEWS
 from fusewright.passes.fusion.memory import is_view
 from fusewright.passes.fusion.sums import PRODUCTS
+from fusewright.passes.min_cut import minimum_cut
 
 _LEAST_SAVING = 1 << 17
 """The bytes that row work must save by storing one more value, which may take another launch."""
@@ -71,23 +70,17 @@ def cheapest_to_store(
     if all(loaded[node] is not None or price(node) is None for node in cone):
         return {}
 
-    # Each value is an edge from its "in" to its "out". An edge with no capacity cannot be cut.
-    flow: nx.DiGraph[object] = nx.DiGraph([((node, "out"), "users") for node in needed])
-    flow.add_node("memory")
     chain: dict[Node, int] = {}
     for node in cone:
-        cost, operands = price(node), sources(node)
-        flow.add_edge((node, "in"), (node, "out"), **{} if cost is None else {"capacity": cost})
-        flow.add_edges_from(((operand, "out"), (node, "in")) for operand in operands)
-        chain[node] = 1 + max((chain[operand] for operand in operands), default=0)
-        too_long = chain[node] > _LONGEST_RECOMPUTED_CHAIN and cost and not is_view(node)
-        if loaded[node] is not None or cannot_repeat(node) or too_long:
-            flow.add_edge("memory", (node, "in"))
-    _, (before, after) = nx.minimum_cut(flow, "memory", "users", flow_func=nx.flow.dinitz)
+        chain[node] = 1 + max((chain[operand] for operand in sources(node)), default=0)
+
+    def is_origin(node: Node) -> bool:
+        too_long = chain[node] > _LONGEST_RECOMPUTED_CHAIN and price(node) and not is_view(node)
+        return loaded[node] is not None or cannot_repeat(node) or bool(too_long)
 
     reasons = dict(needed)
     for node in reversed(cone):
         for operand in sources(node):
             reasons.setdefault(operand, reasons[node])
-    cut = (node for node in reversed(cone) if (node, "in") in before and (node, "out") in after)
-    return {node: reasons[node] for node in cut if loaded[node] is None}
+    cut = minimum_cut(cone, needed, sources, price, is_origin)
+    return {node: reasons[node] for node in reversed(cut) if loaded[node] is None}

@@ -130,8 +130,7 @@ class Row:
 
         Weights that are reduced apart from the logits would cost a second pass over all columns.
         """
-        is_number = self.build.pointwise("eq", self.logits, self.logits)
-        return self.build.pointwise("select", is_number, value, value)
+        return self.build.after(value, self.logits)
 
     def substituted(self, node: Node, leaf: Callable[[Node], Node]) -> Node:
         """A subtree, with `leaf` applied to each leaf that varies along the row."""
