@@ -9,7 +9,6 @@ import pytest
 import torch
 from support import NOT_RUN, sampled
 
-import fusewright as fw
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
 from fusewright.conformance.isolation import Isolated, NoResult
@@ -17,10 +16,10 @@ from fusewright.conformance.suite import Job, gpu_target, run_case
 from fusewright.driver.simulated import Simulated
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if not CASES[name].reassociate])
 def test_on_cpu_tensors(name):
     case = CASES[name]
-    case.check(fw.fuse(case.fn, dynamic=case.dynamic), "cpu")
+    case.check(case.fused(), "cpu")
 
 
 @pytest.mark.parametrize("name", sampled(CASES, 8))

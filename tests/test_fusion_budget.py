@@ -14,7 +14,6 @@ import torch
 from fusewright.backends.released import templates_of
 from fusewright.conformance.case import Data, M
 from fusewright.conformance.cases import CASES
-from fusewright.driver.fused import Fused, Options
 from fusewright.driver.registry import backend_for
 from fusewright.ir.target import TARGETS
 from fusewright.passes import PASSES, run_passes
@@ -42,7 +41,7 @@ def measure(case, targets):
     """The kernels and the bytes on each target. A reduction's partials count as one tile's."""
     args = [argument(arg, case.sizes[0]) for arg in case.args]
     call = Call(case.name, inspect.signature(case.fn), args, {})
-    trace, known = Fused(case.fn, Options(dynamic=case.dynamic))._trace(call)
+    trace, known = case.fused()._trace(call)
     symbols, measured = defaultdict(lambda: 1, known), {}
     for name in targets:
         backend = backend_for(TARGETS[name])

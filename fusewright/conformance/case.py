@@ -87,12 +87,16 @@ class Case:
     dynamic: Mapping[str, Sequence[int]] = field(default_factory=dict)
     also: Sequence[Data | float | int] | None = None
     """The arguments in other layouts, for the same compiled function."""
+    reassociate: bool = False
+
+    def fused(self, backend: str | None = None, pinned: Pinned | None = None) -> Fused:
+        options = Options(False, self.dynamic, backend, pinned or {}, reassociate=self.reassociate)
+        return Fused(self.fn, options)
 
     def lower(self, target: str, backend: str | None = None) -> Lowered:
         """Only CuTe on Hopper is held to the count of kernels. Others need only be right."""
         name = backend_for(find_target(target), backend).name
-        pinned = self._pins_for(name, target)
-        fused = Fused(self.fn, Options(dynamic=self.dynamic, backend=backend, pinned=pinned))
+        fused = self.fused(backend, self._pins_for(name, target))
         lowered = fused.lower(*self.examples(), target=target)
         if (name, target) == ("cute", "sm90"):
             count = len(lowered.kernels)

@@ -17,10 +17,8 @@ from fusewright.conformance.case import Case
 from fusewright.conformance.cases import CASES
 from fusewright.conformance.isolation import Isolated, NoResult
 from fusewright.driver import progress
-from fusewright.driver.fused import Fused
 from fusewright.driver.registry import REFERENCE, backend_for, device_of
 from fusewright.driver.simulated import Simulated
-from fusewright.driver.traced import Options
 from fusewright.ir.backend import UndeclaredOp
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import find_target
@@ -45,7 +43,8 @@ def gpu_target() -> str | None:
 def run_case(case: Case, job: Job) -> str:
     """Run one case, and return a phrase that says how far. A wrong result raises."""
     if job.backend == REFERENCE:
-        case.check(Fused(case.fn, Options(dynamic=case.dynamic, backend=REFERENCE)), "cpu")
+        if not case.reassociate:  # The reference rounds as the function is written.
+            case.check(case.fused(REFERENCE), "cpu")
         case.check(Simulated(case.lower(job.target)), "cpu")
         return "passed on the CPU"
     if job.load_from:

@@ -262,6 +262,14 @@ def as_softmax(p: Tensor, x: Tensor, dim: int, sink: Operand = 0, share: Operand
     return p._with_gradients((x, lambda g: p * (g - mean(g))), (sink, lambda g: -mean(g) * share))
 
 
+def exponentials(x: Tensor, top: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The shift, exp(x - shift) and its sum, for the maximum `top`. An empty row has 0, 0 and 1."""
+    empty = top == -math.inf
+    shift = where(empty, 0.0, top)
+    weights = exp(x - shift)
+    return shift, weights, where(empty, 1.0, weights.sum(dim, keepdim=True))
+
+
 @also_takes_dim
 @checks_arguments
 def softmax(
@@ -283,10 +291,7 @@ def softmax(
     axis = build.axis_of(dim, x.ndim) - x.ndim if dim != -1 else -1
     x = x if mask is None else where(mask, x, -math.inf)
     top = x.amax(axis, keepdim=True)
-    empty = top == -math.inf
-    shift = where(empty, 0.0, top)
-    weights = exp(x - shift)
-    total = where(empty, 1.0, weights.sum(axis, keepdim=True))
+    shift, weights, total = exponentials(x, top, axis)
     p = weights * (1 / (total if sink is None else total + exp(sink - shift)))
     share = 0 if sink is None or not is_training() else sigmoid(sink - shift - log(total))
     p = as_softmax(p, x, axis, 0 if sink is None else sink, share)

@@ -127,7 +127,9 @@ def _operands(solver: Solver, left: Factor, right: Factor) -> tuple[Node, Node, 
             + ("Transpose the right operand, with `.mT`." if transposed else "Make those equal.")
         )
     # A weight's N and K are fixed. A K that counts tokens, as in `dy.T @ x`, is no weight's.
-    solver.specialise(b.shape[-1], up_to=Priority.DEFAULT)
+    # Nor is the N of a batch that has changed between calls, as attention's keys do.
+    is_weight = len(b.shape) == 2 or len(a.shape) == 2
+    (solver.specialise if is_weight else solver.prefer_fixed)(b.shape[-1], up_to=Priority.DEFAULT)
     solver.prefer_fixed(b.shape[-2], up_to=Priority.DEFAULT)
     return a, b, I32 if a.dtype == b.dtype == I8 else F32
 

@@ -99,6 +99,10 @@ class Solver:
         for name in self._free(size):
             self.priorities[name] = max(self.priorities[name], Priority.DEFAULT)
 
+    def keep_symbolic(self, size: Size) -> None:
+        """As if the user had named it in `dynamic=`."""
+        self.priorities.update(dict.fromkeys(self._free(size), Priority.NAMED))
+
     def unify(self, a: Size, b: Size) -> bool:
         """Make two sizes equal from now on, if they are in this call."""
         if self.hint(a) != self.hint(b):

@@ -10,6 +10,7 @@ from fusewright.ir.definitions import first_version
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.kernels import (
     EACH_STEP,
+    Attention,
     Const,
     Dot,
     Fill,
@@ -22,6 +23,8 @@ from fusewright.ir.kernels import (
     ReducingLoad,
     Reduction,
     Schedule,
+    Scores,
+    Statistic,
     Store,
     Unpair,
     Value,
@@ -121,6 +124,12 @@ def _format_value(value: Value, names: Mapping[Value, str]) -> str:
             arguments.append(f"axis={value.axis.name}")
         case Unpair():
             arguments.append(f"{value.axis.name}={value.part}")
+        case Scores():
+            arguments = [" * ".join(arguments), f"over={list(value.binds)}"]
+        case Statistic():
+            arguments.append(f"kind={value.kind!r}")
+        case Attention():
+            arguments[2:] = [f"keys={':'.join(arguments[2:])}"]
         case Dot():
             pairs = ([_format_operand(x, names) for x in (a, b)] for a, b, _ in value.products)
             arguments = [" + ".join(f"{a} * {b}" for a, b in pairs)]

@@ -24,7 +24,7 @@ LAUNCH = 3000
 
 _THREAD_ACCESSES_PER_CYCLE = {1: 3, 2: 3, 4: 3.5, 8: 3.5}
 """The rate of a producer's threads, by the bytes in an access."""
-_INTAKE_BYTES_PER_CYCLE = 58
+INTAKE_BYTES_PER_CYCLE = 58
 _CYCLES_PER_L2_BYTE = 0.001
 """A large GEMM runs at the power limit, where every byte moved lowers the clock."""
 _UNSTAGED = 20
@@ -123,7 +123,7 @@ class GemmModel(GemmWork):
         step = max(
             self._multiplying(tile_m, tile_n),
             self.by_threads(variant, schedule.tile),
-            loaded / _INTAKE_BYTES_PER_CYCLE,
+            loaded / INTAKE_BYTES_PER_CYCLE,
         )
         steps = at.k * self.element / STAGE_K_BYTES * (1 + 0.05 * max(0, 4 - schedule.stages))
         mainloop = steps * (step + loaded * _CYCLES_PER_L2_BYTE)

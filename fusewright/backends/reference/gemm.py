@@ -27,11 +27,11 @@ from fusewright.ir.kernels import (
 )
 from fusewright.ir.ops import identity
 
-_M, _N, _FIRST_K = 1, 2, 3
+_M, _N, FIRST_K = 1, 2, 3
 """A tile's dimensions are the batch, M, N, the K of each product, and then any others."""
 
 
-class _GemmTile(Tile[GemmKernel]):
+class GemmTile(Tile[GemmKernel]):
     multiplies = True
     """False for rows that belong to no group."""
 
@@ -47,7 +47,7 @@ class _GemmTile(Tile[GemmKernel]):
             return super().computed(op, positions)
         products = (each for dot in self.kernel.dots for each in enumerate(dot.products))
         number = next(number for number, product in products if op in product.scales)
-        mn, k_block = self.size(op.mn or 0), self.flat[_FIRST_K + number] // op.block[1]
+        mn, k_block = self.size(op.mn or 0), self.flat[FIRST_K + number] // op.block[1]
         along_k = swizzled(mn, k_block) if op.swizzled else k_block
         return {op.mn_block: mn // op.block[0], op.k_block: along_k}
 
@@ -90,7 +90,7 @@ class _GemmTile(Tile[GemmKernel]):
             return joined.movedim(dim, 0)
 
         total = None
-        for dim, (a, b, _) in enumerate(node.products, start=_FIRST_K):
+        for dim, (a, b, _) in enumerate(node.products, start=FIRST_K):
             product = torch.einsum("k...,k...->...", scaled(a, dim), scaled(b, dim)).unsqueeze(dim)
             if node.factor and total is None:
                 product = product * values[node.factor]
@@ -133,6 +133,7 @@ def gemm_tiles(
     schedule: Tiling,
     symbols: Mapping[str, int],
     memory: Mapping[MemoryOp, Memory],
+    kind: type[GemmTile] = GemmTile,
 ) -> Iterator[Tile[GemmKernel]]:
     """With no work there is still one empty tile, for the stores that belong to no row."""
     loops = (loop for loop in kernel.loops if not set(loop) <= {*kernel.m, *kernel.n})
@@ -148,7 +149,7 @@ def gemm_tiles(
             enumerate(whole(kernel.n, symbols).split(tile_n)),
         ):
             dims = [(kernel.batch, batch), (kernel.m, m), (kernel.n, n), *others]
-            tile = _GemmTile(kernel, dims, symbols)
+            tile = kind(kernel, dims, symbols)
             tile.multiplies = multiplies
             tile.coordinates.update(zip(kernel.partial_axes, (down, across), strict=False))
             if tile.unpadded().any() or not rows:

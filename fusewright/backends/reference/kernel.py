@@ -10,14 +10,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fusewright.backends import released
+from fusewright.backends.reference.attention import attention_tiles
 from fusewright.backends.reference.gemm import gemm_tiles
 from fusewright.backends.reference.row import row_tiles
 from fusewright.backends.reference.tile import Memory, Tile
-from fusewright.ir.kernels import GemmKernel, Kernel, MemoryOp, RowKernel, Variant
+from fusewright.ir.kernels import AttentionKernel, GemmKernel, Kernel, MemoryOp, RowKernel, Variant
 
 _TILES: dict[type[Kernel], Callable[..., Iterator[Tile[Any]]]] = {
     RowKernel: row_tiles,
     GemmKernel: gemm_tiles,
+    AttentionKernel: attention_tiles,
 }
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from fusewright.backends.triton import toolchain
+from fusewright.backends.triton.attention import AttentionTemplate
 from fusewright.backends.triton.gemm import GemmTemplate
 from fusewright.backends.triton.row import RowTemplate
 from fusewright.ir.backend import Function, Templates
-from fusewright.ir.kernels import GemmKernel, RowKernel
+from fusewright.ir.kernels import AttentionKernel, GemmKernel, RowKernel
 from fusewright.ir.ops import OPTIONAL
 from fusewright.ir.target import Target
 
@@ -20,7 +21,11 @@ class TritonBackend:
         return True
 
     def templates(self, target: Target) -> Templates:
-        return {RowKernel: RowTemplate, GemmKernel: GemmTemplate}
+        return {
+            RowKernel: RowTemplate,
+            GemmKernel: GemmTemplate,
+            AttentionKernel: AttentionTemplate,
+        }
 
     def device(self) -> str:
         return "cpu" if toolchain.interprets() else "cuda"

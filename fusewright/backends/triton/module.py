@@ -47,7 +47,7 @@ def module(tile: Tile, programs: str, warps: int, stages: int) -> str:
         for line in ("@ops.device", f"def {name}({names}):", *_on_device(code), "", "")
     ]
     lines = [
-        f'"""A {kernel.skeleton} kernel, emitted by Fusewright."""',
+        f'"""The {kernel.skeleton} skeleton, as emitted by Fusewright."""',
         "",
         "import triton",
         "import triton.language as tl",

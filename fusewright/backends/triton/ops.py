@@ -145,10 +145,10 @@ def zero_outside(x: Value, inside: Value) -> Value:
 
 
 @device
-def as_matrix(x: Value, shape: tl.constexpr, turned: tl.constexpr) -> Value:
+def as_matrix(x: Value, shape: tl.constexpr) -> Value:
     """`x`, which broadcasts to `shape`, with all dimensions after the first as one."""
     x, _ = tl.broadcast(x, tl.full(shape, 0, tl.int1))
-    return _turned(x) if turned else tl.reshape(x, (x.shape[0], x.numel // x.shape[0]))
+    return tl.reshape(x, (x.shape[0], x.numel // x.shape[0]))
 
 
 @device
@@ -215,6 +215,38 @@ def pick(x: Value, chosen: Value, dim: tl.constexpr) -> Value:
     raw: tl.constexpr = tl.core.get_int_dtype(x.dtype.primitive_bitwidth, False)
     bits = zero_outside(x, chosen).to(raw, bitcast=True)
     return tl.sum(bits, dim, keep_dims=True).to(raw).to(x.dtype, bitcast=True)
+
+
+@device
+def key_steps(
+    first: Value, end: Value, inside: Value, keys: Value, rows: tl.constexpr, step: tl.constexpr
+) -> Value:
+    """The range of keys of each row and of all rows, and where three loops over the latter start.
+
+    Every row sees all keys of the second loop. Steps start at multiples of `step`, so that the
+    order of a row's sums does not depend on the other rows.
+    """
+    zeros = tl.full([rows, 1], 0, tl.int64)
+    first, end = tl.maximum(first + zeros, 0), tl.minimum(end + zeros, keys)
+    exists = zeros == 0 if inside is None else inside
+    sees = exists & (first < end)
+    lowest, highest = tl.min(tl.where(sees, first, keys)), tl.max(tl.where(sees, end, 0))
+    before = lowest // step * step
+    whole = ceil_div(tl.max(tl.where(exists, first, 0)), step) * step
+    after = tl.maximum(tl.min(tl.where(exists, end, keys)) // step * step, whole)
+    whole, after = tl.minimum(whole, highest), tl.minimum(after, highest)
+    return first, end, lowest, highest, before, whole, after
+
+
+@device
+def attend(scores: Value, values: Value, top: Value, total: Value, sums: Value) -> Value:
+    """One step of an online softmax: the new maximum, and the sums around it."""
+    scores, _ = tl.broadcast(scores, tl.full([sums.shape[0], values.shape[0]], 0, tl.int1))
+    new_top = maximum(top, _reduce_dimension("max", scores, 1))
+    shift = tl.where(new_top == -float("inf"), 0.0, new_top)
+    weights, decay = tl.exp(scores - shift), tl.exp(top - shift)
+    sums = accumulate(cast(weights, values.dtype), values, sums * decay, values.shape[0], None)
+    return new_top, total * decay + tl.sum(weights, 1, keep_dims=True), sums
 
 
 @device

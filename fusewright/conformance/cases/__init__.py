@@ -28,6 +28,7 @@ from fusewright.conformance.cases import (
     rows,
     scaled,
     scatter_add,
+    softmaxes,
     splits,
     swap_ab,
     top_k,
@@ -36,7 +37,7 @@ from fusewright.conformance.cases import (
 )
 
 _GEMMS = mainloops, epilogues, gating, reductions, scaled, blocks, heads, decode, groups, unaligned
-_ROWS = rows, norms, formats, extremes, attention
+_ROWS = rows, norms, formats, extremes, softmaxes
 
 CASES = {
     case.name: case
@@ -60,6 +61,7 @@ CASES = {
         weights,
         prologues,
         backward,
+        attention,
     )
     for case in module.CASES
 }

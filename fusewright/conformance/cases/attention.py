@@ -1,163 +1,269 @@
-"""The softmax of attention, with each of its options. Scores are (queries, batch, heads, keys)."""
+"""Attention: PyTorch's function, plain code with each kind of mask, and paged caches.
 
-import itertools
+Scores are whole multiples of ln 2. So each weight is a power of two, whichever maximum it is taken
+around, and rounding it changes nothing.
+"""
+
 import math
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, M, Value
+from fusewright.conformance.case import Case, Data, Function, M, Value
 from fusewright.conformance.cases.common import BF16, F16, F32
+from fusewright.conformance.cases.formats import E4M3
+from fusewright.conformance.cases.softmaxes import softmax_exactly
+from fusewright.conformance.quantization import Quantization
+from fusewright.passes.candidates import SPLIT_PIN
 
-HEADS, KEYS, CAP = 6, 264, 30.0
-E4M3, I8, I32 = torch.float8_e4m3fn, torch.int8, torch.int32
-
-SLOPES = torch.tensor([2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3], dtype=torch.float64)
-"""Of six heads."""
-
-
-def softmax_exactly(x: Value, mask: Value = None, sink: Value = None) -> Any:
-    """The sink as one more key, and rows without keys left out."""
-    x = x if mask is None else x.masked_fill(mask == 0, -math.inf)
-    empty = (x == -math.inf).all(-1)
-    extra = torch.as_tensor(-math.inf if sink is None else sink).double().expand(*x.shape[:-1], 1)
-    p = torch.cat([x, extra], -1).softmax(-1)[..., :-1].masked_fill(empty[..., None], 0)
-    return p, x.amax(-1), (x - x.amax(-1, keepdim=True)).exp().sum(-1).masked_fill(empty, 1)
+LN2 = math.log(2)
+_SIZES = 203, 1, 64
+_HEADS, _PAGES, _PAGES_OF_EACH = 3, 24, 5
 
 
-def everything(scores: Value, mask: Value, sinks: Value, scale: Value) -> Any:
-    x = fw.softcap(scores * scale, CAP) + fw.alibi_slopes(HEADS)[:, None] * fw.arange(
-        scores.shape[-1]
+def _queries(*shape: int | str, dtype: torch.dtype = BF16) -> Data:
+    """Mostly zeros, so that many keys share the weight."""
+    return Data(
+        shape, dtype, fill=lambda n, source: (0.3 * torch.randn(n, generator=source)).round()
     )
-    p, top, total = fw.softmax(x, mask[:, :, None], sinks[:, None], return_stats=True)
-    return p.to(BF16), top, total
 
 
-def everything_exactly(scores: Value, mask: Value, sinks: Value, scale: Value) -> Any:
-    x = CAP * (scores.double() * scale / CAP).tanh() + SLOPES[:, None] * torch.arange(
-        scores.shape[-1]
-    )
-    return softmax_exactly(x, mask[:, :, None], sinks[:, None])
-
-
-def with_everything(name: str, dtype: torch.dtype, spread: float, mask: torch.dtype) -> Case:
-    args: list[Data | float] = [
-        Data((M, 2, HEADS, KEYS), dtype, spread),
-        Data((M, 2, KEYS), mask, 1.5, plant={(0, 1): 0}),
-        Data((HEADS,), F32, 30),
-        4 / spread,
+def _qkv(
+    width: int = 64,
+    values: int = 64,
+    heads: tuple[int, int] = (_HEADS, _HEADS),
+    lengths: tuple[int | str, int | str] = (M, M),
+    dtype: torch.dtype = BF16,
+) -> list[Data]:
+    return [
+        _queries(2, heads[0], lengths[0], width, dtype=dtype),
+        Data((2, heads[1], lengths[1], width), dtype, whole=True),
+        Data((2, heads[1], lengths[1], values), dtype),
     ]
-    return Case(
-        f"attention-{name}", everything, everything_exactly, args, [BF16, F32, F32], sizes=(40, 1)
-    )
 
 
-def window(scores: Value, lib: Any = fw) -> Any:
-    """Each query sees itself and the 99 keys before it. The last query is the last key."""
-    keys = lib.arange(scores.shape[-1])
-    query = lib.arange(scores.shape[0])[:, None, None, None] + (scores.shape[-1] - scores.shape[0])
-    return (keys <= query) & (keys > query - 100)
+def _positions(q: Value, k: Value, lib: Any) -> tuple[Value, Value]:
+    return lib.arange(q.shape[-2])[:, None], lib.arange(k.shape[-2])
 
 
-def narrow_outputs(x: Value) -> Any:
-    p = fw.softmax(x)
-    return (p * 127).to(I8), (p * 448).to(E4M3)
+def _dynamic(args: list[Data]) -> dict[str, list[int]]:
+    return {name: [-2] for name, arg in zip("qkv", args, strict=False) if M in arg.shape}
 
 
-def three_equal(shape: list[int], generator: torch.Generator) -> torch.Tensor:
-    """Three equal logits in each row, so that no output is near a tie."""
-    return torch.where(torch.rand(shape, generator=generator).argsort(-1) < 3, 0.0, -1e4)
+def _sdpa(name: str, args: list[Data], pinned: Any = None, **options: Any) -> Case:
+    def fn(q: Value, k: Value, v: Value, mask: Value = None) -> Value:
+        return functional.scaled_dot_product_attention(q, k, v, mask, scale=LN2, **options)
+
+    def exactly(q: Value, k: Value, v: Value, mask: Value = None) -> Value:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q @ k.mT * LN2
+        if options.get("is_causal"):
+            mask = torch.ones(scores.shape[-2:]).tril()
+        elif mask is not None and mask.is_floating_point():
+            scores, mask = scores + mask, None
+        return softmax_exactly(scores, mask)[0] @ v
+
+    more = {"sizes": _SIZES, "dynamic": _dynamic(args), "pinned": pinned or {}}
+    return Case(f"sdpa-{name}", fn, exactly, args, kernels=3, **more)
 
 
-def packed_statistics(scores: Value, starts: Value, stats: Value) -> Any:
-    p, top, total = fw.softmax(scores, return_stats=True)
-    query = fw.arange(scores.shape[0])[:, None]
-    real = query < starts[1:] - starts[:-1]
-    fw.scatter_rows(stats, starts[:-1] + query, fw.stack([top, total], -1), real)
-    return p.to(F16)
+def _plain(name: str, body: Function, *extra: Data, qkv: list[Data] | None = None) -> Case:
+    """`body(products, query, key, *extra)` gives `fw.softmax`'s arguments, in either library."""
+
+    def fn(q: Value, k: Value, v: Value, *rest: Value) -> Value:
+        return fw.softmax(*body(q @ k.mT, *_positions(q, k, fw), *rest)).to(v.dtype) @ v
+
+    def exactly(q: Value, k: Value, v: Value, *rest: Value) -> Value:
+        return softmax_exactly(*body(q @ k.mT, *_positions(q, k, torch), *rest))[0] @ v
+
+    args = qkv or _qkv()
+    more = {"sizes": _SIZES, "dynamic": _dynamic(args), "reassociate": True}
+    return Case(f"attend-{name}", fn, exactly, [*args, *extra], kernels=3, **more)
 
 
-def packed_statistics_exactly(scores: Value, starts: Value, stats: Value) -> Any:
-    p, top, total = softmax_exactly(scores)
-    for batch, (start, stop) in enumerate(itertools.pairwise(starts)):
-        stats[start:stop] = torch.stack([top, total], -1)[: stop - start, batch]
-    return p
+def _masked(name: str, mask: Function, *extra: Data) -> Case:
+    return _plain(name, lambda s, *rest: (s * LN2, mask(*rest)), *extra)
 
 
-def plain(width: int, **options: Any) -> Case:
-    return Case(
-        f"softmax-{width}",
-        lambda x: fw.softmax(x).to(BF16),
-        lambda x: x.softmax(-1),
-        [Data((M, width), scale=4)],
-        [BF16],
-        **options,
-    )
+def _given(*values: Any, dtype: torch.dtype = torch.int32) -> Data:
+    return Data((len(values),), dtype, fill=lambda *_: torch.tensor(values))
 
 
-def hard_rows(shape: list[int], generator: torch.Generator) -> torch.Tensor:
-    off = -math.inf
-    return torch.tensor(
-        [
-            [-1e5, off, -1e5, off],
-            [off] * 4,
-            [2, off, off, off],
-            [2, off, off, off],
-            [1, math.nan, 0, 0],
-        ]
-    )
+def as_in_transformers(q: Value, k: Value, v: Value) -> Value:
+    """Tokens come before heads, and the mask is a triangle of ones."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+    hidden = ~q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+    weights = (q @ k.transpose(2, 3) * LN2).masked_fill(hidden, -math.inf).softmax(-1)
+    return (weights.to(v.dtype) @ v).transpose(1, 2).flatten(2)
 
+
+def packed(q: Value, k: Value, v: Value, offsets: Value) -> Value:
+    document = fw.group_of_row(offsets, q.shape[-2])
+    query, key = _positions(q, k, fw)
+    seen = (document[:, None] == document) & (key <= query)
+    return fw.softmax(q @ k.mT * LN2, seen).to(BF16) @ v
+
+
+def packed_exactly(q: Value, k: Value, v: Value, offsets: Value) -> Value:
+    document = torch.bucketize(torch.arange(k.shape[-2]), offsets[1:-1], right=True)
+    return softmax_exactly(q @ k.mT * LN2, (document[:, None] == document).tril())[0] @ v
+
+
+def with_statistics(softmax: Function, lib: Any) -> Function:
+    """A gate, and the logarithm of each row's sum."""
+
+    def fn(q: Value, k: Value, v: Value, gate: Value) -> Any:
+        query, key = _positions(q, k, lib)
+        p, top, total = softmax(q @ k.mT * LN2, key <= query)
+        return ((p.to(v.dtype) @ v) * gate.sigmoid()).to(v.dtype), top + total.log()
+
+    return fn
+
+
+def latent(softmax: Function) -> Function:
+    """As in DeepSeek: all heads share one cache, which is the values and a part of the keys."""
+
+    def fn(q: Value, rotary_q: Value, cache: Value, rotary_k: Value) -> Value:
+        return softmax((q @ cache.mT + rotary_q @ rotary_k.mT) * LN2).to(cache.dtype) @ cache
+
+    return fn
+
+
+def paged(q: Value, keys: Value, values: Value, table: Value, lengths: Value) -> Value:
+    """The queries are (sequences, heads of keys, queries that share one, features)."""
+    k, v = (pages[table].flatten(1, 2).transpose(1, 2).to(BF16) for pages in (keys, values))
+    seen = (fw.arange(k.shape[2]) < lengths[:, None])[:, None, None]
+    return fw.softmax(q @ k.mT * LN2, seen).to(BF16) @ fw.where(seen.mT, v, 0).to(BF16)
+
+
+def paged_exactly(q: Value, keys: Value, values: Value, table: Value, lengths: Value) -> Value:
+    def one(q: Value, own: Value, length: Value) -> Value:
+        k, v = (pages[own].flatten(0, 1)[:length].transpose(0, 1) for pages in (keys, values))
+        return (q @ k.mT * LN2).softmax(-1) @ v
+
+    return torch.stack([*map(one, q, table, lengths)])
+
+
+def _paged(name: str, page: int, dtype: torch.dtype, ranges: int, kernels: int) -> Case:
+    """Every slot that no sequence uses holds NaN."""
+    lengths = _PAGES_OF_EACH * page, 1, 0, 2 * page + 3
+    table = (torch.arange(4 * _PAGES_OF_EACH) * 7 % _PAGES).view(4, -1)
+
+    def cache(shape: list[int], source: torch.Generator) -> torch.Tensor:
+        slots = table[..., None] * page + torch.arange(page)
+        used = torch.cat([own.flatten()[:n] for own, n in zip(slots, lengths, strict=True)])
+        pages = torch.full(shape, math.nan)
+        pages.flatten(0, 1)[used] = torch.randn(len(used), *shape[2:], generator=source).round()
+        return pages
+
+    pages = Data((_PAGES, page, 2, 64), dtype, fill=cache)
+    args = [_queries(4, 2, 4, 64), pages, pages, _given(*table.tolist()), _given(*lengths)]
+    more = {"sizes": (1,), "pinned": {SPLIT_PIN: ranges}, "reassociate": True}
+    return Case(f"paged-{name}", paged, paged_exactly, args, kernels=kernels, **more)
+
+
+def _causal(q: Value, k: Value, v: Value) -> Value:
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=LN2)
+
+
+def _added_mask(shape: list[int], source: torch.Generator) -> torch.Tensor:
+    steps = torch.randint(-3, 3, shape, generator=source)
+    return torch.where(steps == 2, -math.inf, steps * LN2)
+
+
+_TOKENS_FIRST = [_queries(2, M, 4, 32), Data((2, M, 2, 32), whole=True), Data((2, M, 2, 32))]
+_LENGTHS = {name: [-2] for name in "qkv"}
+_PLAIN: dict[str, Any] = {"kernels": 3, "sizes": _SIZES, "reassociate": True}
 
 CASES = [
-    with_everything("bf16", BF16, 1, torch.bool),
-    with_everything("int32", I32, 1024, I8),
-    with_everything("e4m3", E4M3, 16, I8),
-    Case(
-        "attention-with-a-growing-window",
-        lambda x: fw.softmax(x, window(x)),
-        lambda x: softmax_exactly(x, window(x, torch))[0],
-        [Data((7, 2, 3, M), F16)],
-        sizes=(256, 1, 7, 301, 5000),
-        dynamic={"x": [-1]},
+    _sdpa("full", _qkv()),
+    _sdpa("causal", _qkv(128, 128, dtype=F16), is_causal=True),
+    _sdpa("grouped-queries", _qkv(32, 32, (6, 2)), is_causal=True, enable_gqa=True),
+    _sdpa("odd-heads", _qkv(72, 41, (1, 1), (37, M))),
+    _sdpa("wide-heads", _qkv(256, 256, (1, 1), (M, 70)), is_causal=True),
+    _sdpa(
+        "boolean-mask", [*_qkv(lengths=(M, 100)), Data((2, 1, 1, 100), torch.bool, plant={0: 0})]
+    ),
+    _sdpa("added-mask", [*_qkv(lengths=(33, 100)), Data((_HEADS, 33, 100), F32, fill=_added_mask)]),
+    _sdpa("split-keys", _qkv(heads=(8, 2), lengths=(1, M)), {SPLIT_PIN: 4}, enable_gqa=True),
+    _masked("window", lambda query, key: (key <= query) & (query - key < 70)),
+    _masked("both-ways", lambda query, key: abs(query - key) <= 40),
+    _masked("chunks", lambda query, key: (key // 48 == query // 48) & (key < query)),
+    _masked("every-third", lambda query, key: (query - key) % 3 == 0),
+    _masked(
+        "prefix",
+        lambda query, key, prefix: (key <= query) | (key < prefix[:, None, None, None]),
+        _given(150, 0),
+    ),
+    _plain("soft-cap", lambda s, *_: ((5 * (s / 5).tanh()).round() * LN2,)),
+    _plain(
+        "alibi",
+        lambda s, query, key, slopes: (
+            (s + slopes[:, None, None] * (key - query)) * LN2,
+            key <= query,
+        ),
+        _given(1, 2, 0),
+    ),
+    _plain(
+        "sinks",
+        lambda s, query, key, sinks: (s * LN2, key < query, sinks[:, None, None]),
+        Data((_HEADS,), F32, 5),
+    ),
+    _plain(
+        "learned-bias",
+        lambda s, query, key, table: ((s + table[(query - key).clamp(-8, 8)]) * LN2,),
+        Data((17,), whole=True),
     ),
     Case(
-        "attention-to-narrow-types",
-        narrow_outputs,
-        lambda x: ((x.softmax(-1) * 127).round(), x.softmax(-1) * 448),
-        [Data((M, KEYS), F32, fill=three_equal)],
-        [I8, E4M3],
+        "attend-as-in-transformers",
+        as_in_transformers,
+        as_in_transformers,
+        _TOKENS_FIRST,
+        dynamic={name: [1] for name in "qkv"},
+        **_PLAIN,
     ),
     Case(
-        "attention-on-packed-sequences",
-        packed_statistics,
-        packed_statistics_exactly,
+        "attend-packed",
+        packed,
+        packed_exactly,
+        [*_qkv(), _given(0, 1, 1, 60, 190, 203)],
+        dynamic=_LENGTHS,
+        **_PLAIN | {"kernels": 4},
+    ),
+    Case(
+        "attend-with-statistics",
+        with_statistics(lambda x, mask: fw.softmax(x, mask, return_stats=True), fw),
+        with_statistics(softmax_exactly, torch),
+        [*_qkv(), Data((2, _HEADS, M, 64))],
+        [BF16, F32],
+        dynamic=_LENGTHS,
+        **_PLAIN,
+    ),
+    Case(
+        "attend-latent",
+        latent(fw.softmax),
+        latent(lambda x: x.softmax(-1)),
         [
-            Data((9, 4, HEADS, KEYS)),
-            Data((5,), I32, fill=lambda *_: torch.tensor([1, 4, 4, 13, 15])),
-            Data((20, HEADS, 2), F32),
+            _queries(2, 16, 128),
+            _queries(2, 16, 32),
+            *(Data((2, M, n), whole=True) for n in (128, 32)),
         ],
-        [F16],
-        sizes=(1,),
+        dynamic={"cache": [1], "rotary_k": [1]},
+        **_PLAIN,
     ),
     Case(
-        "softmax-of-hard-rows",
-        lambda x, sink: fw.softmax(x, sink=sink[:, None], return_stats=True)[0],
-        lambda x, sink: softmax_exactly(x, sink=sink[:, None])[0],
-        [
-            Data((5, 4), F32, fill=hard_rows),
-            Data((5,), F32, fill=lambda *_: torch.tensor([-math.inf, 3, 2, 200, 0])),
-        ],
-        sizes=(1,),
+        "sdpa-to-fp8",
+        lambda q, k, v: fw.quantize(_causal(q, k, v).transpose(1, 2).flatten(2), fw.FP8_1x128),
+        lambda q, k, v: Quantization(_causal(q, k, v).transpose(1, 2).flatten(2), fw.FP8_1x128),
+        _qkv(64, 128),
+        [None],
+        kernels=3,
+        sizes=_SIZES,
+        dynamic=_LENGTHS,
     ),
-    Case(
-        "soft-cap-of-large-logits",
-        lambda x: fw.softmax(fw.softcap(x, 50.0)),
-        lambda x: (50 * (x / 50).tanh()).softmax(-1),
-        [Data((4,), F32, fill=lambda *_: torch.tensor([6000, 9000, -9000, 0]))],
-        sizes=(1,),
-    ),
-    plain(2048),
-    plain(32768, sizes=(260, 3)),
-    plain(131072, sizes=(3, 1)),
+    _paged("bf16", 16, BF16, 1, kernels=5),
+    _paged("fp8-split", 64, E4M3, 4, kernels=4),
 ]

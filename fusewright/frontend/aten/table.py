@@ -17,6 +17,7 @@ from torch.nn import functional
 from fusewright.frontend import library as fw
 from fusewright.frontend import misuse
 from fusewright.frontend.aten import pointwise, structured
+from fusewright.frontend.aten.attention import scaled_dot_product_attention
 from fusewright.frontend.aten.pointwise import scaled, truth
 from fusewright.frontend.aten.structured import along_axes, full
 from fusewright.frontend.tensor import Tensor, apply
@@ -157,6 +158,7 @@ RULES: Rules = {
     **FACTORIES,
     **_named("rms_norm layer_norm group_norm cat flip roll repeat embedding", structured),
     **_named("index_select take_along_dim index_add scatter_add", Tensor),
+    aten.scaled_dot_product_attention: scaled_dot_product_attention,
     aten.constant_pad_nd: structured.pad,
     aten.slice_scatter: structured.scattered(structured.sliced),
     aten.select_scatter: structured.scattered(structured.select),
@@ -172,9 +174,10 @@ RULES: Rules = {
 FUNCTIONS: Rules = {
     **_each(torch.rms_norm, functional.rms_norm, rule=structured.rms_norm),
     **_each(torch.layer_norm, functional.layer_norm, rule=structured.layer_norm),
+    functional.scaled_dot_product_attention: scaled_dot_product_attention,
     functional.one_hot: structured.one_hot,
 }
-"""Python functions for which PyTorch would want the value of `eps`, or of the labels."""
+"""Python functions for which PyTorch would want the value of `eps`, `scale` or the labels."""
 
 
 UPDATE_STATISTICS = aten._native_batch_norm_legit, aten._batch_norm_with_update

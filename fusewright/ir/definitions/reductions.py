@@ -90,10 +90,14 @@ class Matmul(Op):
     """(..., M, K) by (..., K, N), summed in f32, or for plain i8 in i32. Leading axes broadcast.
 
     With offsets it is (M, K) by (G, K, N): rows from offsets[g] up to offsets[g + 1] meet b[g],
-    and all others give zeros.
+    and all others give zeros. `online` says that A is the rounded exponentials of a softmax, and
+    that a kernel may round them around a running maximum.
     """
 
-    def check(self, node: Node, a: Node, b: Node, offsets: Node | None = None) -> None:
+    def check(
+        self, node: Node, a: Node, b: Node, offsets: Node | None = None, *, online: Any = True
+    ) -> None:
+        require(online is True, "`online` is either True or left out", node)
         require(min(len(a.shape), len(b.shape)) >= 2, "takes matrices", node)
         require(a.shape[-1] == b.shape[-2], "the inner sizes must match", node)
         self._check_types(node, a, b)
@@ -123,6 +127,9 @@ class Matmul(Op):
 
     def fold(self, node: Node) -> Node | None:
         return constant_like(node, 0) if node.operands[0].shape[-1] == 0 else None
+
+    def first_version(self, node: Node) -> int:
+        return 3 if "online" in node.attrs else 1
 
 
 @defines("group_of_row")

@@ -12,6 +12,7 @@ from fusewright.ir.kernels.access import (
     names_of,
     position,
 )
+from fusewright.ir.kernels.attention import Attention, AttentionKernel, Scores, Statistic
 from fusewright.ir.kernels.dot import SIDES, Dot, Offsets, Operand, Product, Scales, Side
 from fusewright.ir.kernels.gemm import PROLOGUES, GemmKernel, Segment, TileAxes, Tiling, in_segment
 from fusewright.ir.kernels.kernel import Count, Kernel, Layout, Schedule, Split, Variant
@@ -47,6 +48,8 @@ __all__ = [
     "SIDES",
     "UNBOUNDED",
     "Access",
+    "Attention",
+    "AttentionKernel",
     "Axes",
     "Axis",
     "BlockReduce",
@@ -75,10 +78,12 @@ __all__ = [
     "RowTiling",
     "Scales",
     "Schedule",
+    "Scores",
     "Segment",
     "Side",
     "Signature",
     "Split",
+    "Statistic",
     "Store",
     "TileAxes",
     "Tiling",

@@ -8,22 +8,27 @@ undoes an earlier stage, and any value can go through memory, so fusion cannot f
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Container, Sequence
 
 from fusewright.ir.definitions import inlined
 from fusewright.ir.graph import Graph, Node, postorder
 from fusewright.ir.kernels import Buffer, Kernel, buffers_of
-from fusewright.ir.ops import VIEWS
 from fusewright.ir.program import Program
 from fusewright.passes.context import Context
+from fusewright.passes.fusion.attention.matching import with_attention
 from fusewright.passes.fusion.axes import AxisPool
 from fusewright.passes.fusion.barriers import limit_recomputation, store_addressed
 from fusewright.passes.fusion.gemm.heads import with_halves_joined_first
-from fusewright.passes.fusion.gemm.rule import gemm_group, objection_to_bare
+from fusewright.passes.fusion.gemm.rule import gemm_group
 from fusewright.passes.fusion.gemm.siblings import with_siblings_joined, with_single_values_joined
 from fusewright.passes.fusion.memory import Memory, Readers, result_buffers
-from fusewright.passes.fusion.operands import store_operands
+from fusewright.passes.fusion.operands import (
+    objection_to_alone,
+    store_attention_operands,
+    store_operands,
+)
 from fusewright.passes.fusion.order import in_order
 from fusewright.passes.fusion.row.across_rows import needless_totals, reductions_across_rows
 from fusewright.passes.fusion.row.rule import RowRule, is_fill, with_fill
@@ -40,17 +45,15 @@ _MOST_TRIALS = 3
 """Row work is planned this often without the column reductions that failed, and then with none."""
 
 
-def _with_sums(graph: Graph, context: Context) -> tuple[Graph, dict[Node, str]]:
-    inputs = set(graph.inputs)
+def _with_products(graph: Graph, context: Context) -> tuple[Graph, dict[Node, str]]:
+    """With each attention and each sum of matmuls as one product, if the backend takes it.
 
-    def objection_to(product: Node) -> str | None:
-        roots = (*product.operands, *product.attrs.values())
-        viewed = postorder(roots, lambda node: node.operands if node.op in VIEWS else ())
-        memory = Memory(Graph(graph.name, tuple(x for x in viewed if x in inputs), ()))
-        memory.close(map(memory.base, product.operands), "it is an operand")
-        return objection_to_bare(product, memory, context.declines)
-
-    return with_matmul_sums(graph, objection_to)
+    Also returns the matmuls of those that it does not take, with its objection.
+    """
+    objection_to = functools.partial(objection_to_alone, context.declines)
+    graph, scores = with_attention(graph, context.reassociate, objection_to)
+    graph, sums = with_matmul_sums(graph, objection_to)
+    return graph, scores | sums
 
 
 def _store_row_work(stage: Stage, epilogue: Container[Node], memory: Memory) -> None:
@@ -103,7 +106,7 @@ def _overwritten(graph: Graph, memory: Memory) -> set[Buffer]:
 
 def fuse(graph: Graph, context: Context) -> Program:
     context.check_ops(graph)
-    graph, declined_sums = _with_sums(with_halves_joined_first(inlined(graph)), context)
+    graph, declined = _with_products(with_halves_joined_first(inlined(graph)), context)
     memory, pool = Memory(graph), AxisPool()
     outputs = [
         *map(Output, graph.results, memory.results),
@@ -112,15 +115,18 @@ def fuse(graph: Graph, context: Context) -> Program:
     values = [output.value for output in outputs]
     nodes = in_stage_order(values)
     store_addressed(nodes, memory)
-    for product in (node for node in nodes if node.op in PRODUCTS):
-        store_operands(product, memory, context.declines)
+    for node in nodes:
+        if node.op in ("attention", "scores"):
+            store_attention_operands(node, memory)
+        elif node.op in PRODUCTS:
+            store_operands(node, memory, context.declines)
     limit_recomputation(nodes, values, memory)
 
     stages = stages_of(nodes, outputs, memory)
     _store_row_work(stages[0], (), memory)
     groups = []
     for stage in stages[1:]:
-        objection = declined_sums.get(stage.products[0])
+        objection = declined.get(stage.products[0])
         group = gemm_group(stage, memory, pool, context.declines, objection)
         groups.append((stage, group))
         _store_row_work(stage, group.members, memory)

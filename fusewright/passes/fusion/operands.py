@@ -6,11 +6,11 @@ would only move more bytes: if it widens narrow data, or if it gathers rows.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BF16, F16
-from fusewright.ir.graph import Node, elements_of, postorder
+from fusewright.ir.graph import Graph, Node, elements_of, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.fusion.gemm.kernels import Declines
 from fusewright.passes.fusion.gemm.rule import objection_to_bare
@@ -25,6 +25,7 @@ _DEQUANTISED = (
 _POSITIONS = "a GEMM's loader reads the numbers of its rows from memory"
 
 _IN_A_PROLOGUE = POINTWISE | VIEWS | {"scaled", "gather", "concat", "const", "iota", "size"}
+_MOVES = VIEWS | {"gather", "select", "cast", "bitcast", "const"}
 _MOST_OPS = 128
 
 
@@ -70,6 +71,36 @@ def _positions(operand: Node, memory: Memory) -> Node | None:
         return None
     index = operand.operands[1]
     return index if len(index.shape) < len(operand.shape) else None
+
+
+def objection_to_alone(declines: Declines, product: Node, own: Container[Node] = ()) -> str | None:
+    """Why the backend cannot run `product`, if all but its `own` work is in memory."""
+
+    def is_computed(node: Node) -> bool:
+        return node is product or node in own or node.op in VIEWS
+
+    roots = product, *filter(None, [product.attrs.get("factor")])
+    cone = postorder(roots, lambda node: node.operands if is_computed(node) else ())
+    memory = Memory(Graph("", tuple(x for x in cone if x.op in ("input", "scalar")), ()))
+    memory.close((x for x in cone if x.operands and not is_computed(x)), _OPERAND)
+    return objection_to_bare(product, memory, declines)
+
+
+def _only_moves(operand: Node, memory: Memory) -> bool:
+    """Whether it is pages of a cache, perhaps masked, with no arithmetic on their elements."""
+    cone = _cone(operand, memory)
+    floats = (x for x in cone or () if x.dtype.kind == "float" and not _is_in_memory(x, memory))
+    return cone is not None and all(x.op in _MOVES for x in floats)
+
+
+def store_attention_operands(node: Node, memory: Memory) -> None:
+    """For `scores` or an `attention`. A tile's queries are loaded once, so any prologue pays."""
+    queries = node.operands[:1] if node.op == "scores" else ()
+    for operand in (*queries, node.operands[1]):
+        base = memory.base(operand)
+        pays = operand in queries and _cone(base, memory)
+        if not (pays or _widens(base, memory) or _only_moves(base, memory)):
+            memory.store(base, "attention reads this operand from memory", Readers.LATER_STAGES)
 
 
 def store_operands(product: Node, memory: Memory, declines: Declines) -> None:

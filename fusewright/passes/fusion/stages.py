@@ -73,7 +73,10 @@ def in_stage_order(roots: Sequence[Node]) -> list[Node]:
 
 
 def stages_of(nodes: Sequence[Node], outputs: Sequence[Output], memory: Memory) -> list[Stage]:
-    """Products of one A with given weights of one shape share a stage, as a gate's parts must."""
+    """Products of one A with given weights of one shape share a stage, as a gate's parts must.
+
+    So do the parts of one attention.
+    """
     numbers: dict[Node, int] = {}
     users: dict[Node, list[Node]] = {node: [] for node in nodes}
     results = {value for value, place in outputs if not isinstance(place, Node)}
@@ -84,6 +87,7 @@ def stages_of(nodes: Sequence[Node], outputs: Sequence[Output], memory: Memory) 
         if node.op in PRODUCTS:
             weights = (memory.base(elements_of(b)) for _, b in operand_pairs(node))
             given = all(not numbers[b] and b not in memory.stored for b in weights)
+            given |= node.op == "attention"
             kind = (operand_kinds(node), node.shape) if given else node
             host = siblings.get(kind)
             if not host or host.number <= stage.number or len(host.products) >= _MOST_SIBLINGS:

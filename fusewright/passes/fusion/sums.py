@@ -16,7 +16,7 @@ import numpy as np
 from fusewright.ir.dtypes import BF16, F16, F32
 from fusewright.ir.graph import Graph, Node
 
-PRODUCTS = frozenset({"matmul", "matmul_sum"})
+PRODUCTS = frozenset({"matmul", "matmul_sum", "attention"})
 _MOST_PRODUCTS = 4
 _LEAST_FACTOR = 2.0**-20
 """Constants beyond this or its reciprocal stay where they are, as moving them could overflow."""
@@ -37,7 +37,7 @@ class _Term(NamedTuple):
 
 def operand_pairs(product: Node) -> list[tuple[Node, Node]]:
     """The A and the B of each matmul in a product."""
-    operands = product.operands[:2] if product.op == "matmul" else product.operands
+    operands = product.operands if product.op == "matmul_sum" else product.operands[:2]
     return list(zip(operands[::2], operands[1::2], strict=True))
 
 

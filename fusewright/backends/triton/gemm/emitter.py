@@ -9,6 +9,7 @@ from typing import cast
 from fusewright.backends import tiles
 from fusewright.backends.body import size_text
 from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
+from fusewright.backends.prologues import runs_along_k
 from fusewright.backends.triton.gemm import prologue
 from fusewright.backends.triton.gemm.prologue import Span
 from fusewright.backends.triton.gemm.schedule import GemmLanes, Schedule
@@ -45,8 +46,12 @@ def _multiply(
 
     def stage(step: Tile, operand: Operand, side: int, end: Size, vectors: bool) -> str:
         if not operand.is_bare:
-            along_k = Span(k, lanes, "start", length)
-            return prologue.call(step, operand, spans[side], along_k, k_dim=1 - side)
+            mn, along_k = spans[side], Span(k, lanes, "start", length)
+            if is_k_major := runs_along_k(kernel, operand):
+                loaded = prologue.call(step, operand, mn, along_k, padded="run")
+            else:
+                loaded = prologue.call(step, operand, along_k, mn, padded="lines")
+            return f"tl.trans({loaded})" if is_k_major == bool(side) else loaded
         if "along_k" not in step.dims or step.dims["along_k"].place == side:
             step.bind("along_k", k, 1 - side, lanes, "start", end)
         return step.load(operand.load, [(rows, cols)[side], step.dims["along_k"]], {}, vectors)
@@ -80,7 +85,7 @@ def _pick_weights(kernel: GemmKernel, tile: Tile, dots: Sequence[Dot], first_col
                 tile.lines.append(f"{name} = tl.where({reached}, {source}{suffix}, {name})")
 
 
-def _split_blocks(plan: GemmLanes, tile: Tile, first: str, end: Size | str, n: int) -> list[int]:
+def split_blocks(plan: GemmLanes, tile: Tile, first: str, end: Size | str, n: int) -> list[int]:
     """Give each axis of a block or a pair a dimension of its own, and return the tile's shape."""
     kernel = plan.kernel
     (rows, down), (cols, across) = plan.split(kernel.m), plan.split(kernel.n)
@@ -148,7 +153,7 @@ def gemm_source(kernel: GemmKernel, variant: Variant) -> str:
                 factor = tile.value(dot.factor)
                 tile.lines.append(f"{name} = {name} * {factor}")
 
-    shape = _split_blocks(plan, tile, *rows, n)
+    shape = split_blocks(plan, tile, *rows, n)
     if tile.rank > 2:
         shape[-1] = pair if kernel.pair else shape[-1]
         tile.lines += [f"{name} = tl.reshape({name}, {shape})" for name in sums.values()]

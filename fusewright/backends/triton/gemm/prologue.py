@@ -7,7 +7,7 @@ of a block is loaded once, and not once for each element.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from fusewright.backends import prologues
 from fusewright.backends.triton.lanes import Lanes
@@ -31,12 +31,11 @@ class Span(NamedTuple):
     """As in `Tile.bind`, text means that `start` need not be a multiple of `lanes`."""
 
 
-def layout_of(plan: Lanes, kernel: GemmKernel, operand: Operand, load: MemoryOp) -> Layout | None:
-    """Vectors for the largest load of a prologue, if it is dense along the tile's lines."""
+def layout_of(plan: Lanes, operand: Operand, load: MemoryOp, along: Axes) -> Layout | None:
+    """Vectors for the largest load of a prologue, if it is dense `along` the tile's lines."""
+    kernel, run = cast(GemmKernel, plan.kernel), list(along)
     if kernel.unpadded or load is not prologues.largest_load(kernel, operand):
         return None
-    mn, k = kernel.operand_axes[operand.body]
-    run = list(k if prologues.runs_along_k(kernel, operand) else mn)
     packed: Axes = ()
     while run and not kernel.varies_along(load, (run[-1],)):
         packed = (run.pop(), *packed)
@@ -77,27 +76,28 @@ def _parameters(tile: Tile, kernel: GemmKernel, operand: Operand) -> list[str]:
     return [*names, *kernel.signature.symbols]
 
 
-def call(outer: Tile, operand: Operand, mn: Span, k: Span, k_dim: int) -> str:
-    """Add the function to the module, and spell a call. Its result has K along `k_dim`."""
-    kernel = outer.kernel
-    assert isinstance(kernel, GemmKernel)
-    given = {"first": mn.start, "start": k.start}
-    mn, k = mn._replace(start="first"), k._replace(start="start")
-    if isinstance(mn.end, str):
-        given["end"], mn = mn.end, mn._replace(end="end")
-    along_k = prologues.runs_along_k(kernel, operand)
-    lines, run = (mn, k) if along_k else (k, mn)
+def call(
+    outer: Tile,
+    operand: Operand,
+    lines: Span,
+    run: Span,
+    padded: Literal["lines", "run"] | None = None,
+) -> str:
+    """Add the function to the module, and spell a call. The result has a row for each line.
 
+    Past the end of the `padded` span it is 0. The other operand is too, but this one might be NaN.
+    """
+    given = {"first_line": lines.start, "start": run.start}
+    if isinstance(lines.end, str):
+        given["end"], lines = lines.end, lines._replace(end="end")
     tile = Tile(outer.plan, outer.variant, 2 + len(_split(run)[1]))
-    tile.bind("lines", lines.axes, 0, lines.lanes, lines.start, lines.end)
-    _bind_run(tile, run)
+    tile.bind("lines", lines.axes, 0, lines.lanes, "first_line", lines.end)
+    _bind_run(tile, run._replace(start="start"))
     value, shape = tile.value(operand.body), [dim.lanes for dim in tile.dims.values()]
-    if inside := tile.dims["run" if along_k else "lines"].inside:
-        # The other operand is 0 past the end of K, but this one might be NaN.
+    if inside := padded and tile.dims[padded].inside:
         value = f"ops.zero_outside({value}, {inside})"
-    turned = along_k != (k_dim == 1)
-    result = f"ops.as_matrix({value}, {tuple(shape)}, {turned})"
+    code = [*tile.lines, f"return ops.as_matrix({value}, {tuple(shape)})"]
 
-    names = _parameters(tile, kernel, operand)
-    name = outer.define("prologue", [*given, *names], [*tile.lines, f"return {result}"])
+    names = _parameters(tile, cast(GemmKernel, outer.kernel), operand)
+    name = outer.define("prologue", [*given, *names], code)
     return f"{name}({', '.join([*given.values(), *names])})"

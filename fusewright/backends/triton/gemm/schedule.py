@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from fusewright.backends import tiles
 from fusewright.backends.hardware import STAGE_K_BYTES, VECTOR_BYTES
+from fusewright.backends.prologues import runs_along_k
 from fusewright.backends.transposed import padded
 from fusewright.backends.triton.gemm import prologue
 from fusewright.backends.triton.lanes import Lanes
@@ -83,11 +84,17 @@ def _operand_layout(kernel: GemmKernel, load: MemoryOp) -> Layout:
 
 
 def _layout(plan: GemmLanes, op: MemoryOp) -> Layout | None:
-    kernel, access = plan.kernel, op.access
+    kernel = plan.kernel
     if kernel.is_bare_operand(op):
         return _operand_layout(kernel, op)
-    if op in plan.computed_from:
-        return prologue.layout_of(plan, kernel, plan.computed_from[op], op)
+    if operand := plan.computed_from.get(op):
+        mn, k = kernel.operand_axes[operand.body]
+        return prologue.layout_of(plan, operand, op, k if runs_along_k(kernel, operand) else mn)
+    return epilogue_layout(plan, op)
+
+
+def epilogue_layout(plan: GemmLanes, op: MemoryOp) -> Layout | None:
+    kernel, access = plan.kernel, op.access
     partial = isinstance(op, Store) and isinstance(op.value, Reduce)
     if partial or op.indirect or op in kernel.mainloop_loads:
         return None

@@ -21,6 +21,8 @@ _BLOCK_SIDES = (2, 4, 8, 16, 32, 64, 128)
 """Reductions over these extents are offered as blocks of a tile, and others as partials."""
 
 _MOST_MISFIT_ROUNDS = 3
+_ADDRESSED = "gather", "group_of_row", "scores"
+"""The ops that read their operands from memory, and so follow no GEMM within its tile."""
 
 
 def _is_block_reduction(node: Node, product: Node) -> bool:
@@ -28,6 +30,8 @@ def _is_block_reduction(node: Node, product: Node) -> bool:
     if node.op != "reduce" or len(node.operand.shape) - 1 not in node.attrs["axes"]:
         return False
     shape, axes = node.operand.shape, node.attrs["axes"]
+    if node.operand.op == "attention" and len(axes) == 1:
+        return True
     if len(axes) == 1 and len(shape) > len(product.shape) and shape[-1] == LONGEST_HEAD:
         return True
     return len(axes) <= min(2, len(shape) - 1) and all(shape[a] in _BLOCK_SIDES for a in axes)
@@ -66,7 +70,7 @@ class Membership:
         self.members, self.partials = {}, set()
         for node in self.stage.nodes:
             own = (operand for operand in node.operands if operand in self.stage.nodes)
-            may_join = node.op not in ("gather", "group_of_row") and node not in self.evicted
+            may_join = node.op not in _ADDRESSED and node not in self.evicted
             if node.op in PRODUCTS or (may_join and all(map(self.is_at_hand, own))):
                 self.members[node] = None
                 if node.op == "reduce" and not _is_block_reduction(node, self.stage.products[0]):

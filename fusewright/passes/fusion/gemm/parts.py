@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from fusewright.ir import sizes
 from fusewright.ir.kernels import (
+    Attention,
     Axes,
     Axis,
     BlockReduce,
@@ -29,6 +30,7 @@ from fusewright.ir.kernels import (
 )
 from fusewright.ir.ops import REDUCTIONS
 from fusewright.ir.sizes import Size
+from fusewright.passes.fusion.attention.kernel import attention_kernel
 from fusewright.passes.fusion.gemm.accumulators import Accumulator
 from fusewright.passes.fusion.gemm.epilogue import LETTERS, Epilogue, PartialsRefusal, with_mask
 from fusewright.passes.fusion.gemm.reader import group_axis, offsets_of
@@ -171,6 +173,8 @@ def kernel_of(epilogue: Epilogue) -> GemmKernel:
         if any(read.index[-2] != position(m) for read in epilogue.accumulators):
             raise Refusal("its user skips rows of a grouped GEMM")
         kernel = replace(kernel, batch=(group_axis(offsets),))
+    elif kernel.find(Attention):
+        kernel = attention_kernel(kernel)
     else:
         kernel = _with_batch_in_m(kernel)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusewright.ir.dtypes import BOOL, I64
-from fusewright.ir.graph import Node
-from fusewright.ir.kernels import Axis, Const, Index, Pointwise, Value
+from fusewright.ir.graph import Node, postorder
+from fusewright.ir.kernels import Axis, Const, Index, Operand, Pointwise, Product, Scores, Value
 from fusewright.ir.sizes import Shape, Size
-from fusewright.passes.fusion.reader import INDIRECT, Reader, Step
+from fusewright.passes.fusion.axes import Role
+from fusewright.passes.fusion.memory import Refusal
+from fusewright.passes.fusion.reader import INDIRECT, Reader, Step, broadcast_index
 
 
 def _chosen(condition: Value, first: Value, second: Value) -> Value:
@@ -39,11 +41,33 @@ class PrologueReader(Reader):
     def may_overshoot(self, node: Node) -> bool:
         return False
 
+    def refused(self, node: Node, refusal: Refusal) -> None:
+        """No other kernel can compute an attention's scores, so its epilogue must give way."""
+        work = postorder([node], lambda x: () if self.loads(x) else x.operands)
+        if any(x.op == "scores" for x in work):
+            raise refusal
+        super().refused(node, refusal)
+
+    def compute(self, node: Node, index: Shape, *, is_output: bool = False) -> Step:
+        if node.op in ("reduce", "pad"):
+            raise Refusal(f"a mainloop cannot {node.op}")
+        if node.op != "scores":
+            return super().compute(node, index)
+        (a, b), (*batch, query, key) = node.operands, index
+        (at,), axes, _ = self.pool.open(
+            [self.pool.axis("h", a.shape[-1], Role.LOOP)], self.refinements
+        )
+        places = (a, (*batch, query, at)), (b, (*batch, at, key))
+        needs = [(x, broadcast_index(place, x.shape)) for x, place in places]
+        return Step(needs, lambda q, k: Scores(Product(Operand(q), Operand(k), axes)))
+
     def concat(self, node: Node, index: Shape) -> Step:
         """Parts of one length, such as the nibbles of a byte, are all computed and one is kept."""
         if part := self.part_of(node, index):
             return Step([part])
         axis, parts = node.attrs["axis"], node.operands
+        if len({part.shape for part in parts}) > 1:
+            raise Refusal("a mainloop can only choose among parts of one length")
         run, within = self.pool.divmod(index[axis], parts[0].shape[axis], may_overshoot=False)
         needs = [(part, (*index[:axis], within, *index[axis + 1 :])) for part in parts]
         return Step(needs, lambda *values: part_at(run, [*range(1, len(parts) + 1)], *values))

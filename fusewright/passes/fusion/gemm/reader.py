@@ -11,6 +11,7 @@ from fusewright.ir import sizes
 from fusewright.ir.graph import Node, elements_of
 from fusewright.ir.kernels import (
     UNBOUNDED,
+    Attention,
     Axes,
     Axis,
     Dot,
@@ -22,6 +23,7 @@ from fusewright.ir.kernels import (
     Product,
     Scales,
     Side,
+    Statistic,
     Value,
 )
 from fusewright.ir.sizes import Shape, Size
@@ -87,6 +89,7 @@ class EpilogueReader(Reader):
         self.members, self.heads, self.offsets = members, heads, offsets_of(product)
         self.prologue = PrologueReader(memory, pool, memory.holds)
         self.prologue.refusals = self.refusals
+        self._parts: dict[tuple[Node, ...], Node] = {}
         self.group: Shape = ()
         """The index of the tile's group, if the product has groups."""
         if self.offsets:
@@ -154,8 +157,22 @@ class EpilogueReader(Reader):
             products.append(Product(left, right, axes))
         offsets = Offsets(self._loaded(self.offsets, self.group).access) if self.offsets else None
         factor = self.prologue.read(node.attrs["factor"], ()) if "factor" in node.attrs else None
+        if node.op == "attention":
+            return self._attention(node, index, products[0])
         dot = Dot(tuple(products), node.dtype, offsets, factor, origin=node.origin)
         return Step((), lambda: Accumulator(node, index, dot))
+
+    def _attention(self, node: Node, index: Shape, product: Product) -> Step:
+        """Its statistics come from the same accumulator, so that they share its kernel."""
+        first, end = (
+            self.prologue.read(x, broadcast_index(index, x.shape)) for x in node.operands[2:]
+        )
+        dot = Attention((product,), node.dtype, first=first, end=end, origin=node.origin)
+        sums, part = (
+            Accumulator(self._parts.setdefault(node.operands, node), index, dot),
+            node.attrs["part"],
+        )
+        return Step((), lambda: sums if part == "values" else Statistic(part, sums))
 
     def concat(self, node: Node, index: Shape) -> Step:
         """Within a head, every column computes each part for its own place, and selects one."""

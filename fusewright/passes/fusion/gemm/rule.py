@@ -180,5 +180,7 @@ def objection_to_bare(product: Node, memory: Memory, declines: Declines) -> str 
         components(list(reader.statements(output)), (), declines, halves=False)
     except Refused as refused:
         return refused.refusal.reason
+    except Refusal as refusal:
+        return refusal.reason
     computed = (why for node, why in reader.refusals.items() if not memory.holds(memory.base(node)))
     return next(computed, None)

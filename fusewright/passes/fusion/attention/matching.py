@@ -1,0 +1,143 @@
+"""Find `exp(scores - max(scores)).to(dtype) @ values`, and make it one product.
+
+Two ops exist only during fusion. `scores` is a matmul whose result stays in the kernel. `attention`
+takes scores, values and each row's range of keys. Its `part` is "values" for the product. For "max"
+and "sum" it is that statistic of the row, repeated for every feature of the values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusewright.ir import sizes
+from fusewright.ir.builder import Builder
+from fusewright.ir.definitions import folded
+from fusewright.ir.dtypes import BF16, F16
+from fusewright.ir.graph import Graph, Node, postorder
+from fusewright.ir.ops import POINTWISE, VIEWS
+from fusewright.passes.fusion.attention.key_ranges import with_key_range
+
+_NEEDS_FLAG = (
+    "an attention kernel rounds its weights before it divides them. With `reassociate=True`, this "
+    "attention is one kernel and stores no scores"
+)
+_USED_ELSEWHERE = "the scores or the weights of this attention have other users"
+
+
+class _Softmax(NamedTuple):
+    weights: Node
+    scores: Node
+    maximum: Node
+
+
+def _softmax_of(weights: Node) -> _Softmax | None:
+    """The shift is the row's maximum, or 0 in place of a maximum of -inf."""
+    if weights.op != "exp" or weights.operand.op != "sub":
+        return None
+    scores, shift = weights.operand.operands
+    if shift.op == "select":
+        is_empty, zero, shift = shift.operands
+        limits = [x.attrs.get("value") for x in (zero, *is_empty.operands[1:])]
+        if is_empty.op != "eq" or is_empty.operands[0] is not shift or limits != [0, -math.inf]:
+            return None
+    if shift.op != "reshape" or shift.shape != (*scores.shape[:-1], 1):
+        return None
+    is_maximum = _reduces(shift.operand, "max", scores)
+    return _Softmax(weights, scores, shift.operand) if is_maximum else None
+
+
+def _reduces(node: Node, kind: str, x: Node) -> bool:
+    along_keys = {"kind": kind, "axes": (len(x.shape) - 1,)}
+    return node.op == "reduce" and node.operand is x and node.attrs == along_keys
+
+
+def _scoring(scores: Node, op: str = "matmul") -> tuple[list[Node], list[Node]]:
+    """The products of queries and keys, and all the work from those up to `scores`."""
+
+    def operands(node: Node) -> Sequence[Node]:
+        return node.operands if node.op in POINTWISE or node.op in VIEWS else ()
+
+    count, products, work = sizes.product(scores.shape), [], dict[Node, None]()
+    for node in postorder([scores], operands):
+        plain = node.op == op and [x.dtype in (BF16, F16) for x in node.operands] == [1, 1]
+        if plain and sizes.product(node.shape) == count:
+            products.append(node)
+        if node in products or any(x in work for x in operands(node)):
+            work[node] = None
+    return products, list(work)
+
+
+def _kept_inside(work: Sequence[Node], products: Sequence[Node]) -> Node:
+    """The last value of `work`, made from `scores` in place of the products."""
+    made = {product: replace(product, op="scores") for product in products}
+    for node in work:
+        if node not in made:
+            made[node] = replace(node, operands=tuple(made.get(x, x) for x in node.operands))
+    return made[work[-1]]
+
+
+class _Match(NamedTuple):
+    products: list[Node]
+    replacements: dict[Node, Node]
+    objection: str | None
+
+
+def _match(graph: Graph, product: Node, sums: dict[Node, Node], reassociate: bool) -> _Match | None:
+    if product.op != "matmul" or len(product.operands) != 2:
+        return None
+    rounded, values = product.operands
+    if rounded.op != "cast" or rounded.dtype != values.dtype or values.dtype not in (BF16, F16):
+        return None
+    weights = folded(rounded.operand)
+    candidates = weights.operands if weights.op in ("mul", "div") else [weights]
+    softmax = next(filter(None, map(_softmax_of, candidates)), None)
+    products, work = _scoring(softmax.scores) if softmax else ([], [])
+    if softmax is None or not products or product.shape[:-1] != softmax.scores.shape[:-1]:
+        return None
+
+    build, (scores, first, end) = (
+        Builder(product.origin),
+        with_key_range(_kept_inside(work, products)),
+    )
+    attention = build.node(
+        "attention", (scores, values, first, end), product.dtype, product.shape, part="values"
+    )
+    statistics = {"max": softmax.maximum, "sum": sums.get(softmax.weights)}
+    replacements = {product: attention}
+    for part, node in statistics.items():
+        if node:
+            replacements[node] = build.reduce("max", replace(attention, attrs={"part": part}))
+
+    inside = {*work, softmax.weights.operand, softmax.weights, rounded.operand, rounded}
+    uses = Counter(x for user in {*inside, *replacements} for x in user.operands)
+    objection = None
+    if not reassociate and (weights is not softmax.weights or "online" not in product.attrs):
+        objection = _NEEDS_FLAG
+    elif weights is not softmax.weights or any(uses[x] != graph.uses[x] for x in inside):
+        objection = _USED_ELSEWHERE
+    return _Match(products, replacements, objection)
+
+
+def with_attention(
+    graph: Graph, reassociate: bool, objection_to: Callable[[Node, Sequence[Node]], str | None]
+) -> tuple[Graph, dict[Node, str]]:
+    """Also returns the products of queries and keys that stay, each with the reason."""
+    nodes = graph.nodes
+    reductions = (node for node in nodes if node.op == "reduce")
+    sums = {node.operand: node for node in reductions if _reduces(node, "sum", node.operand)}
+    replacements: dict[Node, Node] = {}
+    declined: dict[Node, str] = {}
+    for node in nodes:
+        if (found := _match(graph, node, sums, reassociate)) is None:
+            continue
+        attention = found.replacements[node]
+        _, work = _scoring(attention.operands[0], "scores")
+        if objection := objection_to(attention, work) or found.objection:
+            declined |= dict.fromkeys(found.products, objection)
+        else:
+            replacements |= found.replacements
+    return graph.substituted(replacements), declined
