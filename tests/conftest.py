@@ -13,7 +13,10 @@ from support import (
 )
 
 from fusewright.conformance.suite import gpu_target
+from fusewright.driver.simulated import Simulated
+from fusewright.driver.traced import Traced
 from fusewright.passes import choose
+from fusewright.runtime.launcher import bind
 
 # Triton reads this when it is imported.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
@@ -56,6 +59,17 @@ def run(request):
     """
     ways = {"reference": on_reference, "program": on_program, "sm90": on_kernels}
     return ways.get(request.param, on_triton)
+
+
+@pytest.fixture
+def as_programs(monkeypatch):
+    """On the CPU, a Graph runs as Hopper's scheduled Program and not node by node."""
+
+    def simulated(traced, call, symbols):
+        op = Simulated(traced.lower(symbols, "sm90"))
+        return bind(op.plan, op.functions, call, symbols)
+
+    monkeypatch.setattr(Traced, "_on_reference", simulated)
 
 
 @pytest.fixture

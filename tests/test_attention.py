@@ -252,11 +252,12 @@ def test_triton_builds_it_with_tensor_cores_and_vectors(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     script = """
         import torch, fusewright as fw
+        from torch.nn.functional import scaled_dot_product_attention as sdpa
         from fusewright.passes import choose
 
         choose._MOST_VARIANTS = 1
         q = torch.ones(8, 32, 4096, 64, dtype=torch.bfloat16, device="meta")
-        fn = lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        fn = lambda q, k, v: sdpa(q, k, v, is_causal=True)
         fw.fuse(fn, backend="triton").lower(q, q, q, target="sm90").compile()
     """
     output_of(python(script))

@@ -19,7 +19,6 @@ from torch.nn import functional
 import fusewright as fw
 from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
-from fusewright.driver.simulated import Simulated
 from fusewright.integrations import inductor
 from fusewright.integrations.inductor import region, rewrite
 from fusewright.integrations.inductor.rewrite import Report, TakeRegions
@@ -32,12 +31,6 @@ def fresh(caplog):
     region.from_text.cache_clear()
     yield
     assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "fusewright"]
-
-
-@pytest.fixture
-def as_programs(monkeypatch):
-    """Regions go through the passes and the real launcher, with the reference for each kernel."""
-    monkeypatch.setattr(Fused, "__call__", lambda self, *args: Simulated(self.lower(*args))(*args))
 
 
 @pytest.fixture

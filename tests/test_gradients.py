@@ -16,9 +16,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import fusewright as fw
-from fusewright.driver.simulated import Simulated
-from fusewright.driver.traced import Traced
-from fusewright.runtime.launcher import bind
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WAYS = pytest.mark.parametrize("backend", ["graph", "program", "triton"], indirect=True)
@@ -26,17 +23,6 @@ EXACT, ROUNDED = 1e-5, 2**-7
 """Errors relative to the norm: of fp32 arithmetic, and where a cotangent has 16 bits."""
 
 pytestmark = pytest.mark.filterwarnings("ignore:As in PyTorch, this makes a copy")
-
-
-@pytest.fixture
-def as_programs(monkeypatch):
-    """On the CPU, a Graph runs as Hopper's scheduled Program and not node by node."""
-
-    def simulated(traced, call, symbols):
-        op = Simulated(traced.lower(symbols, "sm90"))
-        return bind(op.plan, op.functions, call, symbols)
-
-    monkeypatch.setattr(Traced, "_on_reference", simulated)
 
 
 @pytest.fixture

@@ -90,9 +90,18 @@ def test_block_scaled_operands_of_any_version_reach_the_mma(name, target, coded)
             assert_close(result, expected)
 
 
-def test_version_3_is_written_as_it_was():
-    text = (ROOT / "tests/fixtures/graph-v3.txt").read_text("utf-8")
+@pytest.mark.parametrize("name", ["graph-v3", "graph-v3-attention"])
+def test_version_3_is_written_as_it_was(name):
+    text = (ROOT / f"tests/fixtures/{name}.txt").read_text("utf-8")
     assert format_graph(parse_graph(text)) == text
+
+
+def test_stored_attention_is_one_kernel():
+    graph = parse_graph((ROOT / "tests/fixtures/graph-v3-attention.txt").read_text("utf-8"))
+    backend = backend_for(TARGETS["sm89"])
+    context = Context(backend, TARGETS["sm89"], templates_of(backend, TARGETS["sm89"]))
+    *_, (_, program) = run_passes(graph, context)
+    assert [kernel.skeleton for kernel in program.kernels] == ["attention"]
 
 
 def test_old_text_with_other_arithmetic_is_not_read_as_a_composite():

@@ -316,7 +316,7 @@ def fuse(
 ) -> Any:
     """Compile a function of tensors into fused kernels. Use as `@fuse` or `@fuse(...)`.
 
-    `reassociate` lets a norm's scale move past the rounding and the matmul that follow it.
+    `reassociate` lets the scale of a norm or a softmax move past the next rounding and matmul.
     `batch_invariant` makes the bits of a row independent of how many rows there are.
     `dynamic={"x": [-1]}` keeps axes symbolic that would otherwise be fixed when compiling.
     `backend` insists on one, such as "triton" for CUDA tensors or "reference" for CPU tensors.

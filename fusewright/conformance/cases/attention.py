@@ -4,6 +4,7 @@ Scores are whole multiples of ln 2. So each weight is a power of two, whichever 
 around, and rounding it changes nothing.
 """
 
+import inspect
 import math
 from typing import Any
 
@@ -48,8 +49,12 @@ def _positions(q: Value, k: Value, lib: Any) -> tuple[Value, Value]:
     return lib.arange(q.shape[-2])[:, None], lib.arange(k.shape[-2])
 
 
-def _dynamic(args: list[Data]) -> dict[str, list[int]]:
-    return {name: [-2] for name, arg in zip("qkv", args, strict=False) if M in arg.shape}
+def _case(name: str, fn: Function, exactly: Function, args: list[Data], **options: Any) -> Case:
+    """Every length stays symbolic. Plain code needs `reassociate`. CuTe takes three kernels."""
+    named = zip(inspect.signature(fn).parameters, args, strict=False)
+    lengths = {own: [arg.shape.index(M)] for own, arg in named if M in arg.shape}
+    options = {"kernels": 3, "sizes": _SIZES, "reassociate": "sdpa" not in name, **options}
+    return Case(name, fn, exactly, args, dynamic=lengths, **options)
 
 
 def _sdpa(name: str, args: list[Data], pinned: Any = None, **options: Any) -> Case:
@@ -65,11 +70,10 @@ def _sdpa(name: str, args: list[Data], pinned: Any = None, **options: Any) -> Ca
             scores, mask = scores + mask, None
         return softmax_exactly(scores, mask)[0] @ v
 
-    more = {"sizes": _SIZES, "dynamic": _dynamic(args), "pinned": pinned or {}}
-    return Case(f"sdpa-{name}", fn, exactly, args, kernels=3, **more)
+    return _case(f"sdpa-{name}", fn, exactly, args, pinned=pinned or {})
 
 
-def _plain(name: str, body: Function, *extra: Data, qkv: list[Data] | None = None) -> Case:
+def _plain(name: str, body: Function, *extra: Data) -> Case:
     """`body(products, query, key, *extra)` gives `fw.softmax`'s arguments, in either library."""
 
     def fn(q: Value, k: Value, v: Value, *rest: Value) -> Value:
@@ -78,9 +82,7 @@ def _plain(name: str, body: Function, *extra: Data, qkv: list[Data] | None = Non
     def exactly(q: Value, k: Value, v: Value, *rest: Value) -> Value:
         return softmax_exactly(*body(q @ k.mT, *_positions(q, k, torch), *rest))[0] @ v
 
-    args = qkv or _qkv()
-    more = {"sizes": _SIZES, "dynamic": _dynamic(args), "reassociate": True}
-    return Case(f"attend-{name}", fn, exactly, [*args, *extra], kernels=3, **more)
+    return _case(f"attend-{name}", fn, exactly, [*_qkv(), *extra])
 
 
 def _masked(name: str, mask: Function, *extra: Data) -> Case:
@@ -161,8 +163,10 @@ def _paged(name: str, page: int, dtype: torch.dtype, ranges: int, kernels: int) 
 
     pages = Data((_PAGES, page, 2, 64), dtype, fill=cache)
     args = [_queries(4, 2, 4, 64), pages, pages, _given(*table.tolist()), _given(*lengths)]
-    more = {"sizes": (1,), "pinned": {SPLIT_PIN: ranges}, "reassociate": True}
-    return Case(f"paged-{name}", paged, paged_exactly, args, kernels=kernels, **more)
+    pinned = {SPLIT_PIN: ranges}
+    return _case(
+        f"paged-{name}", paged, paged_exactly, args, sizes=(1,), kernels=kernels, pinned=pinned
+    )
 
 
 def _causal(q: Value, k: Value, v: Value) -> Value:
@@ -175,8 +179,6 @@ def _added_mask(shape: list[int], source: torch.Generator) -> torch.Tensor:
 
 
 _TOKENS_FIRST = [_queries(2, M, 4, 32), Data((2, M, 2, 32), whole=True), Data((2, M, 2, 32))]
-_LENGTHS = {name: [-2] for name in "qkv"}
-_PLAIN: dict[str, Any] = {"kernels": 3, "sizes": _SIZES, "reassociate": True}
 
 CASES = [
     _sdpa("full", _qkv()),
@@ -217,32 +219,27 @@ CASES = [
         lambda s, query, key, table: ((s + table[(query - key).clamp(-8, 8)]) * LN2,),
         Data((17,), whole=True),
     ),
-    Case(
+    _case(
         "attend-as-in-transformers",
         as_in_transformers,
         as_in_transformers,
         _TOKENS_FIRST,
-        dynamic={name: [1] for name in "qkv"},
-        **_PLAIN,
     ),
-    Case(
+    _case(
         "attend-packed",
         packed,
         packed_exactly,
         [*_qkv(), _given(0, 1, 1, 60, 190, 203)],
-        dynamic=_LENGTHS,
-        **_PLAIN | {"kernels": 4},
+        kernels=4,
     ),
-    Case(
+    _case(
         "attend-with-statistics",
         with_statistics(lambda x, mask: fw.softmax(x, mask, return_stats=True), fw),
         with_statistics(softmax_exactly, torch),
         [*_qkv(), Data((2, _HEADS, M, 64))],
-        [BF16, F32],
-        dynamic=_LENGTHS,
-        **_PLAIN,
+        dtypes=[BF16, F32],
     ),
-    Case(
+    _case(
         "attend-latent",
         latent(fw.softmax),
         latent(lambda x: x.softmax(-1)),
@@ -251,18 +248,13 @@ CASES = [
             _queries(2, 16, 32),
             *(Data((2, M, n), whole=True) for n in (128, 32)),
         ],
-        dynamic={"cache": [1], "rotary_k": [1]},
-        **_PLAIN,
     ),
-    Case(
+    _case(
         "sdpa-to-fp8",
         lambda q, k, v: fw.quantize(_causal(q, k, v).transpose(1, 2).flatten(2), fw.FP8_1x128),
         lambda q, k, v: Quantization(_causal(q, k, v).transpose(1, 2).flatten(2), fw.FP8_1x128),
         _qkv(64, 128),
-        [None],
-        kernels=3,
-        sizes=_SIZES,
-        dynamic=_LENGTHS,
+        dtypes=[None],
     ),
     _paged("bf16", 16, BF16, 1, kernels=5),
     _paged("fp8-split", 64, E4M3, 4, kernels=4),

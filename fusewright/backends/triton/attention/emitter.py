@@ -30,7 +30,9 @@ def _walk_keys(
 ) -> None:
     (m, n), count = schedule.tile, schedule.keys
     keys = Span(kernel.k, count, "start", kernel.k_extent if is_edge else count)
-    with tile.block(f"for start in range({bounds}, {count})") as step:
+    # An edge has few steps, and a pipeline for it would make the kernel spill.
+    stages = 1 if is_edge else None
+    with tile.block(f"for start in tl.range({bounds}, {count}, num_stages={stages})") as step:
         step.bind("key", keys.axes, 1, *keys[1:])
         for number, scores in enumerate(kernel.find(Scores)):
             loaded = prologue.call(step, scores.product.b, keys, _features(scores), padded="run")
@@ -88,4 +90,4 @@ def attention_source(kernel: AttentionKernel, variant: Variant) -> str:
     tile.names = {attention: "sums"}
     tile.names |= {x: "top" if x.kind == "max" else "total" for x in kernel.find(Statistic)}
     tile.store(stores)
-    return module(tile, programs, 8 if m * n >= 1 << 14 else 4, schedule.stages)
+    return module(tile, programs, 8 if m > 64 else 4, schedule.stages)

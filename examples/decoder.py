@@ -1,0 +1,171 @@
+"""A Llama or Qwen3-MoE decoder in which every kernel is Fusewright's, from embedding to token.
+
+It has a paged cache, and keeps its lengths on the device, so a step can be a CUDA graph.
+Run it as `python examples/decoder.py [checkpoint] [bf16|fp8|int4]`.
+"""
+
+import sys
+import time
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fusewright as fw
+
+PAGE = 64
+FORMATS = {"bf16": None, "fp8": fw.FP8_128x128, "int4": fw.Format(torch.int4, 32)}
+BF16 = torch.bfloat16
+
+
+def rounded(x, w):
+    """Activations for the weights `w`: FP8 for FP8, and otherwise bfloat16."""
+    if isinstance(w, fw.Quantized) and w.format == fw.FP8_128x128:
+        return fw.quantize(x, fw.FP8_1x128, layout="column")
+    return x.to(BF16)
+
+
+def linear(x, w):
+    return rounded(x, w) @ w.T
+
+
+def positions(lengths, count):
+    return lengths[:, None] + fw.arange(count)
+
+
+@fw.fuse
+def embed(tokens, table):
+    return table[tokens]
+
+
+@fw.fuse(reassociate=True, dynamic={"x": [1]})
+def project(x, gain, qkv, head_gains, frequencies, keys, values, pages, lengths, eps):
+    """Return the queries of the new tokens, and append their keys and values to the cache."""
+    shared, width = map(int, keys.shape[-2:])
+    y = linear(fw.rms_norm(x, gain, eps), qkv).unflatten(-1, (-1, width))
+    q, k, v = y.split([y.shape[-2] - 2 * shared, shared, shared], dim=-2)
+    if head_gains:
+        q, k = (fw.rms_norm(t, own, eps) for t, own in zip((q, k), head_gains, strict=True))
+    at = positions(lengths, x.shape[1])
+    angles = at[..., None, None] * frequencies
+    q, k = (fw.rope(t, angles.cos(), angles.sin()) for t in (q, k))
+    slots = pages.gather(1, at // PAGE), at % PAGE
+    fw.scatter_rows(keys, slots, k)
+    fw.scatter_rows(values, slots, v)
+    return q.to(BF16)
+
+
+def attend(q, keys, values, pages, lengths):
+    k, v = (cache[pages].flatten(1, 2).transpose(1, 2) for cache in (keys, values))
+    seen = fw.arange(k.shape[2]) <= positions(lengths, q.shape[1])[:, None, :, None]
+    y = scaled_dot_product_attention(q.transpose(1, 2), k, v, seen, enable_gqa=True)
+    return y.transpose(1, 2).flatten(2).to(BF16)
+
+
+def experts(x, gate_up, down, router, k):
+    best, ids = linear(x, router).topk(k)
+    order, place, offsets = fw.sort_by_group(ids, router.shape[0])
+    gate, up = fw.grouped_matmul(rounded(x[order // k], gate_up), gate_up.mT, offsets).chunk(2, -1)
+    y = fw.grouped_matmul(rounded(fw.silu(gate) * up, down), down.mT, offsets).to(BF16)
+    return (y[place] * fw.softmax(best)[..., None]).sum(1)
+
+
+@fw.fuse(reassociate=True, dynamic={"x": [1]})
+def feed_forward(attended, x, out, gain, gate_up, down, routing, eps):
+    h = (linear(attended, out) + x).to(BF16)
+    normed = fw.rms_norm(h, gain, eps)
+    if routing:
+        y = experts(normed.to(BF16).flatten(0, 1), gate_up, down, *routing).view_as(h)
+    else:
+        gate, up = linear(normed, gate_up).chunk(2, dim=-1)
+        y = linear(fw.silu(gate) * up, down)
+    return (y + h).to(BF16)
+
+
+def gumbel(seed, counter):
+    """Noise from a hash of two integers, so that a graph needs no generator."""
+    bits = seed
+    for step in 0, counter, 0, 0:
+        bits = (bits ^ bits >> 16 ^ step) % 2**32 * 0x45D9F3B % 2**32
+    return -fw.log(-fw.log(((bits >> 9) + 0.5) / 2**23))
+
+
+@fw.fuse(dynamic={"x": [1]})
+def sample(x, gain, head, temperature, seeds, lengths, eps):
+    """Draw each sequence's next token, and count the tokens that are now in the cache."""
+    lengths += x.shape[1]
+    noise = gumbel((seeds * 65599 + lengths)[:, None], fw.arange(head.shape[0]))
+    logits = linear(fw.rms_norm(x[:, -1], gain, eps), head)
+    return (logits + temperature[:, None] * noise).argmax(-1, keepdim=True)
+
+
+class Decoder:
+    """Takes the weights of a bfloat16 model from `transformers`, on the device that it is on."""
+
+    def __init__(self, model, form="bf16", batch=1, longest=1024):
+        config, body, device = model.config, model.model, model.device
+        has_biases = any(name.endswith("bias") for name, _ in model.named_parameters())
+        if config.model_type not in ("llama", "qwen3_moe") or has_biases:
+            raise ValueError("This example takes Llama and Qwen3-MoE models without biases.")
+
+        def joined(*parts):
+            w = torch.cat([getattr(part, "weight", part) for part in parts], dim=-2)
+            return fw.quantize(w, FORMATS[form]) if FORMATS[form] else w
+
+        def weights(layer):
+            own, mlp = layer.self_attn, layer.mlp
+            qkv = joined(own.q_proj, own.k_proj, own.v_proj)
+            head_gains = hasattr(own, "q_norm") and (own.q_norm.weight, own.k_norm.weight)
+            if hasattr(mlp, "experts"):
+                routing = mlp.gate.weight, config.num_experts_per_tok
+                rest = joined(mlp.experts.gate_up_proj), joined(mlp.experts.down_proj), routing
+            else:
+                rest = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj), None
+            shape = self.pages.numel(), PAGE, config.num_key_value_heads, own.head_dim
+            cache = torch.zeros(2, *shape, dtype=BF16, device=device).unbind()
+            after = joined(own.o_proj), layer.post_attention_layernorm.weight, *rest
+            return (layer.input_layernorm.weight, qkv, head_gains), cache, after
+
+        model.requires_grad_(False)
+        self.pages = torch.randperm(batch * -(-longest // PAGE), device=device).view(batch, -1)
+        self.lengths, self.seeds = (torch.zeros_like(self.pages[:, 0]) for _ in range(2))
+        self.temperature = torch.zeros(batch, device=device)
+        self.layers = [weights(layer) for layer in body.layers]
+        self.table, self.frequencies = body.embed_tokens.weight, body.rotary_emb.inv_freq
+        self.last, self.eps = (body.norm.weight, model.lm_head.weight), config.rms_norm_eps
+        # Only the Triton backend has an attention skeleton.
+        self.attend = fw.fuse(attend, backend="triton" if device.type == "cuda" else None)
+
+    def step(self, tokens):
+        """The next token of each sequence, after these (sequences, count) tokens."""
+        x, state = embed(tokens, self.table), (self.pages, self.lengths)
+        for before, cache, after in self.layers:
+            q = project(x, *before, self.frequencies, *cache, *state, self.eps)
+            x = feed_forward(self.attend(q, *cache, *state), x, *after, self.eps)
+        return sample(x, *self.last, self.temperature, self.seeds, self.lengths, self.eps)
+
+    def generate(self, prompts, count):
+        if prompts.shape[1] + count > self.pages.shape[1] * PAGE:
+            raise ValueError("The cache is too short for this many tokens. Raise `longest`.")
+        self.lengths.zero_()
+        tokens = [prompts]
+        for _ in range(count):
+            tokens.append(self.step(tokens[-1]))
+        return torch.cat(tokens, dim=1)
+
+
+if __name__ == "__main__":
+    name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    device, tokenizer = (
+        "cuda" if torch.cuda.is_available() else "cpu",
+        AutoTokenizer.from_pretrained(name),
+    )
+    decoder = Decoder(
+        AutoModelForCausalLM.from_pretrained(name, dtype=BF16).to(device), *sys.argv[2:]
+    )
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    decoder.generate(prompt["input_ids"].to(device), 3).tolist()
+    start = time.perf_counter()
+    print(tokenizer.decode(decoder.generate(prompt["input_ids"].to(device), 24)[0]))
+    print(f"{24 / (time.perf_counter() - start):.1f} tokens a second on {device}, with the prompt")
