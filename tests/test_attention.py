@@ -55,18 +55,18 @@ def test_no_scores_are_stored(name):
     assert all(len(buffer.shape) == 1 for buffer in program.temporaries)
 
 
-@pytest.mark.parametrize("name", sampled(NAMES[::-1], 2))
+@pytest.mark.parametrize("name", sampled(NAMES[::-1], 3))
 def test_in_triton(name):
     CASES[name].check(CASES[name].lower("sm90", "triton").compile(), DEVICE)
 
 
-@pytest.mark.parametrize("name", sampled(NAMES, 4))
+@pytest.mark.parametrize("name", sampled(NAMES, 8))
 def test_on_the_reference_of_its_tiles(name):
     CASES[name].check(Simulated(CASES[name].lower("sm90", "triton")), "cpu")
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it needs Triton's interpreter")
-@pytest.mark.parametrize("name", sampled(NAMES[::-1], 6))
+@pytest.mark.parametrize("name", sampled(NAMES[::-1], 24))
 def test_its_self_tests_pass(name):
     low = CASES[name].lower("sm89")
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusewright.ir.builder import Builder
-from fusewright.ir.dtypes import BF16, F16, F32
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.context import Context
+from fusewright.passes.rounded_rows import RoundedRows, rounded_rows
 
 
 class _Factor(NamedTuple):
@@ -52,18 +52,20 @@ def _scaled(build: Builder, x: Node, factors: Sequence[_Factor]) -> Node:
     return x
 
 
-def _deferred(matmul: Node, factors: list[_Factor], statistics: set[Node]) -> Node | None:
-    a, b = matmul.operands
-    first = next((f for f in factors if f.op == "mul" and f.value.shape == a.shape), None)
+def _deferred(
+    matmul: Node, a: RoundedRows, factors: list[_Factor], statistics: set[Node]
+) -> Node | None:
+    first = next((f for f in factors if f.op == "mul" and f.value.shape == a.source.shape), None)
     if first is None:
         return None
     factors.remove(first)
     before = [factor for factor in factors if factor.value not in statistics]
-    after = [factor for factor in factors if factor.value in statistics]
+    build = Builder(matmul.origin)
+    after = [_Factor(op, a.rearranged(build, x)) for op, x in factors if x in statistics]
     if not after:
         return None
-    rounded = replace(a, operands=(_scaled(Builder(a.origin), first.value, before),))
-    return _scaled(Builder(matmul.origin), replace(matmul, operands=(rounded, b)), after)
+    rounded = a.of(_scaled(Builder(a.steps[0].origin), first.value, before))
+    return _scaled(build, replace(matmul, operands=(rounded, matmul.operands[1])), after)
 
 
 def defer_row_scale(graph: Graph, context: Context) -> Graph:
@@ -75,11 +77,11 @@ def defer_row_scale(graph: Graph, context: Context) -> Graph:
     uses_as_a = Counter(matmul.operands[0] for matmul in matmuls)
     replacements = {}
     for matmul in matmuls:
-        a, _, *offsets = matmul.operands
-        rounded = a.op == "cast" and a.dtype in (BF16, F16) and a.operand.dtype == F32
+        given, _, *offsets = matmul.operands
         # Outside its groups a grouped matmul gives zeros, whatever those rows' scales are.
-        if offsets or not rounded or graph.uses[a] != uses_as_a[a]:
+        a = None if offsets else rounded_rows(given)
+        if a is None or any(graph.uses[x] != (uses_as_a[x] or 1) for x in a.steps):
             continue
-        if deferred := _deferred(matmul, _factors(a.operand, graph.uses), statistics):
+        if deferred := _deferred(matmul, a, _factors(a.source, graph.uses), statistics):
             replacements[matmul] = deferred
     return graph.substituted(replacements)

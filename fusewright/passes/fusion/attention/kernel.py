@@ -22,6 +22,10 @@ def attention_kernel(gemm: GemmKernel) -> AttentionKernel:
     heads = {old: Axis(f"h{number}", old.extent) for number, old in enumerate(pooled)}
     symbols = {old.name: new.symbol for old, new in heads.items()}
 
+    def queries_first(value: Value) -> Value:
+        is_swapped = isinstance(value, Scores) and gemm.varies_along(value.operands[0], gemm.k)
+        return value.with_operands(value.operands[::-1]) if is_swapped else value
+
     def rule(value: Value) -> Value:
         if isinstance(value, Scores):
             return Scores(value.product._replace(k=tuple(heads[axis] for axis in value.binds)))
@@ -31,7 +35,7 @@ def attention_kernel(gemm: GemmKernel) -> AttentionKernel:
             return value.term if value.kind != "sum" and set(value.over) <= set(gemm.n) else value
         return value.substituted(symbols)
 
-    stores = rebuild(gemm.stores, rule)
+    stores = rebuild(rebuild(gemm.stores, queries_first), rule)
     kernel = AttentionKernel(stores, gemm.m, gemm.n, gemm.batch, unpadded=gemm.unpadded)
     cache = [kernel.values.body, *(scores.product.b.body for scores in kernel.find(Scores))]
     own = tuple(axis for axis in gemm.batch if any(kernel.varies_along(x, (axis,)) for x in cache))

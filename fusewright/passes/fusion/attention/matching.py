@@ -20,6 +20,7 @@ from fusewright.ir.dtypes import BF16, F16
 from fusewright.ir.graph import Graph, Node, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.fusion.attention.key_ranges import with_key_range
+from fusewright.passes.rounded_rows import rounded_rows
 
 _NEEDS_FLAG = (
     "an attention kernel rounds its weights before it divides them. With `reassociate=True`, this "
@@ -71,13 +72,14 @@ def _scoring(scores: Node, op: str = "matmul") -> tuple[list[Node], list[Node]]:
     return products, list(work)
 
 
-def _kept_inside(work: Sequence[Node], products: Sequence[Node]) -> Node:
-    """The last value of `work`, made from `scores` in place of the products."""
+def _kept_inside(scores: Node) -> Node:
+    """With the op `scores` in place of each product of queries and keys."""
+    products, work = _scoring(scores)
     made = {product: replace(product, op="scores") for product in products}
     for node in work:
         if node not in made:
             made[node] = replace(node, operands=tuple(made.get(x, x) for x in node.operands))
-    return made[work[-1]]
+    return made.get(scores, scores)
 
 
 class _Match(NamedTuple):
@@ -89,30 +91,28 @@ class _Match(NamedTuple):
 def _match(graph: Graph, product: Node, sums: dict[Node, Node], reassociate: bool) -> _Match | None:
     if product.op != "matmul" or len(product.operands) != 2:
         return None
-    rounded, values = product.operands
-    if rounded.op != "cast" or rounded.dtype != values.dtype or values.dtype not in (BF16, F16):
+    a, values = product.operands
+    if (rounded := rounded_rows(a)) is None or a.dtype != values.dtype:
         return None
-    weights = folded(rounded.operand)
+    weights = folded(rounded.source)
     candidates = weights.operands if weights.op in ("mul", "div") else [weights]
     softmax = next(filter(None, map(_softmax_of, candidates)), None)
     products, work = _scoring(softmax.scores) if softmax else ([], [])
-    if softmax is None or not products or product.shape[:-1] != softmax.scores.shape[:-1]:
+    if softmax is None or not products or product.shape[:-1] != a.shape[:-1]:
         return None
 
-    build, (scores, first, end) = (
-        Builder(product.origin),
-        with_key_range(_kept_inside(work, products)),
-    )
-    attention = build.node(
-        "attention", (scores, values, first, end), product.dtype, product.shape, part="values"
-    )
+    build = Builder(product.origin)
+    scores, first, end = (rounded.rearranged(build, x) for x in with_key_range(softmax.scores))
+    operands = _kept_inside(scores), values, first, end
+    attention = build.node("attention", operands, product.dtype, product.shape, part="values")
     statistics = {"max": softmax.maximum, "sum": sums.get(softmax.weights)}
     replacements = {product: attention}
     for part, node in statistics.items():
         if node:
-            replacements[node] = build.reduce("max", replace(attention, attrs={"part": part}))
+            repeated = replace(attention, attrs={"part": part})
+            replacements[node] = build.reshape(build.reduce("max", repeated), node.shape)
 
-    inside = {*work, softmax.weights.operand, softmax.weights, rounded.operand, rounded}
+    inside = {*work, softmax.weights.operand, softmax.weights, rounded.source, *rounded.steps}
     uses = Counter(x for user in {*inside, *replacements} for x in user.operands)
     objection = None
     if not reassociate and (weights is not softmax.weights or "online" not in product.attrs):
