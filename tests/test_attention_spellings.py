@@ -1,17 +1,20 @@
 """Attention as people write it, with the kernels that each spelling takes in Triton."""
 
 import math
+import random
 
 import pytest
 import torch
-from support import SLOW_WITHOUT_GPU, bf16
+from support import SLOW_WITHOUT_GPU, bf16, sampled
 from test_attention import DEVICE, lowered
 from test_gradients import ROUNDED
 from torch import einsum
 from torch.nn.functional import rms_norm
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+import fusewright as fw
 from fusewright.conformance.case import poisoned
+from fusewright.conformance.cases.softmaxes import softmax_exactly
 from fusewright.driver.simulated import Simulated
 
 QUERIES, KEYS, WIDTH = 37, 70, 32
@@ -59,6 +62,7 @@ ONE_KERNEL = {
     "einsum": lambda q, k, v: einsum(
         "bhts,bhsd->bthd", (einsum("bhtd,bhsd->bhts", q, k) / 5).softmax(-1).to(v.dtype), v
     ),
+    "grouped einsum": grouped_einsum,
     "flattened": flattened,
     "matrices": lambda q, k, v: attended(scores(q[0, 0], k[0, 0]), v[0, 0]),
     "keys first": lambda q, k, v: attended(scores(k, q).mT, v),
@@ -79,7 +83,6 @@ ONE_KERNEL = {
 SPELLINGS = {
     **{name: (fn, ["attention"]) for name, fn in ONE_KERNEL.items()},
     "mean of queries": (lambda q, k, v: sdpa(q, k, v).mean(2), ["attention", "row"]),
-    "grouped einsum": (grouped_einsum, ["attention", "row"]),
     "chained": (lambda q, k, v: sdpa(sdpa(q, k, v).to(q.dtype), k, v), ["attention"] * 2),
     "after a write": (after_a_write, ["row", "row", "attention"]),
     "into the queries": (into_the_queries, ["attention", "row"]),
@@ -101,3 +104,26 @@ def test_a_spelling(name, way):
     with poisoned():
         got = op(*(x.to(device) for x in args))
     assert (got.cpu() - want).norm() < ROUNDED * want.norm()
+
+
+@pytest.mark.parametrize("seed", sampled(range(200), 25))
+def test_einsums_with_their_axes_in_any_order(seed):
+    """`b` is a batch, `g` and `t` count queries, and `s` keys."""
+    source = random.Random(seed)
+    sizes = {name: source.choice([1, 2, 3, 3]) for name in "bgt"} | {"s": 19, "d": 16}
+    axes = "bgtd", "bsd", "bsd", "bgt", "bgt"
+    q, k, v, out, rows = ("".join(source.sample(x, len(x))) for x in axes)
+
+    def attend(softmax, queries, keys, values):
+        weights, top, total = softmax(einsum(f"{q},{k}->{rows}s", queries, keys) / 2)
+        return einsum(f"{rows}s,{v}->{out}d", weights.to(values.dtype), values), top + total.log()
+
+    def fn(*args):
+        return attend(lambda x: fw.softmax(x, return_stats=True), *args)
+
+    args = [bf16(*map(sizes.get, x)) for x in (q, k, v)]
+    low = lowered(fn, *args, reassociate=True)
+    assert "attention" in [kernel.skeleton for kernel in low._program.kernels]
+    exact = attend(softmax_exactly, *(x.double() for x in args))
+    for got, want in zip(Simulated(low)(*args), exact, strict=True):
+        assert (got - want).norm() < ROUNDED * want.norm()

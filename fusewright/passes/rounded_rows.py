@@ -41,12 +41,25 @@ class RoundedRows(NamedTuple):
             x = replace(step, operands=(x,))
         return x
 
+    @property
+    def _views(self) -> list[Node]:
+        return [step for step in self.steps if step.op != "cast"]
+
     def rearranged(self, build: Builder, x: Node) -> Node:
         """A value for each row or each element of the source, in the order of A's rows."""
         length = x.shape[-1] if x.shape else 1
-        for view in (step for step in self.steps if step.op != "cast"):
+        for view in self._views:
             whole = build.broadcast(x, _with_k(view.operand, length))
             x = folded(replace(view, operands=(whole,), dtype=x.dtype, shape=_with_k(view, length)))
+        return x
+
+    def restored(self, build: Builder, x: Node) -> Node:
+        """A value for each row of A, with a last axis of 1, in the order of the source's rows."""
+        for view in reversed(self._views):
+            if view.op == "permute":
+                x = build.permute(x, tuple(map(view.attrs["order"].index, range(len(x.shape)))))
+            else:
+                x = build.reshape(x, _with_k(view.operand, 1))
         return x
 
 

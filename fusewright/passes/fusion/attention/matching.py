@@ -109,8 +109,8 @@ def _match(graph: Graph, product: Node, sums: dict[Node, Node], reassociate: boo
     replacements = {product: attention}
     for part, node in statistics.items():
         if node:
-            repeated = replace(attention, attrs={"part": part})
-            replacements[node] = build.reshape(build.reduce("max", repeated), node.shape)
+            each = build.unsqueeze(build.reduce("max", replace(attention, attrs={"part": part})))
+            replacements[node] = build.reshape(rounded.restored(build, each), node.shape)
 
     inside = {*work, softmax.weights.operand, softmax.weights, rounded.source, *rounded.steps}
     uses = Counter(x for user in {*inside, *replacements} for x in user.operands)
