@@ -12,7 +12,7 @@ import torch
 import fusewright as fw
 from benchmarks import fp8, gemm
 from benchmarks.epilogues import EPILOGUES
-from benchmarks.shapes import Case
+from benchmarks.shapes import Case, draw
 from benchmarks.workload import Function, Peer, Workload, inductor, normal
 
 _FAST_ACCUMULATION_ERROR = 0.05
@@ -123,7 +123,7 @@ def _rowwise(case: Case) -> Workload:
     return Workload("", "", inputs, rowwise_linear, exact, peers, row_axes={0: 0, 1: 0})
 
 
-_MAKERS: Mapping[str, Callable[[Case], Workload]] = {
+MAKERS: Mapping[str, Callable[[Case], Workload]] = {
     "any-m": _any_m,
     "any-m-fp8": _groupwise,
     "any-m-fp8-rows": _rowwise,
@@ -135,4 +135,8 @@ _MAKERS: Mapping[str, Callable[[Case], Workload]] = {
 
 def workload(row: str, case: Case) -> Workload:
     label = f"{case.m}x{case.n}x{case.k}" + (f" + {case.epilogue}" if case.epilogue else "")
-    return replace(_MAKERS[row](case), row=row, label=label, case=case)
+    return replace(MAKERS[row](case), row=row, label=label, case=case)
+
+
+def workloads(row: str, seed: int) -> list[Workload]:
+    return [workload(row, case) for case in draw(row, seed)]

@@ -17,7 +17,7 @@ from benchmarks.report import OURS
 from benchmarks.scores import COPIED_FROM
 from benchmarks.shapes import Case
 from benchmarks.suite import Job, estimated_seconds, lowered
-from benchmarks.workload import Function, Peer, Workload
+from benchmarks.workload import Function, Peer, Workload, with_gradients
 from fusewright.driver.benchmark_inputs import BenchmarkInputs
 from fusewright.runtime.timing import race, sets_to_exceed_cache
 
@@ -164,7 +164,11 @@ def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
     workload, peers = job.workload, job.peers()
     inputs = _rotating(workload)
     wanted = {name: peer for name, peer in peers.items() if name not in skipped}
-    contenders, error = _checked(workload, lowered(job).compile(), wanted, inputs[0])
+    ours = with_gradients(workload.ours) if workload.trains else lowered(job).compile()
+    contenders, error = _checked(workload, ours, wanted, inputs[0])
+    for name, args in itertools.product(contenders.keys() & peers, inputs):
+        if peers[name].repacks:
+            contenders[name](*args)
     is_program = isinstance(workload.case, Program)
     if workload.traffic and (workload.traffic > COPIED_FROM or not is_program):
         contenders[COPY] = _copier(workload.traffic, len(inputs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -136,7 +137,13 @@ POPULATIONS = {
     "long-k": Population(20, lambda layer: layer.kind != "head", (1024, 65536)),
     "bias-gelu": Population(10, lambda layer: layer.kind == "up" and 512 <= layer.k <= 1280),
     "batch-invariant": Population(10, tokens=(1, 256)),
+    # Checkpoints leave their heads and routers in 16 bits.
+    "weights": Population(60, lambda x: x.k % 128 == 0 and x.kind not in ("head", "router")),
 }
+
+
+def log_uniform(generator: random.Random, least: int, most: int) -> int:
+    return round(least * math.pow(most / least, generator.random()))
 
 
 def draw(row: str, seed: int) -> list[Case]:
@@ -148,8 +155,7 @@ def draw(row: str, seed: int) -> list[Case]:
 
     def case(number: int) -> Case:
         layer = generator.choice(generator.choice(list(cuts.values())))
-        least, most = population.tokens
-        tokens = round(least * (most / least) ** generator.random())
+        tokens = log_uniform(generator, *population.tokens)
         if row == "long-k":
             return Case(layer.n, layer.k, tokens, None, layer)
         epilogue = "bias-gelu" if row == "bias-gelu" else None

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from benchmarks import (
     any_rows,
+    attention,
     block,
     drawn,
     experts,
     fp8,
     gemm,
     known_cases,
+    moe,
     programs,
     rows,
     sampling,
+    training,
+    weights,
 )
-from benchmarks.shapes import POPULATIONS, draw
 from benchmarks.workload import Peer, Workload
 from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
@@ -29,18 +33,26 @@ from fusewright.runtime.compiled import Compiled
 TRITON = "our Triton backend"
 _LISTED = [*gemm.WORKLOADS, *fp8.WORKLOADS, *experts.WORKLOADS, *block.WORKLOADS, *rows.WORKLOADS]
 LISTED_ROWS = list(dict.fromkeys(workload.row for workload in _LISTED))
-DRAWN_ROWS = [*POPULATIONS, programs.ROW, sampling.ROW]
+_DRAWN: dict[str, Callable[[int], list[Workload]]] = {
+    **{row: functools.partial(drawn.workloads, row) for row in drawn.MAKERS},
+    programs.ROW: lambda seed: [
+        *map(any_rows.workload, programs.draw(seed)),
+        *known_cases.WORKLOADS,
+    ],
+    sampling.ROW: lambda seed: [sampling.workload(*case) for case in sampling.draw(seed)],
+    weights.ROW: weights.drawn,
+    moe.ROW: moe.drawn,
+    **training.ROWS,
+    **attention.ROWS,
+}
+DRAWN_ROWS = list(_DRAWN)
 ROWS = [*DRAWN_ROWS, *LISTED_ROWS]
 
 
 @functools.cache
 def workloads(row: str, seed: int) -> list[Workload]:
-    if row == programs.ROW:
-        return [*map(any_rows.workload, programs.draw(seed)), *known_cases.WORKLOADS]
-    if row == sampling.ROW:
-        return [sampling.workload(*case) for case in sampling.draw(seed)]
-    if row in POPULATIONS:
-        return [drawn.workload(row, case) for case in draw(row, seed)]
+    if row in _DRAWN:
+        return _DRAWN[row](seed)
     return [workload for workload in _LISTED if workload.row == row]
 
 
@@ -49,7 +61,8 @@ def lower_for_one_call(
 ) -> Lowered:
     """Lowered as usual, and then without the GEMM variants that this call would not launch."""
     # A new function, so that no trace of an earlier workload is used again.
-    function = Fused(workload.ours._fn, replace(workload.ours._options, backend=backend))
+    options = workload.ours._options
+    function = Fused(workload.ours._fn, replace(options, backend=backend or options.backend))
     lowered = function.lower(*workload.inputs("meta"), target=target)
 
     def pruned(kernel: Kernel) -> Kernel:
@@ -94,5 +107,5 @@ def lowered(job: Job) -> Lowered:
 
 def estimated_seconds(job: Job) -> float | None:
     """The time that `explain` prints, if there is a model of the target."""
-    times = lowered(job)._forecast().times
+    times = None if job.workload.trains else lowered(job)._forecast().times
     return times.seconds if times else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,8 @@ class Peer:
     itself at length, for which it needs the GPU alone."""
     tolerance: float | None = None
     """If it is known to be less accurate than the workload asks."""
+    repacks: bool = False
+    """Whether its first call on each set of inputs prepares them, and so must not be timed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,8 @@ class Workload:
     is_right: Function | None = None
     """Where several results are right, this replaces the oracle. From a result and the arguments in
     float64 it tells which rows are right, and the error is the share of the others."""
+    trains: bool = False
+    """Whether `ours` is timed `with_gradients`, as the peers and the oracle then are."""
 
 
 def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
@@ -83,3 +88,25 @@ def inductor(fn: Function) -> Peer:
         return torch.compile(fn, dynamic=False)
 
     return Peer(load)
+
+
+def repacking(prepare: Function, run: Function) -> Peer:
+    """A peer that keeps its own form of the inputs."""
+
+    def load() -> Function:
+        prepared = functools.cache(prepare)
+        return lambda *args: run(*prepared(*args))
+
+    return Peer(load, warm=False, repacks=True)
+
+
+def with_gradients(fn: Function) -> Function:
+    """From a cotangent and the arguments to the result and the gradient of each float."""
+
+    def run(cotangent: torch.Tensor, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
+        result = fn(*given)
+        leaves = [x for x in given if x.requires_grad]
+        return result.detach(), *torch.autograd.grad(result, leaves, cotangent)
+
+    return run

@@ -19,11 +19,13 @@ from support import ROOT
 from benchmarks import __main__ as command_line
 from benchmarks import (
     any_rows,
+    attention,
     chart,
     check,
     drawn,
     known_cases,
     measure,
+    moe,
     programs,
     report,
     rows,
@@ -31,6 +33,8 @@ from benchmarks import (
     scores,
     shapes,
     suite,
+    training,
+    weights,
 )
 from benchmarks.epilogues import EPILOGUES
 from benchmarks.timing_process import TimingProcess
@@ -173,6 +177,41 @@ def test_tokens_are_judged_by_their_logits_and_one_wrong_token_fails(kind, monke
     results = {"ours": ours, "peer": workload.peers["Inductor"].load()(*args), "spoiled": spoiled}
     errors = check.errors(workload, args, workload.oracle, results)
     assert errors["ours"] == errors["peer"] == 0 and errors["spoiled"] > workload.tolerance
+
+
+TINY = shapes.Model("tiny", 128, 4, 2, 32, 64, 300, experts=8)
+LAYER_WORKLOADS = [
+    *(weights.workload(kind, 5, 48, 256) for kind in weights.FORMATS),
+    moe.workload(TINY, 2, 9),
+    *(training.workload("train", kind, TINY, 33) for kind in training.KINDS),
+    *(attention.prefill("prefill", kind, TINY, 2, 37) for kind in attention.KINDS),
+    *(attention.decode(TINY, 3, 37, 16, t) for t in (torch.bfloat16, torch.float8_e4m3fn)),
+]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+@pytest.mark.parametrize("workload", LAYER_WORKLOADS, ids=lambda workload: workload.label)
+def test_a_layer_and_its_peers_are_right_and_are_recorded(
+    workload, benchmark, tmp_path, monkeypatch
+):
+    """PyTorch's cuDNN kernel is the one peer that cannot run here."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    if not workload.trains:
+        lowered = suite.lower_for_one_call(workload, "sm90")
+        is_attention = lowered._program.kernels[0].skeleton == "attention"
+        assert is_attention == (workload.row in attention.ROWS)
+        workload = replace(workload, ours=Simulated(lowered))
+    benchmark({"moe": [workload]})
+    (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["moe"]["cases"]
+    assert all(time or "cuDNN" in name for name, time in case["peers"].items())
+
+
+@pytest.mark.parametrize("row", ["weights", "moe", *training.ROWS, *attention.ROWS])
+def test_a_seed_draws_layers_of_its_own(row):
+    first, again, other = (
+        [w.label for w in suite.workloads.__wrapped__(row, n)] for n in (1, 1, 2)
+    )
+    assert first == again != other
 
 
 def test_the_check_sees_a_wrong_second_result():

@@ -44,7 +44,7 @@ def values_of(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         nibbles = torch.stack([codes.view(torch.uint8) & 15, codes.view(torch.uint8) >> 4], -1)
         nibbles = nibbles.flatten(-2).long()
         if dtype == INT4:
-            return torch.tensor([*range(8), *range(-8, 0)], dtype=torch.float64)[nibbles]
+            return torch.where(nibbles < 8, nibbles, nibbles - 16).double()
         return magnitudes(FP4).to(codes.device)[nibbles & 7] * (1 - 2 * (nibbles >> 3))
     if dtype == torch.float8_e8m0fnu:
         byte = codes.view(torch.uint8).double()

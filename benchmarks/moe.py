@@ -1,0 +1,62 @@
+"""The row `moe`: a whole layer of SwiGLU experts, from the router's GEMM to the weighted sum."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import fusewright as fw
+from benchmarks.programs import Program
+from benchmarks.shapes import MODELS, Model, log_uniform
+from benchmarks.workload import Workload, inductor, normal
+
+ROW = "moe"
+CHOSEN = {"Qwen3-30B-A3B": 8, "Mixtral-8x7B": 2, "gpt-oss-20b": 4}
+"""The experts of each token."""
+_TURNS, _MOST_TOKENS = 6, 8192
+
+
+def workload(model: Model, chosen: int, tokens: int) -> Workload:
+    def inputs(device: str) -> list[torch.Tensor]:
+        count, hidden, ffn = model.experts, model.hidden, model.ffn
+        shapes = (count, hidden), (count, 2 * ffn, hidden), (count, hidden, ffn)
+        weights = (normal(device, *shape, scale=shape[-1] ** -0.5) for shape in shapes)
+        return [normal(device, tokens, hidden), *weights]
+
+    def layer(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
+        best, ids = (x @ router.T).topk(chosen)
+        order, place, offsets = fw.sort_by_group(ids, model.experts)
+        gate, up = fw.grouped_matmul(x[order // chosen], gate_up.mT, offsets).chunk(2, dim=-1)
+        y = fw.grouped_matmul((fw.silu(gate) * up).to(x.dtype), down.mT, offsets).to(x.dtype)
+        return (y[place] * fw.softmax(best)[..., None]).sum(1).to(x.dtype)
+
+    def in_pytorch(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
+        # Logits in bfloat16 would choose other experts.
+        best, ids = (x.float() @ router.float().T).topk(chosen)
+        experts, order = ids.flatten().sort()
+        ends = torch.searchsorted(experts, torch.arange(len(router), device=x.device) + 1).int()
+        gate, up = torch._grouped_mm(x[order // chosen], gate_up.mT, offs=ends).chunk(2, dim=-1)
+        y = torch._grouped_mm(functional.silu(gate) * up, down.mT, offs=ends)
+        place = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
+        return (y[place.view_as(ids)] * best.softmax(-1)[..., None]).sum(1).to(x.dtype)
+
+    def exactly(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
+        (best, ids), result = (x @ router.T).topk(chosen), torch.zeros_like(x)
+        for expert in range(model.experts):
+            rows, ranks = (ids == expert).nonzero().T
+            gate, up = (x[rows] @ gate_up[expert].T).chunk(2, dim=-1)
+            share = best.softmax(-1)[rows, ranks, None]
+            result[rows] += share * ((functional.silu(gate) * up) @ down[expert].T)
+        return result
+
+    case, peers = Program(model.name, (tokens, model.hidden)), {"Inductor": inductor(in_pytorch)}
+    return Workload(ROW, str(case), inputs, fw.fuse(layer), exactly, peers, case=case)
+
+
+def drawn(seed: int) -> list[Workload]:
+    generator = random.Random(f"{ROW} {seed}")
+    models = [model for model in MODELS if model.name in CHOSEN] * _TURNS
+    return [workload(x, CHOSEN[x.name], log_uniform(generator, 1, _MOST_TOKENS)) for x in models]

@@ -1,0 +1,91 @@
+"""The rows that time a forward and a backward pass together. All contenders run one function."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import fusewright as fw
+from benchmarks.programs import Program
+from benchmarks.shapes import MODELS, Model, log_uniform
+from benchmarks.workload import Function, Peer, Workload, inductor, normal, wide, with_gradients
+
+_EPS = 1e-6
+_GRADIENT_ERROR = 2.0**-6
+"""A gradient has the roundings of both passes."""
+
+
+def _mlp(x: Any, gain: Any, gate_up: Any, down: Any) -> Any:
+    gate, up = (_rms_norm(x, gain) @ gate_up.T).chunk(2, dim=-1)
+    return (x + (functional.silu(gate) * up).to(x.dtype) @ down.T).to(x.dtype)
+
+
+def _rms_norm(x: Any, gain: Any) -> Any:
+    return functional.rms_norm(x, gain.shape, gain, _EPS).to(x.dtype)
+
+
+def _layer_norm(x: Any, gain: Any, bias: Any) -> Any:
+    return functional.layer_norm(x, gain.shape, gain, bias, _EPS).to(x.dtype)
+
+
+def _head(x: Any, w: Any, labels: Any) -> Any:
+    return functional.cross_entropy(wide(x @ w.T), labels)
+
+
+KINDS: dict[str, Function] = {
+    "MLP": _mlp,
+    "RMSNorm": _rms_norm,
+    "LayerNorm": _layer_norm,
+    "head": _head,
+}
+
+
+def workload(row: str, kind: str, model: Model, tokens: int) -> Workload:
+    """The first input is the result's cotangent."""
+    hidden, function = model.hidden, KINDS[kind]
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        "MLP": [(hidden,), (2 * model.ffn, hidden), (hidden, model.ffn)],
+        "RMSNorm": [(hidden,)],
+        "LayerNorm": [(hidden,), (hidden,)],
+        "head": [(model.vocabulary, hidden)],
+    }
+
+    def inputs(device: str) -> list[torch.Tensor]:
+        x = normal(device, tokens, hidden)
+        weights = [normal(device, *n, scale=n[-1] ** -0.5 if n[1:] else 1) for n in shapes[kind]]
+        if kind != "head":
+            return [normal(device, tokens, hidden), x, *weights]
+        labels = torch.randint(model.vocabulary, (tokens,), device=device)
+        return [torch.ones((), device=device), x, *weights, labels]
+
+    peers = {"Inductor": Peer(lambda: with_gradients(inductor(function).load()))}
+    case, oracle = Program(kind, (tokens, hidden), model.name), with_gradients(function)
+    ours = fw.fuse(function)
+    return Workload(
+        row, str(case), inputs, ours, oracle, peers, _GRADIENT_ERROR, case=case, trains=True
+    )
+
+
+def _drawn(row: str, kinds: list[str], count: int, most_tokens: int, seed: int) -> list[Workload]:
+    generator = random.Random(f"{row} {seed}")
+    return [
+        workload(row, kind, generator.choice(MODELS), log_uniform(generator, 1024, most_tokens))
+        for kind in itertools.islice(itertools.cycle(kinds), count)
+    ]
+
+
+ROWS: dict[str, Callable[[int], list[Workload]]] = {
+    row: functools.partial(_drawn, row, kinds, count, most_tokens)
+    for row, kinds, count, most_tokens in [
+        ("train-mlp", ["MLP"], 8, 16384),
+        ("train-norm", ["RMSNorm", "LayerNorm"], 8, 65536),
+        # The oracle holds several copies of the logits in float64.
+        ("train-head", ["head"], 4, 4096),
+    ]
+}

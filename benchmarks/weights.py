@@ -1,0 +1,52 @@
+"""The row `weights`: bfloat16 activations by quantised weights, as a checkpoint stores them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+import fusewright as fw
+from benchmarks import gemm, shapes
+from benchmarks.programs import Program
+from benchmarks.workload import Workload, dequantized, normal, repacking
+from fusewright.conformance.quantization import INT4
+
+ROW = "weights"
+FORMATS = {
+    "int4": (fw.Format(INT4, 128), torch.float32),
+    "MXFP4": (fw.MXFP4, torch.float8_e8m0fnu),
+    "NVFP4": (fw.NVFP4, torch.float8_e4m3fn),
+    "FP8": (fw.FP8_ROW, torch.float32),
+}
+"""Each with the type of its scales."""
+
+
+def workload(kind: str, m: int, n: int, k: int) -> Workload:
+    fmt, scale_type = FORMATS[kind]
+
+    def inputs(device: str) -> list[torch.Tensor]:
+        if kind == "FP8":
+            data = normal(device, n, k).to(torch.float8_e4m3fn).view(torch.uint8)
+        else:
+            data = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=device)
+        scales = torch.empty(n, k // (fmt.block[1] or k), device=device).uniform_(1 / 64, 1 / 8)
+        return [normal(device, m, k), data, scales.to(scale_type)]
+
+    def linear(x: Any, data: Any, scales: Any) -> Any:
+        return (x @ fw.Quantized(data, scales, fmt).T).to(x.dtype)
+
+    def widened(x: Any, *parts: Any) -> Any:
+        return x, dequantized(parts, fmt).to(x.dtype)
+
+    def exactly(*args: Any) -> Any:
+        return gemm.torch_linear(*widened(*args))
+
+    case, peers = Program(kind, (m, n, k)), {"cuBLAS, BF16": repacking(widened, gemm.torch_linear)}
+    return Workload(ROW, str(case), inputs, fw.fuse(linear), exactly, peers, case=case)
+
+
+def drawn(seed: int) -> list[Workload]:
+    cases = zip(itertools.cycle(FORMATS), shapes.draw(ROW, seed))
+    return [workload(kind, case.m, case.n, case.k) for kind, case in cases]
