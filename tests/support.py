@@ -145,3 +145,19 @@ def like_pytorch(fn, *args, oracle=None):
             actual = outcome(op, copies(torch.clone))
         for got, want in zip(actual, expected, strict=True):
             assert_close(got, want)
+
+
+DOWNLOADS = pytest.mark.skipif(
+    not os.environ.get("FUSEWRIGHT_TEST_DOWNLOADS"), reason="set FUSEWRIGHT_TEST_DOWNLOADS to run"
+)
+
+
+def real_model(question):
+    """SmolLM2 in bfloat16, and the arguments of `generate` for its greedy answer."""
+    import transformers
+
+    name, chat = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": question}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    return model, {**prompt, "do_sample": False}

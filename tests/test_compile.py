@@ -3,14 +3,13 @@
 Inductor's C++ takes long to build, so most tests run what the pass leaves eagerly.
 """
 
-import os
 import tomllib
 from importlib.metadata import EntryPoint
 
 import pytest
 import torch
 import transformers
-from support import ROOT, bf16, output_of, python
+from support import DOWNLOADS, ROOT, bf16, output_of, python, real_model
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -364,12 +363,10 @@ def test_closer_to_eager_than_inductor_is():
     assert errors[0] < errors[1] / 2
 
 
-@pytest.mark.skipif(not os.environ.get("FUSEWRIGHT_TEST_DOWNLOADS"), reason="downloads a model")
+@DOWNLOADS
 def test_a_real_model_generates_eagers_tokens():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    prompt = transformers.AutoTokenizer.from_pretrained(name)("Gravity is", return_tensors="pt")
-    options = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static"}
+    model, prompt = real_model("What is gravity?")
+    options = {"max_new_tokens": 12, "cache_implementation": "static"}
     want = model.generate(**prompt, **options)
     model.forward = torch.compile(model.forward, backend=inductor.backend)
     assert model.generate(**prompt, **options).equal(want)

@@ -2,12 +2,11 @@
 
 import importlib
 import itertools
-import os
 from dataclasses import replace
 
 import pytest
 import torch
-from test_llama import CHECKPOINT
+from support import DOWNLOADS, real_model
 
 import fusewright as fw
 from fusewright.driver.fused import Fused
@@ -104,15 +103,8 @@ def test_samples_follow_the_softmax(example):
     assert (pairs - chances.outer(chances)).abs().max() < 0.02 and (lengths == 2).all()
 
 
-@pytest.mark.skipif(
-    not os.environ.get("FUSEWRIGHT_TEST_DOWNLOADS"), reason="set FUSEWRIGHT_TEST_DOWNLOADS to run"
-)
+@DOWNLOADS
 def test_the_same_greedy_tokens_on_a_real_checkpoint(example):
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
-    model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16)
-    chat = [{"role": "user", "content": "Write three sentences about the Moon."}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    model, prompt = real_model("Write three sentences about the Moon.")
     ours = example.Decoder(model).generate(prompt["input_ids"], 32)
-    assert ours.equal(model.float().generate(**prompt, max_new_tokens=32, do_sample=False))
+    assert ours.equal(model.float().generate(**prompt, max_new_tokens=32))

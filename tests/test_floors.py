@@ -44,3 +44,9 @@ def test_other_ranks_and_spellings_are_near_their_floor(body, shape, bytes_each)
     x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
     times = fw.fuse(function(f"return {body}")).lower(x, target="sm90")._forecast().times
     assert times.seconds <= MOST * h100.floor(bytes_each * x.numel())
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_millions_of_short_rows_do_not_wait_for_ctas_to_start(width):
+    program = programs.Program("reduce-short", (8_000_000, width), "gated", "sum")
+    assert times_its_floor(any_rows.workload(program)) < 1.3

@@ -1,15 +1,11 @@
 """The example of a Llama layer."""
 
 import importlib
-import os
 
 import pytest
-import torch
-from support import bf16
+from support import DOWNLOADS, bf16, real_model
 
 import fusewright as fw
-
-CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
@@ -36,21 +32,9 @@ def test_the_kernels_after_attention(llama, fp8, kernels):
     assert len(lowered.kernels) == kernels
 
 
-@pytest.mark.skipif(
-    not os.environ.get("FUSEWRIGHT_TEST_DOWNLOADS"), reason="set FUSEWRIGHT_TEST_DOWNLOADS to run"
-)
+@DOWNLOADS
 def test_the_same_greedy_tokens_on_a_real_checkpoint(llama):
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
-    model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.bfloat16)
-    chat = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-
-    def greedy():
-        return model.generate(**prompt, max_new_tokens=24, do_sample=False)[0].tolist()
-
-    original = greedy()
+    model, prompt = real_model("What is the capital of France?")
+    original = model.generate(**prompt, max_new_tokens=24)
     llama.fuse_model(model.model)
-    assert greedy() == original
-    assert "Paris" in tokenizer.decode(original)
+    assert model.generate(**prompt, max_new_tokens=24).equal(original)

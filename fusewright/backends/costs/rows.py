@@ -18,7 +18,9 @@ from fusewright.ir.regions import Extents
 from fusewright.ir.target import Target
 
 _TYPICAL, _LONG_ROW = 4096, 1 << 18
-_ROWS = Cell(32, 32), Cell(256, 90), Cell(4096, 1200), Cell(None, 1 << 16)
+_ROWS = Cell(32, 32), Cell(256, 90), Cell(4096, 1200)
+_MANY_ROWS, _LARGE = Cell(None, 1 << 16), 1 << 25
+"""Short rows have one more cell, for so many elements, where the cost of starting CTAs shows."""
 _STEPS = {
     "m": (1, 8, 64, 512, 4096, 32768),
     "n": (2, 4, 8, 16, 64, 256, 1024, 4096, 32768, 262144),
@@ -47,7 +49,9 @@ class RowModel:
         kernel, work = self.kernel, self.work
         if "n" not in dynamic:
             fewest = [Cell(4, 2)] if work.extents.n >= _LONG_ROW else []
-            return dict.fromkeys(dynamic, (*fewest, *_ROWS))
+            many = _LARGE // max(work.extents.n, 1)
+            most = [Cell(1 << 18, 1 << 16), Cell(None, many)] if many > 1 << 19 else [_MANY_ROWS]
+            return dict.fromkeys(dynamic, (*fewest, *_ROWS, *most))
         if work.across and not work.totals:
             widths = Cell(4, 3), Cell(32, 24), Cell(1024, 200), Cell(None, 1 << 14)
             return {name: widths if name == "n" else [Cell(None, 1 << 17)] for name in dynamic}
