@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusewright.driver import exported
 from fusewright.driver.benchmark_inputs import BenchmarkInputs
 from fusewright.driver.lowered import Lowered
 from fusewright.driver.registry import REFERENCE, device_of, find_backend
@@ -253,9 +254,9 @@ class Fused(Dispatcher):
         call = Call(self._name, self._signature, args, kwargs)
         with self._lock:
             found, _ = self._trace(call, call.needing_gradients())
-        return replace(
-            found.op_metadata(), passes=found.training.passes if found.training else None
-        )
+        passes = found.training.passes if found.training else None
+        export = functools.partial(exported.record, found.graph, self._options)
+        return replace(found.op_metadata(), passes=passes, export=export)
 
     def _inlined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         """While another function is traced, only a call on real tensors runs by itself."""

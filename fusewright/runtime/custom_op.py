@@ -26,7 +26,6 @@ from fusewright.runtime.call import Call
 from fusewright.runtime.gradients import forbid_backward, lacks_backward
 from fusewright.runtime.guards import require_match
 from fusewright.runtime.op_registry import OpFunction, OpMetadata
-from fusewright.torch_types import TO_TORCH
 
 _VERSION = 4
 """Part of every op's name. Raise it when graphs in Inductor's cache must not be used again."""
@@ -120,15 +119,7 @@ def _register(
 
     def fake(*tensors: torch.Tensor) -> Any:
         call = Call(interface.name, interface.signature, *_filled(template, tensors))
-        symbols, results = require_match(call, interface), []
-        for buffer in metadata.results:
-            shape, strides = (
-                [sizes.evaluate(size, symbols) for size in each]
-                for each in (buffer.shape, buffer.strides)
-            )
-            dtype = TO_TORCH[buffer.dtype]
-            results.append(torch.empty_strided(shape, strides, dtype=dtype, device=call.device()))
-        return returned(results)
+        return returned(metadata.empty_results(call))
 
     parameters = (
         f"Tensor(a{i}!) x{i}" if written else f"Tensor x{i}" for i, written in enumerate(mutated)
@@ -184,11 +175,12 @@ def _call_op(
     written = [call.tensors[name] for name in sorted(metadata.interface.written)]
     if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in written):
         _keep_offsets_in_inductor()
-    if (name := _op_name(metadata, template)) not in _OPS:
+    export = metadata.export if torch.compiler.is_exporting() else None
+    if not export and (name := _op_name(metadata, template)) not in _OPS:
         mutated = [any(tensor is other for other in written) for tensor in tensors]
         _OPS[name] = _register(name, function, template, metadata, mutated)
     with torch.no_grad():
-        made = _OPS[name](*tensors)
+        made = export(metadata, call) if export else _OPS[name](*tensors)
     results = [] if made is None else leaves(made)
     if tracked := [call.tensors[name] for name in sorted(call.needing_gradients())]:
         message = lacks_backward(metadata.interface.name)
