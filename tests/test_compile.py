@@ -104,6 +104,28 @@ def test_equal_layers_are_one_region(texts):
     assert len(texts) == 1
 
 
+@pytest.mark.parametrize("by_row", [False, True])
+@torch.no_grad()
+def test_a_scaled_mm_is_taken_with_its_quantiser(by_row):
+    def fn(x, w, w_scale, bias):
+        scale = x.float().abs().amax(-1 if by_row else (0, 1), keepdim=True) / 448
+        codes = (x / scale).clamp(-448, 448).to(w.dtype)
+        return torch._scaled_mm(codes, w.T, scale, w_scale, bias, out_dtype=x.dtype).relu()
+
+    w_scale = torch.rand(1, 32 if by_row else 1) + 0.5
+    args = bf16(16, 64), bf16(32, 64).to(torch.float8_e4m3fn), w_scale, bf16(32)
+    fast, report = compiled(fn)
+    assert_like_eager(fast(*args), fn(*args))
+    assert_like_eager(fw.fuse(fn)(*args).bfloat16(), fn(*args))
+    assert report.taken and "_scaled_mm" not in str(report).partition("left to Inductor")[2]
+
+
+def test_a_scaled_mm_with_scales_in_blocks_is_refused():
+    codes, scales = bf16(16, 256).to(torch.float8_e4m3fn), torch.ones(16, 2)
+    with pytest.raises(fw.FusewrightError, match="For scales in blocks"):
+        fw.fuse(lambda x, s: torch._scaled_mm(x, x.T, s, s.T))(codes, scales)
+
+
 def test_a_scalar_on_the_cpu_is_copied_to_the_regions_gpu(monkeypatch):
     def fn(x, eps):
         return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)

@@ -43,6 +43,27 @@ def addmm(c: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1
     return product + scaled(c, beta) if beta else product
 
 
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """Sums move to fp32 even with `use_fast_accum`, which only allows less."""
+    per_row = all(size == 1 for size in (*scale_a.shape[-1:], *scale_b.shape[:1]))
+    if not per_row or scale_a.dtype != torch.float32 or scale_result is not None:
+        raise FusewrightError(
+            "`_scaled_mm` takes float32 scales for whole operands or for rows and columns, and no "
+            "`scale_result`. For scales in blocks, multiply two `fw.Quantized`."
+        )
+    product = (a @ b) * scale_a * scale_b
+    return (product if bias is None else product + bias).to(out_dtype or a.dtype)
+
+
 def along_axes(method: Callable[..., Any]) -> Callable[..., Any]:
     """`method`, with PyTorch's `dtype=`, and with the axis that PyTorch allows a scalar."""
 

@@ -175,9 +175,10 @@ FUNCTIONS: Rules = {
     **_each(torch.rms_norm, functional.rms_norm, rule=structured.rms_norm),
     **_each(torch.layer_norm, functional.layer_norm, rule=structured.layer_norm),
     functional.scaled_dot_product_attention: scaled_dot_product_attention,
+    **_each(torch._scaled_mm, aten._scaled_mm.default, rule=structured.scaled_mm),
     functional.one_hot: structured.one_hot,
 }
-"""Python functions for which PyTorch would want the value of `eps`, `scale` or the labels."""
+"""Functions for which PyTorch would want strides, or the value of `eps`, `scale` or labels."""
 
 
 UPDATE_STATISTICS = aten._native_batch_norm_legit, aten._batch_norm_with_update

@@ -101,11 +101,20 @@ def _is_last_axis(node: Node, dims: Any) -> bool:
     return rank > 0 and [dim % rank for dim in leaves(dims or ())] == [rank - 1]
 
 
+def _of_scaled_mm(node: Node) -> Role | str:
+    of_rows, of_columns = (meta_example(value(scale)) for scale in node.args[2:4])
+    if of_rows.shape[1:].numel() > 1 or of_columns.shape[:-1].numel() > 1:
+        return "its scales are in blocks"
+    return "its result is FP8" if _is_narrow(value(node).dtype) else Role.SEED
+
+
 def _of_operator(node: Node, op: Any) -> Role | str:
     packet, second = op.overloadpacket, node.args[1] if node.args[1:] else None
     if op in _MATMULS:
         dtype = value(node.args[-1]).dtype
         return Role.SEED if dtype in (*HALVES, torch.int8) else f"its operands are {dtype}"
+    if op is aten._scaled_mm.default:
+        return _of_scaled_mm(node)
     if op in _STATISTICS and _is_last_axis(node, second):
         return Role.SEED
     if op is aten.view.dtype or packet in _DIVISIONS or node.kwargs.get("rounding_mode"):
