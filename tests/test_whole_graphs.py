@@ -141,3 +141,13 @@ def test_layers_share_their_workspace():
     program = fw.fuse(layers).lower(*(bf16(*shape) for shape in shapes), 6)._program
     assert len(program.temporaries) == 17
     assert len(set(program.slots.values())) <= 4
+
+
+def test_a_norm_after_a_gemm_finishes_its_own_sums_at_fixed_sizes_too():
+    def fn(x, w):
+        y = (x @ w.T).view(2, 70, 512)
+        return y * y.square().mean(-1, keepdim=True).rsqrt()
+
+    args = bf16(140, 64), bf16(512, 64)
+    assert len(fw.fuse(fn).lower(*args).kernels) == 2
+    like_pytorch(fn, *args)

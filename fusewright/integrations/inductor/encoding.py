@@ -47,21 +47,6 @@ def _is_between_products(node: Node) -> bool:
     return all(_is(x, aten.mul.Tensor) for x in (source, *node.users))
 
 
-def _unflattened_rows(node: Any) -> Any:
-    """The `x` of a linear layer, which arrives as `x.reshape(-1, K) @ w`.
-
-    A norm fuses better with a matmul that takes it in its own shape.
-    """
-    has_bias = _is(node, aten.addmm.default) and value(node.args[0]).ndim == 1
-    if not has_bias and not _is(node, aten.mm.default):
-        return None
-    flat = node.args[-2]
-    if flat.target not in _RESHAPES:
-        return None
-    before, after = (value(x).shape for x in (flat.args[0], flat))
-    return flat.args[0] if len(before) > 2 and str(before[-1]) == str(after[-1]) else None
-
-
 def _leaves_region(node: Node, members: set[Node]) -> bool:
     return any(
         _leaves_region(user, members) if role(user) is Role.FREE else user not in members
@@ -185,10 +170,6 @@ class Encoded:
             return self._step(aten.reshape.default, node.args[0], shape)
         if node.target is operator.getitem or role(node) is Role.FREE:
             result = self._step(node.target, *node.args, **node.kwargs)
-        elif rows := _unflattened_rows(node):
-            weight = self._step(aten.t.default, node.args[-1])
-            product = self._step(aten.linear.default, rows, weight, *node.args[:-2])
-            result = self._step(aten.flatten.using_ints, product, 0, -2)
         elif node.target is CONVERT:
             result = self._encoded(node.args[0])
         else:

@@ -180,14 +180,14 @@ class RowKernel(Kernel):
         return [chunk for chunk in range(least, most + 1) if self.chunk_shape(chunk) is not None]
 
     def with_totals(self, totals: Mapping[Load, Reduce], *, few: bool) -> Self | None:
-        """A row may reduce partials once. In elementwise work, each element becomes a row.
+        """A row may reduce partials once. Elementwise work gets a row for each total.
 
         Each CTA may also reduce the few partials of a single total, which all rows share.
         """
         kernel, every = self, (*self.rows, *self.cols)
-        whole = all(self.strided(op) == every for op in (*totals, *self.stores))
-        if whole and not self.find(Reduce):
-            kernel = replace(self, rows=every, cols=())
+        count = max(len(self.rows), *(len(self.strided(load)) for load in totals))
+        if all(self.strided(op) == every for op in self.stores) and not self.find(Reduce):
+            kernel = replace(self, rows=every[:count], cols=every[count:])
         allowed = (kernel.rows, ()) if few else (kernel.rows,)
         if any(kernel.strided(load) not in allowed or load.access.mask for load in totals):
             return None
