@@ -104,9 +104,16 @@ class Decoder:
 
     def __init__(self, model, form="bf16", batch=1, longest=1024):
         config, body, device = model.config, model.model, model.device
-        has_biases = any(name.endswith("bias") for name, _ in model.named_parameters())
-        if config.model_type not in ("llama", "qwen3_moe") or has_biases:
-            raise ValueError("This example takes Llama and Qwen3-MoE models without biases.")
+        if config.model_type not in ("llama", "qwen3_moe") or config.hidden_act != "silu":
+            raise ValueError("This example takes Llama and Qwen3-MoE models with SiLU.")
+        left_out = {
+            "biases": any(name.endswith("bias") for name, _ in model.named_parameters()),
+            "a sliding window": getattr(config, "sliding_window", None),
+            "routing weights that do not add up to 1": not getattr(config, "norm_topk_prob", True),
+            "this kind of RoPE": body.rotary_emb.rope_type not in ("default", "linear", "llama3"),
+        }
+        if feature := next(filter(left_out.get, left_out), None):
+            raise ValueError(f"This example leaves out {feature}.")
 
         def joined(*parts):
             w = torch.cat([getattr(part, "weight", part) for part in parts], dim=-2)

@@ -90,6 +90,13 @@ def test_a_llama_layer_is_six_kernels(example):
     assert [len(each.kernels) for each in lowered] == [2, 1, 3]
 
 
+def test_a_model_that_it_would_get_wrong_is_refused(example):
+    model = tiny("qwen3_moe")
+    model.config.norm_topk_prob = False
+    with pytest.raises(ValueError, match="leaves out routing weights"):
+        example.Decoder(model)
+
+
 def test_samples_follow_the_softmax(example):
     chances, count = torch.tensor([0.5, 0.25, 0.125, 0.125]), 8000
     head = chances.log()[:, None].expand(4, 8).bfloat16() / 4
