@@ -1,6 +1,6 @@
 """Values that read two columns at a fixed distance, as rotations and 4-bit packing do.
 
-Both columns then come from one value over an axis of two, by `Unpair`. GEMM and row kernels use this.
+Both columns then come from one value over an axis of two, by `Unpair`. Every skeleton uses this.
 """
 
 from __future__ import annotations
