@@ -65,6 +65,15 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
     return postorder(roots, lambda node: node.operands)
 
 
+def dependants(seeds: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """`seeds`, and what follows from them through `nodes`, which are in topological order."""
+    found = set(seeds)
+    for node in nodes:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
+
+
 def _with_operands(node: Node, table: Mapping[Node, Node]) -> Node:
     operands = tuple(table[operand] for operand in node.operands)
     return node if operands == node.operands else replace(node, operands=operands)

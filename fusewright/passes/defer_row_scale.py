@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusewright.ir.builder import Builder
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph, Node, dependants
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.context import Context
 from fusewright.passes.rounded_rows import RoundedRows, rounded_rows
@@ -38,11 +38,8 @@ def _factors(product: Node, uses: Counter[Node]) -> list[_Factor]:
 
 def _row_statistics(nodes: Sequence[Node]) -> set[Node]:
     """The values that follow from a reduction and have one element for each row."""
-    reduced: set[Node] = set()
-    for node in nodes:
-        follows = node.op in POINTWISE or node.op in VIEWS
-        if node.op == "reduce" or (follows and not reduced.isdisjoint(node.operands)):
-            reduced.add(node)
+    elementwise = (node for node in nodes if node.op in POINTWISE or node.op in VIEWS)
+    reduced = dependants((node for node in nodes if node.op == "reduce"), elementwise)
     return {node for node in reduced if node.shape[-1:] == (1,)}
 
 

@@ -12,6 +12,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.context import Context
+from fusewright.passes.split_exponentials.rows import peel_views
 
 
 def _tiles(root: Node) -> list[Node]:
@@ -49,9 +50,8 @@ def share_tiles(graph: Graph, context: Context) -> Graph:
     def needs(node: Node) -> Sequence[Node]:
         return (*node.operands, moved[node]) if node in moved else node.operands
 
-    for operand in (x for node in nodes if node.op == "matmul" for x in node.operands[:2]):
-        while operand.op in VIEWS:
-            operand = operand.operand
+    operands = (x for node in nodes if node.op == "matmul" for x in node.operands[:2])
+    for operand, _ in map(peel_views, operands):
         if operand in given and operand.op == "cast" and operand.operand.op in POINTWISE:
             host = next(filter(None, map(hosts.get, _tiles(operand))), None)
             if host and operand not in postorder([host], needs):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -98,7 +99,7 @@ class Passes:
     differentiable: Sequence[Slot]
     refusals: Mapping[Slot, str]
 
-    @property
+    @cached_property
     def written(self) -> list[Slot]:
         return [output for output in self.differentiable if output.kind == "argument"]
 

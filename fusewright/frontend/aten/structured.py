@@ -43,6 +43,11 @@ def addmm(c: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1
     return product + scaled(c, beta) if beta else product
 
 
+def are_row_scales(of_a: Sequence[Any], of_b: Sequence[Any]) -> bool:
+    """Whether `_scaled_mm`'s scales of these shapes are the same all along K."""
+    return all(size == 1 for size in (*of_a[-1:], *of_b[:1]))
+
+
 def scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -54,7 +59,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
 ) -> Tensor:
     """Sums move to fp32 even with `use_fast_accum`, which only allows less."""
-    per_row = all(size == 1 for size in (*scale_a.shape[-1:], *scale_b.shape[:1]))
+    per_row = are_row_scales(scale_a.shape, scale_b.shape)
     if not per_row or scale_a.dtype != torch.float32 or scale_result is not None:
         raise FusewrightError(
             "`_scaled_mm` takes float32 scales for whole operands or for rows and columns, and no "

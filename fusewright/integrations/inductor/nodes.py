@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fusewright.frontend.aten import table
+from fusewright.frontend.aten.structured import are_row_scales
 from fusewright.pytrees import leaves
 from fusewright.runtime.custom_op import meta_example
 from fusewright.torch_types import TO_TORCH
@@ -102,8 +103,7 @@ def _is_last_axis(node: Node, dims: Any) -> bool:
 
 
 def _of_scaled_mm(node: Node) -> Role | str:
-    of_rows, of_columns = (meta_example(value(scale)) for scale in node.args[2:4])
-    if of_rows.shape[1:].numel() > 1 or of_columns.shape[:-1].numel() > 1:
+    if not are_row_scales(*(meta_example(value(scale)).shape for scale in node.args[2:4])):
         return "its scales are in blocks"
     return "its result is FP8" if _is_narrow(value(node).dtype) else Role.SEED
 

@@ -10,18 +10,10 @@ from fusewright.ir import sizes
 from fusewright.ir.builder import Builder
 from fusewright.ir.definitions import folded
 from fusewright.ir.definitions.base import constant_like
-from fusewright.ir.graph import Graph, Node, reachable
+from fusewright.ir.graph import Graph, Node, dependants, reachable
 from fusewright.ir.interface import Slot
 from fusewright.ir.joint import Joint, unused_name
 from fusewright.passes.backward.saving import values_to_save
-
-
-def _depending_on(seeds: Collection[Node], nodes: Collection[Node]) -> set[Node]:
-    found = set(seeds)
-    for node in nodes:
-        if not found.isdisjoint(node.operands):
-            found.add(node)
-    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +35,8 @@ class Parted:
         """
         nodes = reachable(self.gradients.values())
         given = [self.cotangents[output] for output in outputs]
-        reached = _depending_on(given, nodes)
-        zero = _depending_on(self.cotangents.values(), nodes) - reached
+        reached = dependants(given, nodes)
+        zero = dependants(self.cotangents.values(), nodes) - reached
 
         def without_zeros(node: Node) -> Node:
             kept = [x for x in node.operands if x not in zero]
@@ -76,7 +68,7 @@ def parted(joint: Joint) -> Parted:
     joint = joint.rewritten(folded)
     forward, roots = joint.forward, list(joint.gradients.values())
     nodes = reachable(roots)
-    linear = _depending_on(joint.cotangents.values(), nodes)
+    linear = dependants(joint.cotangents.values(), nodes)
     used = itertools.chain(roots, *(node.operands for node in nodes if node in linear))
     needed = list(dict.fromkeys(node for node in used if node not in linear))
 

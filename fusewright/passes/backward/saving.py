@@ -14,31 +14,19 @@ from collections.abc import Collection, Sequence
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BF16, F16, F32, DType
-from fusewright.ir.graph import Graph, Node, postorder, reachable
+from fusewright.ir.graph import Graph, Node, dependants, postorder, reachable
 from fusewright.ir.ops import VIEWS
 from fusewright.passes.min_cut import minimum_cut
+from fusewright.passes.split_exponentials.rows import peel_views
 
 _COMPARISONS = "eq", "ne", "lt", "le"
 _STEPS = "floor", "ceil", "roundeven", "pack_e2m1", "bitcast"
 
 
-def _base(node: Node) -> Node:
-    while node.op in VIEWS:
-        node = node.operand
-    return node
-
-
-def _following(seeds: Collection[Node], nodes: Sequence[Node]) -> set[Node]:
-    """`seeds`, and what follows from them before the next matmul."""
-    found = set(seeds)
-    for node in nodes:
-        if node.op != "matmul" and not found.isdisjoint(node.operands):
-            found.add(node)
-    return found
-
-
 def _compares_data(node: Node) -> bool:
-    varying = (x.dtype == F32 and _base(x).op not in ("const", "scalar") for x in node.operands)
+    varying = (
+        x.dtype == F32 and peel_views(x)[0].op not in ("const", "scalar") for x in node.operands
+    )
     return node.op in _COMPARISONS and all(varying)
 
 
@@ -55,12 +43,13 @@ class _Values:
         self.nodes, self.results = reachable(needed), set(forward.results)
         self.written = forward.written
         reductions = [node for node in self.nodes if node.op == "reduce"]
-        shifted = _following([x for x in reductions if x.attrs["kind"] != "sum"], self.nodes)
+        no_matmuls = [node for node in self.nodes if node.op != "matmul"]
+        shifted = dependants((x for x in reductions if x.attrs["kind"] != "sum"), no_matmuls)
         self.fixed = {node for node in self.nodes if node.op in ("input", "scalar", "matmul")}
         """The values that are never computed again."""
         self.rounded: set[Node] = set()
         """The values that are saved in 16 bits, if at all."""
-        self._fix_costly(forward, _following(reductions, self.nodes))
+        self._fix_costly(forward, dependants(reductions, no_matmuls))
         self._fix_sensitive(shifted)
 
     def _fix_costly(self, forward: Graph, after_reduction: Collection[Node]) -> None:
@@ -68,7 +57,7 @@ class _Values:
         for node in forward.nodes:
             if node.op in ("reduce", "scatter"):
                 self.fixed.add(node)
-            for base in map(_base, node.operands if node.op == "matmul" else ()):
+            for base, _ in map(peel_views, node.operands if node.op == "matmul" else ()):
                 if base.op == "cast" and base in after_reduction:
                     self.fixed.add(base)
 
@@ -85,15 +74,15 @@ class _Values:
         delicate, inexact = set(before_matmul), set[Node]()
         for node in self.nodes:
             follows = not inexact.isdisjoint(node.operands)
-            is_rounding = node.op == "cast" and node.dtype in (F16, BF16)
+            is_delicate_rounding = (
+                node.op == "cast" and node.dtype in (F16, BF16) and node in delicate
+            )
             if node.op == "matmul" or (follows and is_shifted_exponential(node)):
                 self.fixed.add(node)
                 if node.dtype == F32 and node not in self.results:
                     self.rounded.add(node)
                     inexact.add(node)
-            elif (follows and (magnifies(node) or node.op == "reduce")) or (
-                follows and is_rounding and node in delicate
-            ):
+            elif follows and (magnifies(node) or node.op == "reduce" or is_delicate_rounding):
                 self.fixed.add(node)
             elif follows:
                 inexact.add(node)
@@ -107,9 +96,9 @@ class _Values:
         """float16 only if PyTorch's product would have it. Scaled weights may exceed its range."""
         if node not in self.rounded:
             return node.dtype
-        operands = _base(node).operands[:2]
+        operands = peel_views(node)[0].operands[:2]
         plain = all(
-            x.dtype == F16 and _base(x).op not in ("scaled", "dequantize") for x in operands
+            x.dtype == F16 and peel_views(x)[0].op not in ("scaled", "dequantize") for x in operands
         )
         return F16 if plain else BF16
 

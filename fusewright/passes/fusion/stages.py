@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fusewright.ir.graph import Node, elements_of, postorder, reachable
+from fusewright.ir.graph import Node, dependants, elements_of, postorder, reachable
 from fusewright.ir.ops import POINTWISE
 from fusewright.passes.fusion.memory import Memory
 from fusewright.passes.fusion.statements import Output
@@ -55,16 +55,15 @@ def in_stage_order(roots: Sequence[Node]) -> list[Node]:
 
     In `x @ v / (x @ w).amax(-1)`, the division must wait for all of `x @ w`, so that goes first.
     """
-    after_product: set[Node] = set()
+    nodes = reachable(roots)
+    after_product = dependants((node for node in nodes if node.op in PRODUCTS), nodes)
     waits: set[Node] = set()
 
     def must_finish(operand: Node, user: Node) -> bool:
         spread = user.op in POINTWISE and operand.shape != user.shape
         return operand in waits or (operand in after_product and (spread or user.op == "reduce"))
 
-    for node in reachable(roots):
-        if node.op in PRODUCTS or not after_product.isdisjoint(node.operands):
-            after_product.add(node)
+    for node in nodes:
         if node.op not in PRODUCTS and any(must_finish(x, node) for x in node.operands):
             waits.add(node)
     return postorder(

@@ -75,7 +75,8 @@ def variants(kernel: AttentionKernel, target: Target, *, few: bool) -> list[Vari
         if stages > 1 and queries * lanes <= _MOST_SUMS:
             found.append(Schedule((queries, lanes), keys, stages))
     schedules = (found[:1] if few else found) or [Schedule((_NARROWEST, lanes), _NARROWEST, 1)]
-    return [Variant(schedule, _layouts(kernel)) for schedule in schedules]
+    layouts = _layouts(kernel)
+    return [Variant(schedule, layouts) for schedule in schedules]
 
 
 class AttentionModel:

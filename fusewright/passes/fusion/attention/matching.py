@@ -64,7 +64,7 @@ def _scoring(scores: Node, op: str = "matmul") -> tuple[list[Node], list[Node]]:
 
     count, products, work = sizes.product(scores.shape), [], dict[Node, None]()
     for node in postorder([scores], operands):
-        plain = node.op == op and [x.dtype in (BF16, F16) for x in node.operands] == [1, 1]
+        plain = node.op == op and all(x.dtype in (BF16, F16) for x in node.operands)
         if plain and sizes.product(node.shape) == count:
             products.append(node)
         if node in products or any(x in work for x in operands(node)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph, Node, dependants
 
 LONGEST_HEAD = 256
 """Longer runs of columns are not offered to a backend as blocks of a tile."""
@@ -28,10 +28,9 @@ def is_within_a_head(node: Node, product: Node) -> bool:
 def with_halves_joined_first(graph: Graph) -> Graph:
     """`cat([low, high, rest])` as `cat([cat([low, high]), rest])`: a rotation of part of a head."""
     nested: dict[Node, Node] = {}
-    after_matmul: set[Node] = set()
-    for node in graph.nodes:
-        if node.op == "matmul" or not after_matmul.isdisjoint(node.operands):
-            after_matmul.add(node)
+    nodes = graph.nodes
+    after_matmul = dependants((node for node in nodes if node.op == "matmul"), nodes)
+    for node in nodes:
         lengths = _head_parts(node) if node in after_matmul else []
         if len(lengths) == 3 and len(set(lengths)) == 2 and lengths[0] != lengths[2]:
             start, parts = 0 if lengths[0] == lengths[1] else 1, node.operands
