@@ -153,11 +153,11 @@ DOWNLOADS = pytest.mark.skipif(
 
 
 def real_model(question):
-    """SmolLM2 in bfloat16, and the arguments of `generate` for its greedy answer."""
+    """SmolLM2 in bfloat16, its tokenizer, and the arguments of `generate` for its greedy answer."""
     import transformers
 
     name, chat = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": question}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    return model, {**prompt, "do_sample": False}
+    return model, tokenizer, {**prompt, "do_sample": False}

@@ -387,7 +387,7 @@ def test_closer_to_eager_than_inductor_is():
 
 @DOWNLOADS
 def test_a_real_model_generates_eagers_tokens():
-    model, prompt = real_model("What is gravity?")
+    model, _, prompt = real_model("What is gravity?")
     options = {"max_new_tokens": 12, "cache_implementation": "static"}
     want = model.generate(**prompt, **options)
     model.forward = torch.compile(model.forward, backend=inductor.backend)

@@ -112,6 +112,6 @@ def test_samples_follow_the_softmax(example):
 
 @DOWNLOADS
 def test_the_same_greedy_tokens_on_a_real_checkpoint(example):
-    model, prompt = real_model("Write three sentences about the Moon.")
+    model, _, prompt = real_model("Write three sentences about the Moon.")
     ours = example.Decoder(model).generate(prompt["input_ids"], 32)
     assert ours.equal(model.float().generate(**prompt, max_new_tokens=32))

@@ -34,7 +34,8 @@ def test_the_kernels_after_attention(llama, fp8, kernels):
 
 @DOWNLOADS
 def test_the_same_greedy_tokens_on_a_real_checkpoint(llama):
-    model, prompt = real_model("What is the capital of France?")
+    model, tokenizer, prompt = real_model("What is the capital of France?")
     original = model.generate(**prompt, max_new_tokens=24)
     llama.fuse_model(model.model)
     assert model.generate(**prompt, max_new_tokens=24).equal(original)
+    assert "Paris" in tokenizer.decode(original[0])
