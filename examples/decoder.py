@@ -1,6 +1,6 @@
-"""A Llama or Qwen3-MoE decoder in which every kernel is Fusewright's, from embedding to token.
+"""A Llama or Qwen3-MoE decoder whose steps are all Fusewright's kernels, from embedding to token.
 
-It has a paged cache, and keeps its lengths on the device, so a step can be a CUDA graph.
+It has a paged cache, and keeps its lengths on the device, so a step never waits for the host.
 Run it as `python examples/decoder.py [checkpoint] [bf16|fp8|int4]`.
 """
 
