@@ -88,6 +88,8 @@ class Case:
     also: Sequence[Data | float | int] | None = None
     """The arguments in other layouts, for the same compiled function."""
     reassociate: bool = False
+    pins_hopper: bool = True
+    """False where Hopper takes another mainloop than the one that `pinned` is for."""
 
     def fused(self, backend: str | None = None, pinned: Pinned | None = None) -> Fused:
         options = Options(False, self.dynamic, backend, pinned or {}, reassociate=self.reassociate)
@@ -105,8 +107,10 @@ class Case:
 
     def _pins_for(self, backend: str, target: str) -> Pinned:
         """A case pins a schedule of CuTe's for Hopper. Others take as much of it as they have."""
+        if (backend, target) == ("cute", "sm90"):
+            return self.pinned if self.pins_hopper else {}
         if backend == "cute":
-            return self.pinned if target == "sm90" else sm100_pins(self.pinned)
+            return sm100_pins(self.pinned)
         known = (SPLIT_PIN, "pingpong") if backend == "cutlass_cpp" else (SPLIT_PIN,)
         return {key: pin for key, pin in self.pinned.items() if key in known}
 
@@ -152,7 +156,7 @@ class Case:
 def sm100_pins(pinned: Pinned) -> dict[str, object]:
     """The nearest SM100 schedule: an M of 128 unless it is swap-AB, and clusters only along M."""
     pins: dict[str, Any] = {
-        key: pin for key, pin in pinned.items() if key not in ("pingpong", "ctas_per_sm")
+        key: pin for key, pin in pinned.items() if key not in ("pingpong", "ctas_per_sm", "panels")
     }
     if "pingpong" in pinned or "tile" in pinned:
         pins.setdefault("swap_ab", "split_k" in pinned)

@@ -216,6 +216,9 @@ def elements(data: Tensor, fmt: Format, zero_point: Tensor | int | None) -> Tens
         return Tensor(data.solver, decoding.unpack_e2m1(build.builder(), data.node))
     values = nibbles.decoded(data, fmt) if fmt.element in NIBBLES else data.view(fmt.element)
     if isinstance(zero_point, Tensor):
+        if fmt.element in NIBBLES:
+            # This changes no valid zero point, and proves that 16 bits hold the difference.
+            zero_point = zero_point.to(torch.int8)
         zero_point = _per_element(zero_point, tuple(map(size_of, values.shape)), fmt)
     return (values if zero_point is None else values - zero_point).float()
 

@@ -51,6 +51,5 @@ class Scope(body.Scope):
 
 def before_store(node: Value) -> Value:
     """The value that a store of `node` needs, without a rounding that the store does itself."""
-    if node.op == "cast" and node.dtype in _ROUNDED_BY_STORES and node.operands[0].dtype == F32:
-        return node.operands[0]
-    return node
+    rounds = node.op == "cast" and node.dtype in _ROUNDED_BY_STORES
+    return node.operands[0] if rounds and node.operands[0].dtype.wide == F32 else node

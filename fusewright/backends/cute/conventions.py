@@ -1,6 +1,9 @@
-"""What the emitters and the device code agree on: the names of axes that have a role."""
+"""What the emitters and the device code agree on, such as the names of axes that have a role."""
+
+from typing import NamedTuple
 
 from fusewright.backends.hardware import VECTOR_BYTES
+from fusewright.ir.dtypes import BF16, F16
 
 ALIGNMENT = VECTOR_BYTES
 
@@ -15,3 +18,12 @@ M_TILE, N_TILE = "tm", "tn"
 
 CTA = "cta"
 """The axis along which each CTA of a row kernel stores its partials of a column reduction."""
+
+
+class HalfFormat(NamedTuple):
+    mantissa: int
+    """The bits after the point."""
+    bias: int
+
+
+HALF_FORMATS = {BF16: HalfFormat(7, 127), F16: HalfFormat(10, 15)}

@@ -5,10 +5,11 @@ A value has its own if a skeleton calls it, if it is shared, or if it spans seve
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from fusewright.backends.body import indent
 from fusewright.backends.cute.body import Scope, before_store
+from fusewright.ir.graph import postorder
 from fusewright.ir.kernels import (
     Dot,
     Kernel,
@@ -16,7 +17,6 @@ from fusewright.ir.kernels import (
     Reduce,
     Store,
     Value,
-    reachable,
 )
 
 
@@ -41,16 +41,20 @@ def store_inputs(kernel: Kernel, store: Store) -> list[Value]:
     return [*(x if x in used else before_store(x) for x in parts), *store.positions]
 
 
+def stored_values(kernel: Kernel) -> list[Value]:
+    return [node for store in kernel.stores for node in store_inputs(kernel, store)]
+
+
 def find_functions(
-    kernel: Kernel,
+    roots: Sequence[Value],
     among: Container[Value],
     level: Callable[[Value], int],
     callees: Callable[[Value], Iterable[Value]],
+    needs: Callable[[Value], Sequence[Value]] = lambda node: node.operands,
 ) -> set[Value]:
     """`callees` gives those operands of a value that the skeleton calls as functions."""
-    stored = [node for store in kernel.stores for node in store_inputs(kernel, store)]
-    live = reachable(stored)
-    called = {*stored, *(callee for node in live for callee in callees(node))}
+    live = postorder(roots, needs)
+    called = {*roots, *(callee for node in live for callee in callees(node))}
     callers: dict[Value, set[Value]] = {}
     functions = set()
     for node in reversed(live):
@@ -59,7 +63,7 @@ def find_functions(
         if node in among and (node in called or not (inline or is_free(node))):
             functions.add(node)
             owners = {node}
-        for operand in node.operands:
+        for operand in needs(node):
             callers.setdefault(operand, set()).update(owners)
     return functions
 

@@ -15,6 +15,7 @@ from fusewright.ir.kernels import (
     Axis,
     Kernel,
     MemoryOp,
+    Value,
     Variant,
 )
 from fusewright.ir.printer import format_schedule
@@ -56,15 +57,17 @@ class Module(Generic[_Kernel]):
     def spelled(self, axis: Axis) -> str:
         return self.roles.get(axis, axis.name)
 
-    def memory(self, op: MemoryOp, known: Mapping[Axis, int] | None = None) -> str:
-        """`known` has the strides that are compiled in."""
+    def memory(
+        self, op: MemoryOp, known: Mapping[Axis, int] | None = None, holding: Value | None = None
+    ) -> str:
+        """`known` has the strides that are compiled in. Its bits are read as those of `holding`."""
         name = self.names[op]
         strides = ", ".join(
             f'"{self.spelled(axis)}": {(known or {}).get(axis, f"{name}_{axis.name}")}'
             for axis in self.kernel.strided(op)
         )
         columns = f", {op.access.columns}" if op.access.columns else ""
-        return f"Memory({name}, {type_name(op)}, {{{strides}}}{columns})"
+        return f"Memory({name}, {type_name(holding or op)}, {{{strides}}}{columns})"
 
     def size(self, size: Size) -> str:
         """`size`, with the coordinates of axes taken from `at`."""

@@ -256,6 +256,6 @@ CASES = [
         _qkv(64, 128),
         dtypes=[None],
     ),
-    _paged("bf16", 16, BF16, 1, kernels=5),
-    _paged("fp8-split", 64, E4M3, 4, kernels=4),
+    _paged("bf16", 16, BF16, 1, kernels=4),
+    _paged("fp8-split", 64, E4M3, 4, kernels=3),
 ]

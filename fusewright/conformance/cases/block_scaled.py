@@ -22,7 +22,9 @@ MXFP8_E5M2 = fw.Format(E5M2, 32, torch.float8_e8m0fnu, "ceil", 0)
 
 def _both(name: str, fmt: fw.Format, layout: str, *rest: Any, **options: Any) -> Case:
     sides = Side((M, DEPTH), fmt, layout), Side((N, DEPTH), fmt, layout)
-    return product(f"block-scaled-{name}", *sides, *rest, **{"kernels": 3, **options})
+    return product(
+        f"block-scaled-{name}", *sides, *rest, **{"kernels": 2, "pins_hopper": False, **options}
+    )
 
 
 def _gate(y: Value) -> Any:
@@ -39,7 +41,7 @@ def _experts() -> Case:
         ),
         lambda x, xs, w, ws, at: grouped(rows.exact(x, xs), weights.exact(w, ws), at)[0],
         [*rows.args(), *weights.args(), offsets(5)],
-        kernels=3,
+        kernels=2,
     )
 
 
@@ -51,7 +53,7 @@ def _quantised_here() -> Case:
         lambda x, w, ws: fw.quantize(x, fw.MXFP8, layout="swizzled") @ weights.traced(w, ws).T,
         lambda x, w, ws: x @ weights.exact(w, ws).T,
         [Data((M, DEPTH), whole=True), *weights.args()],
-        kernels=4,
+        kernels=3,
     )
 
 
@@ -77,7 +79,7 @@ CASES = [
         lambda y, bias, residual: y + bias + residual,
         more=[Data((72,)), Data((M, 72), F32)],
         dtypes=[BF16],
-        kernels=3,
+        kernels=2,
     ),
     _experts(),
     _quantised_here(),

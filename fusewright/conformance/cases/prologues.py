@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, Function, M, Value
+from fusewright.conformance.case import MANY_ROWS, Case, Data, Function, M, Pinned, Value
 from fusewright.conformance.cases.common import BF16, F16, F32, N
 from fusewright.conformance.cases.formats import E4M3, any_byte
 from fusewright.conformance.cases.groups import grouped, offsets
@@ -39,7 +39,7 @@ def _unpacked(name: str, weights: Function, *args: Data, x: Data = _X) -> Case:
     def fn(x: Value, *parts: Value) -> Value:
         return x @ weights(*parts).to(x.dtype).T
 
-    return Case(f"weights-{name}", fn, fn, [x, *args], kernels=2, sizes=_SIZES)
+    return Case(f"weights-{name}", fn, fn, [x, *args], sizes=_SIZES)
 
 
 def _after_uint4(name: str, epilogue: Function, rows: int = N, **options: Any) -> Case:
@@ -51,7 +51,7 @@ def _after_uint4(name: str, epilogue: Function, rows: int = N, **options: Any) -
         lambda x, w, scale: epilogue(x @ _uint4(w, scale).T),
         lambda x, w, scale: epilogue(x @ _uint4_exactly(w, scale).T),
         [Data((M, k), whole=True), data, _powers_of_two(rows, k // 32)],
-        **{"kernels": 2, "sizes": _SIZES, **options},
+        **{"sizes": _SIZES, **options},
     )
 
 
@@ -94,9 +94,50 @@ def mxfp4_experts_exactly(x: Value, rows: Value, w: Value, scale: Value, marks: 
 
 
 def _gathered(name: str, fn: Function, *args: Data, **options: Any) -> Case:
-    return Case(f"gathered-{name}", fn, fn, args, kernels=2, sizes=_SIZES, **options)
+    return Case(f"gathered-{name}", fn, fn, args, sizes=_SIZES, **options)
 
 
+def _decoded_in(name: str, pins: Pinned) -> Case:
+    """With several tiles for each CTA, and a K that ends inside a panel."""
+    pinned, sizes = {"swap_ab": True, "split_k": 1, **pins}, (MANY_ROWS, 50, 1)
+    return _after_uint4(name, lambda y: y + 1, k=1312, pinned=pinned, sizes=sizes)
+
+
+def _gathered_in(name: str, pins: Pinned) -> Case:
+    def fn(x: Value, rows: Value, w: Value) -> Value:
+        return x[rows] @ w.T
+
+    args = Data((_TABLE, 712)), _ROWS, Data((N, 712))
+    return Case(f"gathered-{name}", fn, fn, args, pinned=pins, sizes=(MANY_ROWS, 1))
+
+
+def _words_of_a_column(name: str, scale_type: torch.dtype, panels: int) -> Case:
+    """GPTQ's layout: N is the dense axis of the words, of the scales and of the zero points."""
+
+    def fn(x: Value, words: Value, scale: Value, zero: Value) -> Value:
+        return x @ fw.Quantized(words.T, scale.T, fw.Format(UINT4, 64), zero_point=zero.T).T
+
+    def expect(x: Value, words: Value, scale: Value, zero: Value) -> Value:
+        zero, scale = (each.repeat_interleave(64, 0) for each in (zero, scale))
+        return x @ ((digits(words.T, 8).T - zero) * scale).to(BF16).double()
+
+    words, groups = between(-(2**31), 2**31, (72, N), torch.int32), (9, N)
+    args = [Data((M, 576)), words, Data(groups, scale_type), between(0, 16, groups, torch.uint8)]
+    return Case(f"weights-{name}", fn, expect, args, pinned={"panels": panels}, sizes=_SIZES)
+
+
+_SCHEDULES: dict[str, Pinned] = {
+    "four-panels": {"tile": (16, 128), "panels": 4, "ctas_per_sm": 2},
+    "two-strips": {"tile": (32, 256), "panels": 2},
+    "three-warpgroups": {"tile": (64, 192), "panels": 2, "cluster": (1, 1)},
+    "split-in-a-cluster": {"tile": (32, 64), "panels": 4, "split_k": 4, "ctas_per_sm": 1},
+    "shared-activations": {"tile": (256, 128), "cluster": (1, 2)},
+}
+_GATHERING: dict[str, Pinned] = {
+    "cooperative": {"tile": (128, 256), "swap_ab": False},
+    "in-ping-pong": {"tile": (64, 128), "pingpong": True},
+    "swapped-and-split": {"tile": (32, 128), "swap_ab": True, "split_k": 2},
+}
 _ROWS = between(-_TABLE, _TABLE, (M,), torch.int64)
 _UINT4 = _BYTES, _powers_of_two(N, _K // 32)
 
@@ -119,6 +160,7 @@ CASES = [
     ),
     _unpacked("fp8-of-odd-k", lambda w: w, Data((N, 131), E4M3), x=Data((M, 131))),
     _unpacked("fp8-n-major", lambda w: w.T, Data((_K, N), E4M3)),
+    _unpacked("fp8-n-major-aligned", lambda w: w.T, Data((_K, 336), E4M3)),
     _unpacked("infinite-at-zero", lambda w: 4 / w, between(1, 3, (N, _K), torch.int8)),
     _after_uint4("gated", lambda y: y[:, :164].relu() * y[:, 164:]),
     _after_uint4("rotary", rotated, rows=256),
@@ -132,7 +174,6 @@ CASES = [
         lambda x, w, scale: Quantization(x @ _uint4_exactly(w, scale).T, fw.FP8_1x128),
         [_X, *_UINT4],
         [None],
-        kernels=2,
         sizes=_SIZES,
     ),
     Case(
@@ -156,7 +197,6 @@ CASES = [
         separate_gate_and_up(_uint4),
         separate_gate_and_up(_uint4_exactly),
         [_X, *_UINT4, *_UINT4],
-        kernels=3,
         sizes=_SIZES,
     ),
     Case(
@@ -164,7 +204,6 @@ CASES = [
         with_lora(_uint4),
         with_lora(_uint4_exactly),
         [_X, *_UINT4, Data((M, 16)), Data((N, 16))],
-        kernels=2,
         sizes=_SIZES,
     ),
     Case(
@@ -178,7 +217,6 @@ CASES = [
             between(120, 128, (_EXPERTS, 136, _K // 32), torch.uint8),
             offsets(_EXPERTS),
         ],
-        kernels=3,
         sizes=_SIZES,
     ),
     _gathered("rows", lambda x, rows, w: x[rows] @ w.T, Data((_TABLE, _K)), _ROWS, Data((N, _K))),
@@ -188,6 +226,7 @@ CASES = [
         Data((_TABLE, 132), view=lambda x: x[:, 1:]),
         _ROWS,
         Data((N, 131)),
+        kernels=2,
     ),
     _gathered(
         "experts-of-each-token",
@@ -195,6 +234,7 @@ CASES = [
         Data((M, 72)),
         Data((_EXPERTS, 40, 72)),
         between(0, _EXPERTS, (M,), torch.int64),
+        kernels=2,
     ),
     _gathered(
         "along-k",
@@ -203,5 +243,35 @@ CASES = [
         _ROWS,
         Data((M, 136)),
         dynamic={"dy": [0]},
+        kernels=2,
+    ),
+    *(_decoded_in(name, pins) for name, pins in _SCHEDULES.items()),
+    *(_gathered_in(name, pins) for name, pins in _GATHERING.items()),
+    _words_of_a_column("gptq", BF16, panels=4),
+    _words_of_a_column("gptq-with-wider-scales", F16, panels=1),
+    Case(
+        "uint4-of-transposed-activations",
+        lambda x, w, scale: x.T @ _uint4(w, scale).T,
+        lambda x, w, scale: x.T @ _uint4_exactly(w, scale).T,
+        [Data((_K, 136)), *_UINT4],
+        sizes=(1,),
+    ),
+    Case(
+        "uint4-in-a-batch",
+        lambda x, w, scale: x @ _uint4(w, scale).mT,
+        lambda x, w, scale: x @ _uint4_exactly(w, scale).mT,
+        [
+            Data((3, M, _K)),
+            Data((3, 72, _K // 2), torch.uint8, fill=any_byte),
+            _powers_of_two(3, 72, _K // 32),
+        ],
+        sizes=_SIZES,
+        dynamic={"x": [1]},
+    ),
+    _unpacked(
+        "four-to-a-byte",
+        lambda w: torch.stack([w >> 2 * place & 3 for place in range(4)], -1).flatten(-2),
+        Data((N, 80), torch.uint8, fill=any_byte),
+        x=Data((M, 320)),
     ),
 ]

@@ -62,7 +62,7 @@ CASES = [
             Data((M, 64), whole=True),
             *(Data((_EXPERTS, *shape), whole=True) for shape in [(64,), (40, 64), (64, 40)]),
         ],
-        kernels=7,
+        kernels=6,
         sizes=(130, 1),
     ),
 ]

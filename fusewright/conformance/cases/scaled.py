@@ -99,9 +99,7 @@ def _both(name: str, fmt: fw.Format, **options: Any) -> Case:
 
 
 def _dequantising(name: str, a: fw.Format | None, b: fw.Format, layout: str) -> Case:
-    return product(
-        name, Side((M, 192), a), Side((N, 192), b, layout), kernels=3 if a else 2, sizes=(130, 1)
-    )
+    return product(name, Side((M, 192), a), Side((N, 192), b, layout), kernels=2, sizes=(130, 1))
 
 
 CASES = [
@@ -123,7 +121,7 @@ CASES = [
         everything,
         more=[Data((N,)), Data((M, N))],
         dtypes=[F32] * 3,
-        kernels=3,
+        kernels=2,
         pinned={"tile": (128, 192)},
     ),
     product(
@@ -133,7 +131,7 @@ CASES = [
     ),
     product("groupwise-by-column-of-b", ROWS, Side((N, DEPTH), fw.Format(E5M2, 256))),
     product("groupwise-interleaved-gate", ROWS, WEIGHTS, interleaved, pinned=COOPERATIVE),
-    product("groupwise-weights-only", Side((M, DEPTH), None, dtype=F16), WEIGHTS, kernels=2),
+    product("groupwise-weights-only", Side((M, DEPTH), None, dtype=F16), WEIGHTS),
     _both("groupwise-int8", fw.Format(torch.int8, 128)),
     _both("fp8-per-tensor", fw.FP8_TENSOR, pinned=COOPERATIVE),
     _both("fp8-per-row-e5m2", fw.Format(E5M2, (1, None))),

@@ -68,7 +68,7 @@ CASES = [
         "split-k-nvfp4",
         Side((M, 4096), fw.NVFP4, "swizzled"),
         Side((N, 4096), fw.NVFP4, "swizzled"),
-        kernels=3,
+        kernels=2,
         sizes=SIZES,
         pinned=ranges(2),
     ),

@@ -41,7 +41,7 @@ def with_zero_points(group: int, dtype: torch.dtype, data: Data) -> Case:
     args = [data, Data(groups, F16), between(0, 16, groups, torch.uint8)]
     name = f"uint4-groups-of-{group}-by-{str(dtype).removeprefix('torch.')}"
     x = Data((M, _K), dtype, whole=dtype == E4M3)
-    return Case(name, fn, expect, [x, *args], kernels=2, sizes=(130, 1))
+    return Case(name, fn, expect, [x, *args], sizes=(130, 1))
 
 
 def int8_by_channel(x: Value, w: Value, scale: Value, zero: Value) -> Value:
@@ -93,7 +93,6 @@ CASES = [
             Data((N, 1), F32),
             between(-128, 128, (N, 1), torch.int8),
         ],
-        kernels=2,
         sizes=(130, 1),
     ),
     Case(
@@ -115,7 +114,6 @@ CASES = [
         codebook,
         codebook_exactly,
         [Data((M, _K)), _BYTES, Data((N, _K // 64)), Data((16,))],
-        kernels=2,
         sizes=(130, 1),
     ),
 ]

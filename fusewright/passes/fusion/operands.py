@@ -123,7 +123,7 @@ def store_operands(product: Node, memory: Memory, declines: Declines) -> None:
             store(base)
     for base in (memory.base(elements_of(operand)) for operand in operands):
         if index := _positions(base, memory):
-            unreadable += [] if _cone(index, memory) else [memory.base(index)]
+            unreadable += [] if _cone(index, memory) else [(memory.base(index), base)]
         if not memory.holds(base) and (index or _widens(base, memory)):
             offered.append(base)
         else:
@@ -131,11 +131,19 @@ def store_operands(product: Node, memory: Memory, declines: Declines) -> None:
     if not offered:
         return
 
-    trial = memory.copy()
-    trial.close(unreadable, _POSITIONS)
-    if objection := objection_to_bare(product, trial, declines):
-        for base in offered:
-            kind = "a dequantising kernel" if base.op == "scaled" else "another kernel"
-            store(base, f"{objection}, so {kind} first writes the operand to memory")
-    else:
-        memory.close(unreadable, _POSITIONS)
+    def objection_without(stored: Sequence[Node]) -> str | None:
+        trial = memory.copy()
+        trial.close((index for index, _ in unreadable), _POSITIONS)
+        for base in stored:
+            trial.store(base, _OPERAND, Readers.LATER_STAGES)
+        return objection_to_bare(product, trial, declines)
+
+    stored: Sequence[Node] = ()
+    if objection := objection_without(stored):
+        # The backend may still take the others, such as the weights beside quantised activations.
+        alone = ([base] for base in sorted(offered, key=_bytes) if offered[1:])
+        stored = next((bases for bases in alone if not objection_without(bases)), offered)
+    for base in stored:
+        kind = "a dequantising kernel" if base.op == "scaled" else "another kernel"
+        store(base, f"{objection}, so {kind} first writes the operand to memory")
+    memory.close((index for index, base in unreadable if base not in stored), _POSITIONS)

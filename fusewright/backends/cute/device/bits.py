@@ -23,8 +23,11 @@ def per_word(dtype: DType) -> int:
     return max(1, 4 // dtype.size)
 
 
-def _from_half(bits: Value) -> Value:
-    return ptx("{ .reg .b16 h; cvt.u16.u32 h, %1; cvt.f32.f16 %0, h; }", Float32, bits)
+_HALVES = ".reg .b16 h0, h1; mov.b32 { h0, h1 }, %1;"
+
+
+def _from_half(word: Value, half: int = 0) -> Value:
+    return ptx(f"{{ {_HALVES} cvt.f32.f16 %0, h{half}; }}", Float32, word)
 
 
 def decode(word: Value, dtype: DType, position: int = 0) -> Value:
@@ -33,16 +36,15 @@ def decode(word: Value, dtype: DType, position: int = 0) -> Value:
         return word.bitcast(Float32) if dtype == F32 else word
     if dtype == BF16:
         return (word & -0x10000 if position else word << 16).bitcast(Float32)
+    if dtype == F16:
+        return _from_half(word, position)
+    if dtype == E4M3:  # One conversion serves two neighbours.
+        code = f"{{ {_HALVES} cvt.rn.f16x2.e4m3x2 %0, h{position // 2}; }}"
+        return _from_half(ptx(code, Int32, word), position % 2)
     width = 8 * dtype.size
     low = word >> width * position if position else word
-    if dtype == F16:
-        return _from_half(low)
     if dtype == E5M2:  # It is the upper byte of a float16.
         return _from_half(low << 8)
-    if dtype == E4M3:
-        return _from_half(
-            ptx("{ .reg .b16 t; cvt.u16.u32 t, %1; cvt.rn.f16x2.e4m3x2 %0, t; }", Int32, low)
-        )
     if dtype in (BOOL, U8) or dtype.kind == "bits":
         return (low & 0xFF) != 0 if dtype == BOOL else low & 0xFF
     return (low << 32 - width) >> 32 - width

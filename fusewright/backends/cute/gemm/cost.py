@@ -19,7 +19,9 @@ from fusewright.ir.kernels import (
     Variant,
     columns_sharing,
     extent_of,
+    reachable,
 )
+from fusewright.ir.ops import POINTWISE
 from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import ceil_div, estimate
 from fusewright.ir.target import Target
@@ -33,6 +35,10 @@ _BESIDE_MMAS = 1.25
 """Threads that load an operand are this much slower while the tensor cores run."""
 _L2_TRAFFIC_OF_GROUPS = 1.3
 """The tiles of groups drift apart, so the L2 answers fewer of their requests together."""
+_FOR_A_STEP, _FOR_A_PANEL, _FOR_A_GROUP = 40, 16, 14
+"""A decoding warp's instructions besides those for elements: on barriers, MMAs and scales."""
+_NARROWEST_FROM_REGISTERS = 24
+"""An MMA whose rows are in registers takes as long with fewer columns as with these."""
 
 
 def _cells(sizes: Iterable[int], largest: int) -> list[Cell]:
@@ -60,6 +66,10 @@ class HopperModel(GemmWork):
     def __init__(self, resources: Resources, target: Target) -> None:
         super().__init__(kernel := resources.kernel, target)
         self.resources = resources
+        computed = reachable(operand.body for operand in kernel.prologues)
+        in_mainloop = len(kernel.mainloop_loads) + sum(node.op in POINTWISE for node in computed)
+        self.epilogue_instructions = self.instructions - in_mainloop
+        self.decoder = next(iter(resources.decoders.values()), None)
         tiles = (
             store
             for store in kernel.stores
@@ -83,19 +93,39 @@ class HopperModel(GemmWork):
         """The tensor cores add along K alike for any tile, but reductions follow the tile."""
         schedule = _schedule_of(variant)
         partials = (schedule.tile[1], schedule.subtile) if self.kernel.find(Reduce) else None
-        return schedule.split_k, bool(schedule.threaded), partials
+        steps = schedule.panels if schedule.split_k > 1 or schedule.threaded else None
+        return schedule.split_k, bool(schedule.threaded), steps, partials
+
+    def operand_bytes(self, at: Extents) -> list[Any]:
+        a, b = super().operand_bytes(at)
+        return [a, b * self.decoder.narrowing if self.decoder else b]
+
+    def by_threads(self, variant: Variant, tile: tuple[int, int]) -> float:
+        """Rows are gathered in whole vectors, and `decoding` counts the other prologues."""
+        return 0 if self.kernel.prologues else super().by_threads(variant, tile)
+
+    def _decoding(self, schedule: Schedule) -> float:
+        if self.decoder is None:
+            return 0
+        elements = 2 * schedule.panels * STAGE_K_BYTES / self.element / 4
+        loads = 2 * _FOR_A_GROUP * self.decoder.group_loads(schedule.panels)
+        strip = elements * self.decoder.instructions + loads + _FOR_A_PANEL * schedule.panels
+        return schedule.warpgroups * (schedule.wgmma_strips * strip + _FOR_A_STEP)
 
     def _lines(self, variant: Variant, side: int, lines: Any) -> Any:
         """Where M or N is the dense axis, a tile that splits cache lines loads half as fast."""
         extent = _schedule_of(variant).tile[side]
         if side and not self.kernel.is_paired(self.kernel.dots[0]):
             extent //= self.parts
+        lines = lines * _schedule_of(variant).panels
+        if side and self.decoder:
+            return lines * self.decoder.narrowing
         whole_lines = self._is_k_major(variant, side) or extent * self.element % _CACHE_LINE == 0
         return lines if whole_lines else 2 * lines
 
     def _is_k_major(self, variant: Variant, side: int) -> bool:
         layout = self.layouts(variant)[side]
-        return layout is not None and is_k_major(self.kernel, self.operands[side].load, layout)
+        return layout is None or is_k_major(self.kernel, self.operands[side].load, layout)
 
     def _straddles(self, variant: Variant, at: Extents) -> Any:
         """A copy is padded to whole cache lines. Of several products the longest counts."""
@@ -118,10 +148,10 @@ class HopperModel(GemmWork):
             schedule.mma_n_side,
         )
         # Below 64 columns an MMA waits for its rows to come from shared memory.
-        columns = np.maximum(each, 32 + each / 2)
+        columns = np.maximum(each, _NARROWEST_FROM_REGISTERS if self.decoder else 32 + each / 2)
         return {
             "stages": schedule.stages,
-            "piece": WGMMA_M * columns * STAGE_K_BYTES / BYTE_MACS_PER_CYCLE,
+            "piece": WGMMA_M * columns * STAGE_K_BYTES * schedule.panels / BYTE_MACS_PER_CYCLE,
             "pieces": schedule.pieces * schedule.wgmma_strips,
             "warpgroups": 1 if schedule.pingpong else schedule.warpgroups,
             "promotes": self.resources.promotes,
@@ -129,6 +159,7 @@ class HopperModel(GemmWork):
             "column_scales": each / 4 if scales[side] == schedule.tile[side] else 0,
             "scales": sum(scales),
             "by_threads": _BESIDE_MMAS * self.by_threads(variant, schedule.tile),
+            "decoding": self._decoding(schedule),
         }
 
     def _epilogue(self, schedule: Schedule, rows: Any, cols: Any) -> dict[str, Any]:
@@ -137,7 +168,7 @@ class HopperModel(GemmWork):
             grid = self.resources.grid(schedule)
             strips = np.ceil(rows / (grid.down * grid.together * STRIP_ROWS))
             transposed = np.ceil(rows / STRIP_ROWS) * STRIP_ROWS * schedule.tile[1]
-        instructions = self.instructions - len(self.kernel.mainloop_loads)
+        instructions = self.epilogue_instructions
         if not schedule.buffers:
             instructions += _UNSTAGED
         waits = strips * warp_cols / schedule.subtile / max(schedule.buffers, 1)
@@ -176,7 +207,9 @@ class HopperModel(GemmWork):
             shares_b=ctas_m > 1,
             shares_sm=schedule.ctas_per_sm > 1,
             overlaps=schedule.pingpong,
-            steps=np.ceil(at.k * self.element / (STAGE_K_BYTES * schedule.split_k)),
+            steps=np.ceil(
+                at.k * self.element / (STAGE_K_BYTES * schedule.panels * schedule.split_k)
+            ),
             lines=sum(lines),
             l2_lines=l2_lines * _L2_TRAFFIC_OF_GROUPS if self.grouped else l2_lines,
             paired_lines=lines[shared] * (1 - 1 / neighbours),

@@ -7,12 +7,21 @@ import math
 from fusewright.backends.body import indent, items, size_text
 from fusewright.backends.cute.body import Scope, type_name
 from fusewright.backends.cute.conventions import K_BLOCK, M_TILE, N_TILE, PAIR, POSITION
-from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
+from fusewright.backends.cute.functions import (
+    definition,
+    find_functions,
+    is_free,
+    store_inputs,
+    stored_values,
+)
 from fusewright.backends.cute.gemm.accesses import coalesced_count, scale_grain
+from fusewright.backends.cute.gemm.prologue_emitter import DecoderFunctions, Functions
+from fusewright.backends.cute.gemm.prologues import gathered_load
 from fusewright.backends.cute.gemm.resources import Resources
 from fusewright.backends.cute.gemm.schedule import Schedule
 from fusewright.backends.cute.module import Module, group
-from fusewright.backends.tiles import block_shape, dots_by_part, is_k_major
+from fusewright.backends.tiles import block_shape, dots_by_part
+from fusewright.ir.graph import postorder
 from fusewright.ir.kernels import (
     ALIGNMENT,
     Axes,
@@ -53,7 +62,7 @@ class GemmModule(Module[GemmKernel]):
         self.schedule = variant.schedule
         self.parts = dots_by_part(kernel)
         self.resources = self.resources_of(kernel)
-        self.imports = (
+        self.imports: tuple[str, ...] = (
             f"from {_DEVICE} import coalesced, direct, partials, {self.skeleton}, tma_tiles",
             f"from {_DEVICE}.epilogue import FusedGemm",
             f"from {_DEVICE}.fills import Fill",
@@ -67,6 +76,13 @@ class GemmModule(Module[GemmKernel]):
         """Arithmetic that is done for two neighbouring columns at once."""
         self.defined: dict[Value, str] = {}
         self.read: dict[Load, str] = {}
+        self.prologues: list[str] = []
+        """The lines of their functions."""
+        if kernel.prologues:
+            self.imports += (
+                f"from {_DEVICE}.nibbles import Nibbles",
+                f"from {_DEVICE}.prologue import Prologue, Source, for_each_group",
+            )
 
     def level(self, node: Value) -> int:
         """How many neighbouring columns of a subtile share one value of `node`."""
@@ -140,14 +156,14 @@ class GemmModule(Module[GemmKernel]):
         given = [self.memory(store), f'"{value.kind}"', *functions]
         return f"partials.{kind}Partials({', '.join(given)})"
 
-    def operand(self, operand: Operand, *later_segments: Operand) -> str:
-        load, scales = operand.load, operand.scales
-        layout = self.layouts[load]
-        assert layout is not None
-        fields = [self.memory(load), '"k"' if is_k_major(self.kernel, load, layout) else '"mn"']
-        if layout.alignment != ALIGNMENT:
+    def operand(self, operand: Operand, load: Load, *more: str) -> str:
+        """`load` is the one that goes through the pipeline."""
+        layout, (mn, k) = self.layouts[load], self.kernel.operand_axes[operand.body]
+        memory = self.memory(load, holding=operand.body if gathered_load(operand) else None)
+        fields = [memory, '"mn"' if layout and layout.groups[0] == mn != k else '"k"']
+        if layout and layout.alignment != ALIGNMENT:
             fields.append(f"alignment={layout.alignment}")
-        if scales:
+        if scales := operand.scales:
             grain = scale_grain(self.kernel, scales.side, self.schedule)
             given = [self.memory(scales), str(scales.block), f"grain={grain}"]
             if scales.mn is not None:
@@ -157,21 +173,40 @@ class GemmModule(Module[GemmKernel]):
             if scales.swizzled:
                 given.append("swizzled=True")
             fields.append(f"scales=Scales({', '.join(given)})")
-        if later_segments:
-            memories = ", ".join(self.memory(each.load) for each in later_segments)
-            fields.append(f"later_segments=[{memories}]")
-        return f"Operand({', '.join(fields)})"
+        return f"Operand({', '.join([*fields, *more])})"
+
+    def activations(self, a: Operand) -> str:
+        if (load := gathered_load(a)) is None:
+            return self.operand(a, a.load)
+        functions = Functions(self)
+        position = functions.write(*load.positions)
+        self.prologues += functions.lines
+        return self.operand(a, load, f"position={position}")
+
+    def stored_weights(self, b: Operand, *later_segments: Operand) -> str:
+        memories = ", ".join(self.memory(each.load) for each in later_segments)
+        return self.operand(b, b.load, *([f"later_segments=[{memories}]"] if memories else []))
 
     def weights(self, product: int) -> list[str]:
         """That product's B, for each part."""
-        return [self.operand(*(dot.products[product].b for dot in part)) for part in self.parts]
+        parts = [[dot.products[product].b for dot in part] for part in self.parts]
+        if (decoder := self.resources.decoders.get(product)) is None:
+            return [self.stored_weights(*segments) for segments in parts]
+        functions, name = (
+            DecoderFunctions(self, decoder, self.schedule.panels),
+            f"prologue{product}",
+        )
+        prologue = functions.prologue()
+        self.prologues += [*functions.lines, f"{name} = {prologue}", ""]
+        loads = zip(parts, decoder.largest_loads, strict=True)
+        return [self.operand(b, load, f"prologue={name}") for (b,), load in loads]
 
     def later_products(self) -> list[str]:
         """The fields of a sum of products."""
         (_, *later), factor, fields = self.kernel.products, self.kernel.dots[0].factor, []
         if later:
             each = (
-                f"({group(k)}, {self.operand(a)}, [{', '.join(self.weights(number))}])"
+                f"({group(k)}, {self.activations(a)}, [{', '.join(self.weights(number))}])"
                 for number, (a, _, k) in enumerate(later, start=1)
             )
             fields += items("later_products=[", each, "],")
@@ -196,8 +231,9 @@ class GemmModule(Module[GemmKernel]):
 
     def description(self) -> list[str]:
         kernel, functions = self.kernel, []
-        epilogue = set(kernel.body) - kernel.mainloop_loads
-        wanted = find_functions(kernel, epilogue, self.level, self.callees)
+        stored = stored_values(kernel)
+        epilogue = set(postorder(stored, lambda x: () if isinstance(x, Dot) else x.operands))
+        wanted = find_functions(stored, epilogue, self.level, self.callees)
         for node in (node for node in kernel.body if node in wanted):
             scope = Scope(self.leaf, self.target, self.numbers)
             self.defined[node], lines = definition(node, scope, self.level(node))
@@ -209,7 +245,7 @@ class GemmModule(Module[GemmKernel]):
             "schedule=SCHEDULE,",
             f"shared_bytes={self.resources.shared_bytes(self.variant)},",
             *(f"{line}," for line in self.groups()),
-            f"a={self.operand(kernel.products[0].a)},",
+            f"a={self.activations(kernel.products[0].a)},",
             *items("b=[", self.weights(0), "],"),
             *self.later_products(),
             *items("outputs=[", (self.output(s) for s in kernel.stores if s not in fills), "],"),
@@ -222,4 +258,4 @@ class GemmModule(Module[GemmKernel]):
         if kernel.offsets:
             fields.append(f"offsets={self.memory(kernel.offsets)},")
         fields += [f"{field}," for field in self.mainloop()]
-        return [*inputs, *functions, "return FusedGemm(", *indent(fields), ")"]
+        return [*self.prologues, *inputs, *functions, "return FusedGemm(", *indent(fields), ")"]

@@ -12,8 +12,9 @@ from fusewright.backends.cute.gemm.accesses import (
     tile_columns,
     tile_layout,
 )
+from fusewright.backends.cute.gemm.prologues import decoders
 from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, Schedule, WarpGrid
-from fusewright.backends.cute.gemm.shapes import hopper_shapes
+from fusewright.backends.cute.gemm.shapes import decoding_shapes, hopper_shapes
 from fusewright.backends.hardware import STAGE_K_BYTES
 from fusewright.backends.tiles import promotes, reductions_over_m
 from fusewright.ir.kernels import (
@@ -56,6 +57,7 @@ class Resources:
             if cols := tile_columns(kernel, op):
                 each = 2 if kernel.pair in cols[0] else 1 if cols[0] == kernel.n else 0.5
                 self.tiles[number] = each * op.dtype.size
+        self.decoders = decoders(kernel)
         self.staged = self._with_own_buffers()
         loads = [n.access for n in kernel.loads if n not in kernel.mainloop_loads]
         self.by_col = sum(bool(a.among(kernel.n)) and not a.among(kernel.m) for a in loads)
@@ -89,6 +91,8 @@ class Resources:
 
     def shapes(self) -> Iterator[Schedule]:
         """Schedules whose stages and buffers are still open."""
+        if self.decoders:
+            return decoding_shapes(self.kernel, next(iter(self.decoders.values())).panels)
         return hopper_shapes(self.kernel)
 
     def warps(self, schedule: Schedule) -> int:
@@ -110,7 +114,9 @@ class Resources:
 
     def operand_bytes(self, schedule: Schedule) -> int:
         """The bytes of A and B in one stage."""
-        return sum(schedule.tile) * STAGE_K_BYTES
+        (m, n), whole = schedule.tile, STAGE_K_BYTES * schedule.panels
+        each = (self.decoders.get(number) for number in range(len(self.kernel.products)))
+        return m * whole + n * max(x.staged_bytes(schedule.panels) if x else whole for x in each)
 
     def most_stages(self, schedule: Schedule) -> int:
         return _MOST_SWAP_AB_STAGES if schedule.swap_ab else _MOST_STAGES
@@ -153,6 +159,10 @@ class Resources:
             others += piece // 2 + scales
         else:
             others += self.for_body()
+        for decoder in self.decoders.values():
+            others += strips * (
+                8 * schedule.decoded_at_once + 4 * decoder.group_loads(schedule.panels)
+            )
         return strips * width // 2, others
 
     def in_registers(self, shape: Schedule, *, may_spill: bool) -> Schedule | None:
@@ -191,6 +201,8 @@ class Resources:
         if shape.swap_ab:
             # The sums are transposed through the stages, in whole strips.
             in_a_stage = each // (STRIP_ROWS * shape.tile[1] * 4)
+            if not in_a_stage:
+                return None
             fewest = max(fewest, ceil_div(shape.tile[0] // STRIP_ROWS, in_a_stage))
         counts = [
             n for n in (4, 3, 2, 1) if (n <= subtiles if shape.swap_ab else subtiles % n == 0)

@@ -49,6 +49,8 @@ class Schedule:
     """With two CTAs on an SM, the next kernel starts and prefetches while this one ends."""
     pieces: int = 1
     """Where Hopper promotes sums, it multiplies a strip's columns in so many pieces."""
+    panels: int = 1
+    """A stage has this many times 128 bytes of K, so that packed weights fill whole cache lines."""
 
     @property
     def cluster_size(self) -> int:
@@ -75,6 +77,11 @@ class Schedule:
         """On Hopper, the MMAs of 64 rows that one warpgroup's share of a tile takes."""
         sharers = 1 if self.pingpong else self.warpgroups
         return ceil_div(self.tile[1 - self.mma_n_side], sharers * WGMMA_M)
+
+    @property
+    def decoded_at_once(self) -> int:
+        """Where the consumers decode B, the MMAs along K whose registers are filled together."""
+        return 4 if self.panels > 1 and self.wgmma_strips == 1 else 2
 
     def clusters_in_a_wave(self, sm_count: Any) -> Any:
         """The clusters that run at once. A cluster lies in one GPC, so large ones waste SMs."""

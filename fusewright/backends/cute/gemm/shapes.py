@@ -30,6 +30,13 @@ _SWAP_AB_TILES = (
     *((m, 192) for m in (64, 128, 160, 192)),
     *((m, 256) for m in (16, 32, 64, 96, 128, 160)),
 )
+_DECODING_TILES = (
+    *itertools.product((16, 32, 64), (64, 128, 192, 256)),
+    *((m, n) for m in (96, 128) for n in (64, 128, 256)),
+    *((m, 128) for m in (192, 256)),
+)
+_MOST_DECODING_LINES = 256
+"""The rows of A in a stage, over all its panels."""
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 _WIDE_CLUSTERS = ((4, 1), (1, 4))
 """These cannot use all of an H100's SMs, so they only pay where the L2 is the limit."""
@@ -75,16 +82,38 @@ def _fewest_rows(kernel: GemmKernel, tile: tuple[int, int], step: int) -> int:
     return min(width for width, cost in zip(widths, costs, strict=True) if cost <= _WIDTH_BUDGET)
 
 
-def swap_ab_shapes(kernel: GemmKernel, tiles: Sequence[tuple[int, int]]) -> Iterator[Schedule]:
+def swap_ab_shapes(
+    kernel: GemmKernel, tiles: Sequence[tuple[int, int]], panels: int = 1
+) -> Iterator[Schedule]:
     if largest_block(kernel)[0] > 1:
         return
     k_bytes = kernel.k_extent * kernel.operand_dtype.size
     for tile, split_k in itertools.product(tiles, _SPLITS):
         step = _row_step(kernel, tile[0])
-        too_short = isinstance(k_bytes, int) and split_k > ceil_div(k_bytes, STAGE_K_BYTES)
+        too_short = isinstance(k_bytes, int) and split_k > ceil_div(k_bytes, STAGE_K_BYTES * panels)
         if tile[0] % step == 0 and not too_short:
-            shape = replace(open_schedule(tile, (1, 1)), swap_ab=True, split_k=split_k)
+            shape = replace(
+                open_schedule(tile, (1, 1)), swap_ab=True, split_k=split_k, panels=panels
+            )
             yield replace(shape, row_step=step, fewest_rows=_fewest_rows(kernel, tile, step))
+
+
+def decoding_shapes(kernel: GemmKernel, panel_choices: Sequence[int]) -> Iterator[Schedule]:
+    """Only an MMA's rows can come from registers, so decoded weights need swap-AB.
+
+    Each width of MMA is a copy of the decoder too, so a tile has only one or two.
+    """
+    for panels in panel_choices:
+        most = max(_MOST_DECODING_LINES // panels, 64)
+        for shape in swap_ab_shapes(kernel, [x for x in _DECODING_TILES if x[0] <= most], panels):
+            m, n = shape.tile
+            step = max(shape.row_step, 32) if m > 64 else shape.row_step
+            shape = replace(shape, row_step=step, fewest_rows=m - step if m > 96 else m)
+            yield shape
+            if m <= 64 and n <= 128:
+                yield replace(shape, ctas_per_sm=2)
+            if m >= 64 and shape.split_k == 1:
+                yield _with_cluster(shape, (1, 2))
 
 
 def hopper_shapes(kernel: GemmKernel) -> Iterator[Schedule]:

@@ -55,8 +55,10 @@ class Sm100Module(GemmModule):
         yield from super().parameters()
         yield from ([(name, "Int64")] for name in self.formats)
 
-    def memory(self, op: MemoryOp, known: Mapping[Axis, int] | None = None) -> str:
-        text = super().memory(op, known)
+    def memory(
+        self, op: MemoryOp, known: Mapping[Axis, int] | None = None, holding: Value | None = None
+    ) -> str:
+        text = super().memory(op, known, holding)
         either = self.formats and op in self.kernel.operand_axes
         return text.replace(type_name(op), "dtypes.E4M3") if either else text
 

@@ -9,13 +9,14 @@ from fusewright.backends.costs import h100
 from fusewright.backends.cute.gemm.cost import HopperModel
 from fusewright.backends.cute.gemm.emitter import GemmModule
 from fusewright.backends.cute.gemm.estimate import GemmEstimator
+from fusewright.backends.cute.gemm.prologues import declines_prologues
 from fusewright.backends.cute.gemm.sm100_cost import Sm100Model
 from fusewright.backends.cute.gemm.sm100_emitter import Sm100Module, fp8_formats
 from fusewright.backends.cute.gemm.variants import declines_mainloop, gemm_variants
 from fusewright.ir.backend import CostModel, Estimator, Template
 from fusewright.ir.dtypes import I8
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.kernels import GemmKernel, Variant
+from fusewright.ir.kernels import PROLOGUES, GemmKernel, Variant
 
 _WIDEST_BLOCK = 256
 """On Hopper, the columns of the widest head that an epilogue can normalise or rotate."""
@@ -24,10 +25,15 @@ _WIDEST_BLOCK = 256
 class Sm90Gemm(Template[GemmKernel]):
     module: type[GemmModule] = GemmModule
     model: type[HopperModel] = HopperModel
+    features = frozenset([PROLOGUES])
 
     def declines(self) -> str | None:
         kernel = self.kernel
-        return declines_mainloop(kernel) or tiles.declines_fragments(kernel, _WIDEST_BLOCK)
+        return (
+            declines_mainloop(kernel)
+            or tiles.declines_fragments(kernel, _WIDEST_BLOCK)
+            or declines_prologues(kernel)
+        )
 
     def candidates(self) -> Sequence[Variant]:
         return gemm_variants(self.module.resources_of(self.kernel), self.target)
@@ -44,6 +50,7 @@ class Sm90Gemm(Template[GemmKernel]):
 
 class Sm100Gemm(Sm90Gemm):
     module, model = Sm100Module, Sm100Model
+    features = frozenset()
 
     def declines(self) -> str | None:
         return (

@@ -46,6 +46,8 @@ class Geometry:
     """Scales that the producer copies in each step."""
     by_threads: Any
     """Cycles in each step for the operands that threads load."""
+    decoding: Any
+    """Instructions that one warp scheduler issues in each step to decode B."""
 
     lines: Any
     """Lines that reach a CTA in each step."""
@@ -98,6 +100,7 @@ class Rates:
     promoting_alone: float = 0.455
     column_scale: float = 5.71
     scale: float = 0.731
+    decoding: float = 1.4
     request: float = 139
     line: float = 0.768
     l2_line: float = 0.0128
@@ -161,8 +164,9 @@ def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
     paired = np.where(np.logical_or(g.multicast, g.split_k > 1), r.paired_across_clusters, r.paired)
     out_of_l2 = l2_line * _drift(g, r) * (g.l2_lines - paired * g.paired_lines) * ctas
     limits = np.maximum(tensor, one_warpgroup), into_sm, out_of_l2, r.latency / g.stages
+    by_threads = g.by_threads + r.decoding * g.decoding * crowd
     sharing = np.where(g.overlaps, r.sharing_b_in_pingpong, r.sharing_b) * g.shares_b
-    step = smooth_max(*limits, g.by_threads, sharpness=r.sharpness_of_step)
+    step = smooth_max(*limits, by_threads, sharpness=r.sharpness_of_step)
     return step + sharing + r.scale * g.scales
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fusewright.backends.cute.gemm.accesses import (
     tile_layout,
 )
+from fusewright.backends.cute.gemm.prologues import prologue_layouts
 from fusewright.backends.cute.gemm.resources import Resources
 from fusewright.backends.tiles import (
     declines_switching_b,
@@ -49,9 +50,12 @@ def declines_mainloop(kernel: GemmKernel) -> str | None:
 def _layout_choices(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
     """The layout of each access, for each choice of the operands that threads load."""
     usual = {
-        op: operand_layout(kernel, op) if op in kernel.operand_axes else tile_layout(kernel, op)
+        op: operand_layout(kernel, op) if kernel.is_bare_operand(op) else tile_layout(kernel, op)
         for op in kernel.accesses
     }
+    if kernel.prologues:
+        own, gathers = prologue_layouts(kernel), not all(a.is_bare for a, _, _ in kernel.products)
+        return {"a" if gathers else "": tuple({**usual, **own}.values())}
     if len(kernel.products) > 1 or kernel.has_segmented_b:
         return {"": tuple(usual.values())}
     loose: dict[str, dict[object, Layout]] = {}

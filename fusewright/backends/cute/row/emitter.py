@@ -11,7 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 from fusewright.backends.body import indent, items
 from fusewright.backends.cute.body import Scope, type_name
 from fusewright.backends.cute.conventions import CTA
-from fusewright.backends.cute.functions import definition, find_functions, is_free, store_inputs
+from fusewright.backends.cute.functions import (
+    definition,
+    find_functions,
+    is_free,
+    store_inputs,
+    stored_values,
+)
 from fusewright.backends.cute.module import Module, group
 from fusewright.backends.cute.row.resources import (
     held_loads,
@@ -60,7 +66,7 @@ class RowModule(Module[RowKernel]):
         rows = names_of((*kernel.rows, *kernel.partial_axes))
         self.along = {node for node in kernel.body if kernel.varies[node] - rows}
         self.totals = {node: f"totals{i}" for i, node in enumerate(kernel.column_reductions)}
-        self.functions = find_functions(kernel, self.along, self.level, self.callees)
+        self.functions = find_functions(stored_values(kernel), self.along, self.level, self.callees)
 
     def level(self, node: Value) -> int:
         return self.kernel.columns_sharing(node)

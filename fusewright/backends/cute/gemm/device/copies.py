@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from cutlass import Int64
 
-from fusewright.backends.cute.conventions import K_BLOCK, POSITION
+from fusewright.backends.cute.conventions import ALIGNMENT, K_BLOCK, POSITION
+from fusewright.backends.cute.device.bits import decode
 from fusewright.backends.cute.device.control import (
     WARPGROUP,
     Value,
@@ -20,8 +21,15 @@ from fusewright.backends.cute.device.control import (
     udivmod,
     when,
 )
-from fusewright.backends.cute.device.memory import Group, copy_async, load_words, store_words
+from fusewright.backends.cute.device.memory import (
+    Group,
+    copy_async,
+    load_words,
+    store_run,
+    store_words,
+)
 from fusewright.backends.cute.gemm.device.problem import Gemm, Operand
+from fusewright.backends.cute.gemm.device.prologue import Line, Place
 from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE, swizzled
 from fusewright.ir.dtypes import F32
 
@@ -97,6 +105,37 @@ class ThreadCopy(Copy):
             store_words("shared", target, dtype, 1, words)
 
 
+class RowGather(ThreadCopy):
+    """Copies rows of a table. A thread keeps the addresses of its rows for the whole tile."""
+
+    _AT_ONCE = WARPGROUP * ALIGNMENT // WIDEST_SWIZZLE
+
+    def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
+        assert self.operand.position is not None
+        self.line, self.byte = udivmod(thread * ALIGNMENT, WIDEST_SWIZZLE)
+        self.rows = []
+        for skip in range(0, self.extent, self._AT_ONCE):
+            row = lines.first + self.line + skip
+            own = self.group.point(imin(row, self.group.size - 1))
+            point = {**self.gemm.batch.point(lines.batch), **own}
+            position = self.operand.position(Place(Line(point)))
+            start = self.operand.memory.at({**point, POSITION: position}).address
+            self.rows.append((skip, start + self.byte, row < lines.end))
+
+    def load(self, address: Value, k: Value, *, short: bool) -> None:
+        size, first = self.operand.memory.dtype.size, swizzled(self.line, self.byte, WIDEST_SWIZZLE)
+        for panel in range(self.gemm.schedule.panels):
+            skipped, present = panel * WIDEST_SWIZZLE, ALIGNMENT
+            if short:
+                left = imin(self.gemm.k.size - k, self.gemm.tile_k) * size - skipped - self.byte
+                present = imin(imax(left, 0), ALIGNMENT)
+            target, along = address + first + skipped * self.extent, Int64(k) * size + skipped
+            moves = [
+                (target + n * WIDEST_SWIZZLE, at + along, exists) for n, at, exists in self.rows
+            ]
+            self._move(moves, present)
+
+
 class ScaleCopy(Copy):
     """Copies one fp32 for each grain of the tile, whatever the scales' strides."""
 
@@ -126,12 +165,16 @@ class ScaleCopy(Copy):
 
     def load(self, address: Value, k: Value) -> None:
         """Past the end of K the scales are zeros, since NaN times a sum of nothing is still NaN."""
-        present = select(k < self.gemm.k.size, F32.size, 0)
+        inside, dtype = k < self.gemm.k.size, self.scales.memory.dtype
         step, block = self.gemm.tile_k, self.scales.block[1]
         ends_block = step == block or udivmod(k + step, block)[1] == 0
-        advance = select(ends_block, self.scales.memory.strides.get(K_BLOCK, 0) * F32.size, 0)
+        advance = select(ends_block, self.scales.memory.strides.get(K_BLOCK, 0) * dtype.size, 0)
         for skip, pointer in zip(range(0, self.count, self.threads), self.pointers, strict=True):
             with when(skip + self.threads <= self.count or self.thread < self.count - skip):
                 target = address + (self.thread + skip) * F32.size
-                copy_async(target, pointer.get(), F32.size, present)
+                if dtype == F32:
+                    copy_async(target, pointer.get(), F32.size, select(inside, F32.size, 0))
+                else:
+                    (word,) = load_words("global", pointer.get(), dtype, 1, inside)
+                    store_run("shared", target, F32, [decode(word, dtype)])
             pointer.set(pointer.get() + advance)

@@ -11,10 +11,15 @@ from fusewright.backends.cute.conventions import ALIGNMENT
 from fusewright.backends.cute.device.control import Value, udivmod, uniform
 from fusewright.backends.cute.device.memory import Group, SharedMemory, load_run
 from fusewright.backends.cute.gemm.device.block_scales import BlockScales
-from fusewright.backends.cute.gemm.device.copies import Copy, Lines, ScaleCopy, ThreadCopy
+from fusewright.backends.cute.gemm.device.copies import (
+    Copy,
+    Lines,
+    RowGather,
+    ScaleCopy,
+    ThreadCopy,
+)
 from fusewright.backends.cute.gemm.device.problem import Gemm, Operand
 from fusewright.backends.cute.gemm.device.scheduler import Tile
-from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE
 from fusewright.backends.cute.gemm.device.tma_copies import (
     KMajorCopy,
     MnMajorCopy,
@@ -35,18 +40,26 @@ class StagedOperand:
     ) -> None:
         self.gemm, self.group, self.mode = gemm, group, mode
         self.extent = gemm.schedule.tile[mode]
-        self.dtype, self.major = parts[0].memory.dtype, parts[0].major
+        self.major, self.prologue = parts[0].major, parts[0].prologue
+        self.dtype = (gemm.a if self.prologue else parts[0]).memory.dtype
+        """The type that the MMA takes."""
+        self.per_item = self.prologue.per_item if self.prologue else 1
         self.parts, holders = parts, gemm.mma_ctas if mode else 1
         self.each, sharers = self.extent // len(parts), gemm.schedule.cluster[1 - mode] // holders
         self.held = self.each // holders
-        self.length = len(parts) * self.held * WIDEST_SWIZZLE
-        self.copies = [self._copy_of(part, sharers) for part in parts]
+        size = parts[0].memory.dtype.size
+        self.line_bytes = self.per_item and gemm.tile_k // self.per_item * size
+        """The bytes that a stage has of each row of A or column of B."""
+        self.length = len(parts) * self.held * self.line_bytes
+        self.copies = [self._copy_of(part, sharers) for part in parts if self.per_item]
         self.codes = BlockScales(self, group, threads) if gemm.block_scaled else None
         promoted = [part for part in parts if part.scales and not self.codes]
         self.scales = [ScaleCopy(gemm, part, group, self.each, threads) for part in promoted]
         self.grain = self.scales[0].scales.grain if self.scales else None
 
     def _copy_of(self, part: Operand, sharers: int) -> Copy:
+        if part.position:
+            return RowGather(self.gemm, part, self.group, self.held)
         if part.alignment != ALIGNMENT:
             return ThreadCopy(self.gemm, part, self.group, self.held)
         if part.later_segments:
@@ -54,7 +67,7 @@ class StagedOperand:
         return self._tma_feed(part, self.group, sharers)
 
     def _tma_feed(self, part: Operand, group: Group, sharers: int) -> TmaCopy:
-        gemm = self.gemm
+        gemm = self.gemm.in_items(self.parts[0]) if self.prologue else self.gemm
         if part.major == "mn":
             return MnMajorCopy(gemm, part, group, self.held, sharers)
         pitch = self.held if self.mode else None if gemm.offsets else gemm.tile_m
@@ -91,7 +104,10 @@ class StagedOperand:
         return (holder * len(self.parts) + part) * self.held + line
 
     def part_address(self, stage: Value, part: int) -> Value:
-        return self.address + stage * self.pitch + part * self.held * WIDEST_SWIZZLE
+        return self.address + stage * self.pitch + part * self.held * self.line_bytes
+
+    def items_in(self, k: Value) -> Value:
+        return k if self.per_item == 1 else udivmod(k, self.per_item)[0]
 
     def scale_address(self, stage: Value, position: Value) -> Value:
         slot = udivmod(position, self.grain)[0]
@@ -108,7 +124,8 @@ class Product:
     def __init__(self, gemm: Gemm, threads: int) -> None:
         self.gemm = gemm
         self.a = StagedOperand(gemm, [gemm.a], gemm.m, 0, threads)
-        self.b = StagedOperand(gemm, gemm.b, gemm.n_of(gemm.b[0].memory), 1, threads)
+        n = gemm.n if gemm.b[0].prologue else gemm.n_of(gemm.b[0].memory)
+        self.b = StagedOperand(gemm, gemm.b, n, 1, threads)
         self.operands = (self.b, self.a) if gemm.schedule.swap_ab else (self.a, self.b)
         """The operand of the MMA's rows, and that of its columns."""
         self.parts = [
@@ -151,8 +168,8 @@ class Product:
     def request(self, stage: Value, k: Value, barrier: cute.Pointer) -> None:
         """Start TMA's copies of one step. One thread calls this."""
         for operand, part, copy in self.by_tma:
-            copy.load(operand.part_address(stage, part), k, barrier)
+            copy.load(operand.part_address(stage, part), operand.items_in(k), barrier)
 
     def prefetch_b(self, k: Value) -> None:
         for copy in (copy for operand, _, copy in self.by_tma if operand is self.b):
-            copy.prefetch(k)
+            copy.prefetch(self.b.items_in(k))

@@ -10,6 +10,7 @@ from typing import Literal
 from fusewright.backends.cute.conventions import ALIGNMENT, PAIR
 from fusewright.backends.cute.device.control import Value
 from fusewright.backends.cute.device.memory import Group, Memory, Point
+from fusewright.backends.cute.gemm.device.prologue import Function, Prologue
 from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE
 from fusewright.backends.cute.gemm.schedule import Schedule
 
@@ -37,6 +38,10 @@ class Operand:
     scales: Scales | None = None
     later_segments: Sequence[Memory] = ()
     """For a B that only covers the first segment of N, the B of each other segment."""
+    position: Function | None = None
+    """For an A whose rows are gathered, gives the position of one in `memory`."""
+    prologue: Prologue | None = None
+    """For a B that is computed. `memory` then has its packed weights."""
 
 
 @dataclass
@@ -79,11 +84,28 @@ class Gemm:
         self.tiles_divide_n = isinstance(size, int) and size % span == 0
         self.tile_m: Value = self.schedule.tile[0]
         """The M of a tile. With swap-AB, the launch fits it to the problem."""
-        self.tile_k = WIDEST_SWIZZLE // self.a.memory.dtype.size
+        self.tile_k = WIDEST_SWIZZLE * self.schedule.panels // self.a.memory.dtype.size
         known = isinstance(self.k.size, int) and self.schedule.split_k == 1 and not self.promotes
-        short_first = known and not self.later_products
-        self.remainder = self.k.size % self.tile_k if short_first else 0
+        plain = not self.later_products and not self.b[0].prologue
+        self.remainder = self.k.size % self.tile_k if known and plain else 0
         """The K of a short step that is taken first, and then needs fewer MMAs."""
+        self.short_first = bool(self.schedule.threaded or self.remainder or self.block_scaled)
+        """Whether the step that may be short goes first, so that the loop has no bounds along K."""
+
+    @property
+    def whole_steps(self) -> bool:
+        """Whether every step of every tile is known to lie within K."""
+        size, step = self.k.size, self.tile_k
+        even = isinstance(size, int) and size % step == 0 and size >= step * self.schedule.split_k
+        return even and not self.offsets
+
+    def in_items(self, b: Operand) -> Gemm:
+        """This GEMM with a K that counts the items of packed weights."""
+        assert b.prologue is not None
+        items = copy.copy(self)
+        items.k = Group(**{a: n for a, n in self.k.extents.items() if a in b.memory.strides})
+        items.tile_k = self.tile_k // b.prologue.per_item
+        return items
 
     def products(self) -> Iterator[Gemm]:
         """For each product, this GEMM with that product's K, A and B."""

@@ -51,7 +51,7 @@ class Producer:
         self.products = [Product(product, self.copiers) for product in gemm.products()]
         self.maps = [tensor_map for product in self.products for tensor_map in product.maps]
         self.operands = self.products[0].operands
-        self.pitch = sum(operand.length for operand in self.operands)
+        self.pitch = max(sum(x.length for x in product.operands) for product in self.products)
 
     def allocate(self, shared: SharedMemory) -> None:
         """The products take turns in the same stages."""
@@ -84,12 +84,13 @@ class Producer:
     def _load_tiles(self, scheduler: Scheduler, role: _Role, lent: int) -> None:
         """All that comes before the first load overlaps the previous kernel."""
         pipeline, rank, is_first = self.pipeline, scheduler.rank(), Variable(Boolean(True))
-        if self.gemm.offsets:
+        reads_first = self.gemm.offsets or any(x.gemm.a.position for x in self.products)
+        if reads_first:
             cute.arch.griddepcontrol_wait()
         for tile in scheduler.tiles():
             for product, steps in zip(self.products, tile.k_steps, strict=True):
                 product.begin_tile(tile, self.thread, rank)
-                if product is self.products[0] and not self.gemm.offsets:
+                if product is self.products[0] and not reads_first:
                     # Memory would also lie idle while the epilogue has most of the stages.
                     with when(2 * lent > pipeline.stages or is_first.get()):
                         self._prefetch(tile, role)
@@ -116,8 +117,7 @@ class Producer:
 
     def _load_steps(self, product: Product, steps: Steps, role: _Role) -> None:
         end = steps.first + steps.count
-        if self.threaded or self.gemm.remainder or product.a.codes:
-            # The step that may be short goes first, so the loop has no bounds along K.
+        if self.gemm.short_first:
             end = end - 1
             product.seek(end * self.gemm.tile_k)
             self._load_step(product, end, role, short=True)

@@ -79,13 +79,16 @@ class TmaCopy(Copy):
 
 
 class KMajorCopy(TmaCopy):
-    """Boxes are runs of lines. A second tensor map has a box that ends with the operand."""
+    """Boxes are runs of a panel's lines. A second tensor map's box ends with the operand."""
 
     def __init__(
         self, gemm: Gemm, operand: Operand, group: Group, extent: int, sharers: int, pitch: Value
     ) -> None:
         """Tiles start `pitch` lines apart, or with None wherever their groups do."""
         super().__init__(gemm, operand, group, extent, sharers)
+        line_bytes = gemm.tile_k * operand.memory.dtype.size
+        self.width = min(line_bytes, WIDEST_SWIZZLE)
+        self.panels = line_bytes // self.width
         if pitch is None:
             self.height = extent // sharers
             if gemm.schedule.swap_ab:
@@ -99,7 +102,7 @@ class KMajorCopy(TmaCopy):
         if not isinstance(self.short, int) or self.short:
             heights.append(at_least_one(self.short))
         self.maps = [
-            TensorMap(operand.memory, gemm.k, group, gemm.batch, WIDEST_SWIZZLE, height)
+            TensorMap(operand.memory, gemm.k, group, gemm.batch, self.width, height)
             for height in heights
         ]
 
@@ -113,13 +116,19 @@ class KMajorCopy(TmaCopy):
             is_short = uniform(self.group.size - line - self.short) == 0
             height = select(is_short, self.short, height)
             address = select(is_short, self.maps[1].address, self.maps[0].address)
-        return _Box(skipped * WIDEST_SWIZZLE, line, 0, wanted, address), select(wanted, height, 0)
+        return _Box(skipped * self.width, line, 0, wanted, address), select(wanted, height, 0)
 
     def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
         super().begin_tile(lines, thread, rank)
-        self.length = sum(self._box(n)[1] for n in range(self.count)) * WIDEST_SWIZZLE
+        self.length = sum(self._box(n)[1] for n in range(self.count)) * (self.width * self.panels)
         share = rank if self.sharers > 1 else 0
-        self.boxes = [self._box(n + share)[0] for n in range(0, self.count, self.sharers)]
+        boxes = [self._box(n + share)[0] for n in range(0, self.count, self.sharers)]
+        length, k = self.extent * self.width, self.gemm.tile_k // self.panels
+        self.boxes = [
+            replace(box, offset=box.offset + panel * length, k=panel * k) if panel else box
+            for panel in range(self.panels)
+            for box in boxes
+        ]
 
 
 class MnMajorCopy(TmaCopy):

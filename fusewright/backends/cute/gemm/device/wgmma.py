@@ -16,19 +16,17 @@ from fusewright.backends.cute.device.control import (
     WARPGROUP,
     Value,
     Variable,
-    ceil_div,
     first_true,
     loop,
-    ptx_in_place,
     udivmod,
     when,
 )
-from fusewright.backends.cute.gemm.device.descriptors import STEP_BYTES, descriptor, operand_layout
+from fusewright.backends.cute.gemm.device.decoder import Decoder
 from fusewright.backends.cute.gemm.device.fragment import Fragment
 from fusewright.backends.cute.gemm.device.mainloop import Mainloop
+from fusewright.backends.cute.gemm.device.mma import DecodingMma, Mma, update
 from fusewright.backends.cute.gemm.device.operands import Product, StagedOperand
 from fusewright.backends.cute.gemm.device.scheduler import Tile
-from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE
 from fusewright.backends.cute.gemm.schedule import WGMMA_M
 from fusewright.ir.dtypes import I8
 
@@ -49,74 +47,6 @@ def _places(strip: int, col: int, width: int) -> list[tuple[int, int, int]]:
     return [(strip, row, column) for column in columns for row in range(FRAGMENT.rows_per_thread)]
 
 
-def _instruction(left: StagedOperand, right: StagedOperand, width: int) -> tuple[str, str]:
-    """An MMA's name, and the operands that follow its predicate."""
-    name = f"wgmma.mma_async.sync.aligned.m{WGMMA_M}n{width}k{STEP_BYTES // left.dtype.size}"
-    if left.dtype == I8:
-        return f"{name}.s32.s8.s8", ""
-    transposes = [
-        str(int(operand.major == "mn")) for operand in (left, right) if operand.dtype.size == 2
-    ]
-    return f"{name}.f32.{left.dtype}.{right.dtype}", ", ".join(["", "1", "1", *transposes])
-
-
-def _update(registers: Sequence[Variable], code: str, *operands: Value) -> None:
-    values = ptx_in_place(code, [cell.get() for cell in registers], *operands)
-    for cell, value in zip(registers, values, strict=True):
-        cell.set(value)
-
-
-class _Mma:
-    """The MMAs of one product, for the strips from `first_row` on."""
-
-    def __init__(self, left: StagedOperand, right: StagedOperand, first_row: Value) -> None:
-        self.gemm, self.left, self.right = left.gemm, left, right
-        self.matrices = []
-        """For each operand, its descriptor in the first stage, and the bytes from MMA to MMA."""
-        for operand, first in ((left, first_row), (right, 0)):
-            layout, step = operand_layout(operand.major, operand.dtype.size, operand.held)
-            self.matrices.append(
-                (*descriptor(operand.address + first * WIDEST_SWIZZLE, *layout), step)
-            )
-
-    def start(
-        self,
-        sums: Sequence[Variable],
-        stage: Value,
-        strips: Sequence[int],
-        col: int,
-        *,
-        first: bool,
-    ) -> None:
-        """Start one stage's MMAs, for those strips and as many columns from `col` as `sums` hold.
-
-        The `first` overwrites the sums. All go in one block of PTX, since the time to compile grows
-        with the registers that each block names.
-        """
-        gemm, count = self.gemm, len(sums) // len(strips)
-        name, options = _instruction(self.left, self.right, 2 * count)
-        k_size = (first and gemm.remainder) or gemm.tile_k
-        lines = [".reg .b32 low; .reg .b64 a, b;"]
-        for k, (number, strip) in itertools.product(
-            range(ceil_div(k_size * self.left.dtype.size, STEP_BYTES)), enumerate(strips)
-        ):
-            for which, line in enumerate((strip * WGMMA_M, col)):
-                _, high, step = self.matrices[which]
-                offset = (line * WIDEST_SWIZZLE + k * step) >> 4
-                lines.append(f"add.s32 low, %{len(sums) + which}, {offset};")
-                lines.append(f"mov.b64 {'ab'[which]}, {{ low, {high} }};")
-            registers = ", ".join(f"%{number * count + at}" for at in range(count))
-            lines.append(f"{name} {{ {registers} }}, a, b, {int(k > 0 or not first)}{options};")
-        if gemm.schedule.threaded:
-            # What threads wrote has only now landed, and the tensor cores read by the async proxy.
-            cute.arch.fence_proxy("async.shared", space="cta")
-        code = "\n".join(
-            ["{ wgmma.fence.sync.aligned;", *lines, "wgmma.commit_group.sync.aligned; }"]
-        )
-        lows = [low + stage * (self.left.pitch >> 4) for low, *_ in self.matrices]
-        _update(sums, code, *lows)
-
-
 class _Warpgroup(Mainloop):
     """A consumer warpgroup, whose strips start at `first_row`."""
 
@@ -127,7 +57,12 @@ class _Warpgroup(Mainloop):
         self.gemm, self.first_row = self.left.gemm, first_row
         self.warp = udivmod(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[1]
         self.zero = Int32(0) if self.left.dtype == I8 else Float32(0)
-        self.mmas = [_Mma(*product.operands, first_row) for product in products]
+        self.mmas = [self._mma(*product.operands) for product in products]
+
+    def _mma(self, left: StagedOperand, right: StagedOperand) -> Mma:
+        if left.prologue:
+            return DecodingMma(left, right, Decoder(left, self.strip_row(0), self.strips))
+        return Mma(left, right, self.first_row)
 
     def strip_row(self, strip: int) -> Value:
         return self.first_row + strip * WGMMA_M + self.warp * FRAGMENT.height
@@ -144,7 +79,9 @@ class _Warpgroup(Mainloop):
     def at(self, strip: int, row: int, column: int) -> Value:
         return self.sums[strip][_register(row, column)].get()
 
-    def clear(self, zero: Value) -> None:
+    def begin_tile(self, tile: Tile, zero: Value) -> None:
+        for mma, steps in zip(self.mmas, tile.k_steps, strict=True):
+            mma.begin_tile(tile, steps)
         count = self.right.extent // 2
         self.sums = [[Variable(zero) for _ in range(count)] for _ in range(self.strips)]
 
@@ -160,13 +97,13 @@ class Accumulating(_Warpgroup):
         sums = self._sums(width)
         lines = (f"mul.f32 %{number}, %{number}, %{len(sums)};" for number in range(len(sums)))
         code = "\n".join(["wgmma.wait_group.sync.aligned 0;", *lines])
-        _update(sums, code, Float32(self.gemm.factor).bitcast(Int32))
+        update(sums, code, Float32(self.gemm.factor).bitcast(Int32))
 
     def run(
         self, pipeline: Pipeline, state: PipelineState, tile: Tile, issued: Callable[[], None]
     ) -> None:
         """With one width, the first step overwrites the sums. With many, zeroing is less code."""
-        self.clear(self.zero)
+        self.begin_tile(tile, self.zero)
         peeled, in_flight = not self.gemm.schedule.swap_ab, Variable(Int32(0))
         strips = range(self.strips)
         if peeled:
@@ -176,6 +113,7 @@ class Accumulating(_Warpgroup):
         for width in self.widths(tile):
             for number, (mma, steps) in enumerate(zip(self.mmas, tile.k_steps, strict=True)):
                 for step in loop(1 if peeled and number == 0 else 0, steps.count):
+                    mma.begin_step()
                     stage = pipeline.await_full(state)
                     mma.start(self._sums(width), stage, strips, 0, first=False)
                     warpgroup.wait_group(1)
@@ -198,7 +136,7 @@ class Promoting(_Warpgroup):
     def run(
         self, pipeline: Pipeline, state: PipelineState, tile: Tile, issued: Callable[[], None]
     ) -> None:
-        self.clear(Float32(0))
+        self.begin_tile(tile, Float32(0))
         for width in self.widths(tile):
             self._steps(pipeline, state, tile.steps, width)
         issued()
@@ -218,6 +156,7 @@ class Promoting(_Warpgroup):
         terms = [Variable(self.zero) for _ in range(each // 2)]
         upcoming = Variable(pipeline.await_full(state))
         for step in loop(0, steps):
+            self.mmas[0].begin_step()
             stage = upcoming.get()
             read = self.scale_reader(stage)
             for number, (piece, places) in enumerate(pieces.items(), 1):

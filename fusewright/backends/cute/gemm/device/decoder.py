@@ -1,0 +1,238 @@
+"""Runs B's prologue in the consumers, whose registers then feed the MMA's rows.
+
+A thread has two lines of each strip, and a run of neighbours along K in each register. The four
+lanes of a quad are on the same lines, and each has every fourth run.
+
+The packed weights come through the pipeline as they are stored. Scales and the like are too small
+for TMA. They are loaded a step early, each by one lane of the quad, which passes on what it makes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from fusewright.backends.cute.device.bits import decode, encode
+from fusewright.backends.cute.device.control import (
+    Value,
+    Variable,
+    imax,
+    imin,
+    ptx,
+    select,
+    udivmod,
+    when,
+)
+from fusewright.backends.cute.device.memory import Point, load_words
+from fusewright.backends.cute.gemm.device.descriptors import STEP_BYTES
+from fusewright.backends.cute.gemm.device.nibbles import Nibbles
+from fusewright.backends.cute.gemm.device.operands import StagedOperand
+from fusewright.backends.cute.gemm.device.prologue import Function, Line, Place, Source
+from fusewright.backends.cute.gemm.device.scheduler import Steps, Tile
+from fusewright.backends.cute.gemm.device.tma import SWIZZLE_LINES, WIDEST_SWIZZLE, swizzled
+from fusewright.backends.cute.gemm.schedule import WGMMA_M
+from fusewright.backends.hardware import VECTOR_BYTES, ceil_div
+from fusewright.ir.dtypes import I32, U8, DType
+
+_QUAD = 4
+_LINES_APART = 8
+"""From a thread's first line of a strip to its second."""
+
+
+class _Staged:
+    """Reads the packed weights of one stage, for the thread whose first line is `line`."""
+
+    def __init__(self, operand: StagedOperand, stage: Value, line: Value, first_k: Value) -> None:
+        self.operand, self.line, self.first_k = operand, line, first_k
+        self.start, self.item = operand.part_address(stage, 0), operand.parts[0].memory.dtype
+        self.panel_bytes = math.gcd(WIDEST_SWIZZLE, operand.each * self.item.size)
+        """Where N is the dense axis, the width of a box."""
+        self.read = functools.cache(self._read)
+        self.vector = functools.cache(
+            lambda lines, chunk: load_words(
+                "shared",
+                self.start
+                + swizzled(self.line, chunk, self.operand.line_bytes)
+                + lines * self.operand.line_bytes,
+                I32,
+                4,
+            )
+        )
+
+    def _swizzled(self, own_byte: Value, line: int, chunk: int) -> Value:
+        operand, size = self.operand, self.item.size
+        if operand.major == "k":
+            return self.start + swizzled(self.line + line, own_byte + chunk, operand.line_bytes)
+        width, (own_line, own_byte) = self.panel_bytes, udivmod(own_byte, size)
+        panel, within = udivmod(self.line * size + own_byte + chunk, width)
+        panel_start = self.start + panel * (operand.line_bytes // size * width)
+        return panel_start + swizzled(own_line + line, within, width)
+
+    def _read(self, lines: int, k: int, each: int, dtype: DType, count: int) -> Value:
+        """`count` of `dtype`, which each hold `each` elements, so many lines and elements further.
+
+        What the swizzle does not touch is added last, and becomes a constant in the instruction.
+        """
+        own_byte, byte = udivmod(self.first_k, each)[0] * dtype.size, k // each * dtype.size
+        line, width = lines, self.operand.line_bytes
+        if (
+            os.environ.get("LAB_VECTOR")
+            and self.operand.major == "k"
+            and each == 2
+            and self.operand.gemm.a.memory.dtype.size == 2
+        ):
+            return ptx(
+                "prmt.b32 %0, %1, 0, %2;",
+                Int32,
+                self.vector(lines, byte // 16 * 16)[byte % 16 // 4],
+                own_byte + 0x4440,
+            )
+        if self.operand.major == "mn":
+            (line, within), width = divmod(byte, self.item.size), self.panel_bytes
+            byte = lines * self.item.size + within
+        (blocks, line), (chunks, byte) = divmod(line, SWIZZLE_LINES), divmod(byte, VECTOR_BYTES)
+        address = self._swizzled(own_byte, line, chunks * VECTOR_BYTES)
+        address += blocks * SWIZZLE_LINES * width + byte
+        return load_words("shared", address, dtype, count)[0]
+
+
+@dataclass(eq=False, kw_only=True)
+class _Element(Place):
+    """What the body is called with."""
+
+    decoder: Decoder
+    staged: _Staged
+    lines: int
+    """Its distance from the thread's first line."""
+
+    def item(self, dtype: DType) -> Value:
+        """The item of the operand's memory that holds it, with its bits read as `dtype`."""
+        decoder, each = self.decoder, self.decoder.prologue.per_item
+        count = max(decoder.run // each, 1) if decoder.operand.major == "k" else 1
+        first, position = divmod(self.offset // each, count)
+        word = self.staged.read(self.lines, first * count * each, each, dtype, count)
+        return decode(word, dtype, position)
+
+    def byte(self) -> Value:
+        """The byte that holds it, where each holds two."""
+        return self.staged.read(self.lines, self.offset // 2 * 2, 2, U8, 1)
+
+    def of_group(self, function: Function) -> Value:
+        number = self.offset // self.decoder.prologue.group
+        if (key := (function, "group", number)) not in self.memo:
+            self.memo[key] = self.decoder.from_quad(function, self.lines, number)
+        return self.memo[key]
+
+
+class Decoder:
+    """For the thread's lines of `strips`, from the warp's `first_line` on."""
+
+    def __init__(self, operand: StagedOperand, first_line: Value, strips: int) -> None:
+        assert operand.prologue is not None
+        self.operand, self.gemm, self.prologue = operand, operand.gemm, operand.prologue
+        self.run = I32.size // operand.dtype.size
+        own_line, self.member = udivmod(cute.arch.lane_idx(), _QUAD)
+        self.first_line = first_line + own_line
+        self.distances = [s * WGMMA_M + d for s in range(strips) for d in (0, _LINES_APART)]
+        self.groups = self.gemm.tile_k // self.prologue.group
+        """The groups of a line in one step."""
+
+    def _line(self, distance: int) -> Line:
+        """Lines past the end of N repeat the last."""
+        gemm, each = self.gemm, self.operand.each
+        part, within = udivmod(self.first_line + distance, each)
+        column = imin(self.tile.n * each + within, gemm.n.size - 1)
+        return Line({**gemm.batch.point(self.tile.batch), **gemm.n.point(column)}, part)
+
+    def _along_k(self, k: Value) -> tuple[Point, Value]:
+        return self.gemm.k.point(k), self.gemm.whole_steps or k < self.gemm.k.size
+
+    def _own_groups(self, step: Value) -> dict[tuple[int, int], Place]:
+        """By line and by turn, the groups of that step for which this lane does the work."""
+        lines = {distance: self._line(distance) for distance in self.distances}
+        places: dict[tuple[int, int], Place] = {}
+        for turn in range(ceil_div(self.groups, _QUAD)):
+            number = udivmod(self.member, min(self.groups, _QUAD))[1] + turn * _QUAD
+            k = self._along_k(step * self.gemm.tile_k + number * self.prologue.group)
+            places |= {(distance, turn): Place(line, *k) for distance, line in lines.items()}
+        return places
+
+    def _load_groups(self, step: Value) -> dict[tuple[tuple[int, int], Source], Value]:
+        places, sources = self._own_groups(step), self.prologue.group_sources
+        return {(key, source): at.word(source) for key, at in places.items() for source in sources}
+
+    def begin_tile(self, tile: Tile, steps: Steps) -> None:
+        self.tile, self.first_step, self.end = tile, steps.first, steps.first + steps.count
+        self.upcoming = Variable(Int32(self.end - 1 if self.gemm.short_first else steps.first))
+        loaded = self._load_groups(self.upcoming.get())
+        self.loaded = {key: Variable(word) for key, word in loaded.items()}
+
+    def begin_step(self) -> None:
+        step = self.upcoming.get()
+        self.upcoming.set(select(step + 1 < self.end, step + 1, self.first_step))
+        self.k, self.places = step * self.gemm.tile_k, self._own_groups(step)
+        for (key, source), word in self._load_groups(self.upcoming.get()).items():
+            self.places[key].memo[source, 0] = self.loaded[key, source].get()
+            self.loaded[key, source].set(word)
+        self.memos: dict[int, dict[object, Value]] = {each: {} for each in self.distances}
+        self.staged: _Staged | None = None
+
+    def from_quad(self, function: Function, distance: int, group: int) -> Value:
+        turn, member = divmod(group, _QUAD)
+        place = self.places[distance, turn]
+        if function not in place.memo:
+            place.memo[function] = function(place)
+        if self.groups == 1:
+            return place.memo[function]
+        value, lane = place.memo[function], cute.arch.lane_idx() - self.member + member
+        if isinstance(value, Boolean):
+            return cute.arch.shuffle_sync(Int32(select(value, 1, 0)), lane) != 0
+        return cute.arch.shuffle_sync(value, lane)
+
+    def _register(self, staged: _Staged, distance: int, offset: int) -> Value:
+        line, own, value = (
+            self.places[distance, 0].line,
+            self.member * self.run,
+            self.prologue.value,
+        )
+        shared: dict[str, Any] = {"decoder": self, "staged": staged, "lines": distance}
+        run = [
+            _Element(line, *self._along_k(self.k + own + at), at, self.memos[distance], **shared)
+            for at in range(offset, offset + self.run)
+        ]
+        if isinstance(value, Nibbles):
+            return value.register(run)
+        return encode(list(map(value, run)), self.operand.dtype)[0]
+
+    def _cut_at_the_end(self, registers: list[Value], offsets: Sequence[int]) -> list[Value]:
+        """Past the end of K the other operand is zero, but this one might be NaN."""
+        cells, left = list(map(Variable, registers)), self.gemm.k.size - self.k
+        with when(left < max(offsets) + _QUAD * self.run):
+            for cell, offset in zip(cells, offsets, strict=True):
+                kept = imin(imax(left - self.member * self.run - offset, 0), self.run)
+                dropped = ptx("shl.b32 %0, -1, %1;", Int32, kept * (8 * self.operand.dtype.size))
+                cell.set(cell.get() & (dropped ^ -1))
+        return [cell.get() for cell in cells]
+
+    def registers(self, stage: Value, mmas: Sequence[tuple[int, int]]) -> list[Value]:
+        """The four registers of each MMA, which is given by its number along K and its strip."""
+        if self.staged is None:
+            self.staged = _Staged(self.operand, stage, self.first_line, self.member * self.run)
+        each, half = STEP_BYTES // self.operand.dtype.size, _QUAD * self.run
+        places = [
+            (strip * WGMMA_M + distance, number * each + offset)
+            for number, strip in mmas
+            for offset in (0, half)
+            for distance in (0, _LINES_APART)
+        ]
+        registers = [self._register(self.staged, *place) for place in places]
+        if self.gemm.whole_steps:
+            return registers
+        return self._cut_at_the_end(registers, [offset for _, offset in places])
