@@ -25,27 +25,14 @@ FORMATS = {
 """Each with the type of its scales."""
 
 
-_QUACK_NAMES = {"int4": "int4", "MXFP4": "mxfp4", "NVFP4": "nvfp4", "FP8": "fp8"}
-_HUMMING_CONFIGS = {
-    "int4": {"dtype": "int4", "group_size": 128},
-    "MXFP4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
-    "NVFP4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3"},
-    "FP8": {"dtype": "float8e4m3"},
-}
-
-
-def _offset_by_8(kind: str, data: torch.Tensor) -> torch.Tensor:
-    """Both peers keep an int4 as its value plus 8."""
-    return data ^ 0x88 if kind == "int4" else data
-
-
 def _quack(kind: str) -> Peer:
     """For FP8 it leaves out the scales, which is a little less work than ours."""
-    name = _QUACK_NAMES[kind]
+    name = kind.lower()
 
     def prepare(x: Any, data: Any, scales: Any) -> Any:
         formats = importlib.import_module("quack.operand_transform.formats")
-        return x, len(data), *formats.decode_format(name).prepare(_offset_by_8(kind, data), scales)
+        codes = data ^ 0x88 if kind == "int4" else data  # It keeps an int4 as its value plus 8.
+        return x, len(data), *formats.decode_format(name).prepare(codes, scales)
 
     def run(x: Any, n: int, *weights: Any) -> Any:
         gemm_w4 = importlib.import_module("quack.gemm_w4")
@@ -55,19 +42,6 @@ def _quack(kind: str) -> Peer:
         return x @ dequantized((data, torch.ones_like(scales)), fw.FP8_ROW).T
 
     return replace(repacking(prepare, run), warm=True, oracle=unscaled if kind == "FP8" else None)
-
-
-def _humming(kind: str) -> Peer:
-    def prepare(x: Any, data: Any, scales: Any) -> Any:
-        make = importlib.import_module("humming.layer").HummingLayer
-        with torch.device(x.device):
-            layer = make(len(data), x.shape[1], _HUMMING_CONFIGS[kind], torch_dtype=x.dtype)
-        words = _offset_by_8(kind, data).view(torch.int32)
-        layer.load_from_tensors({"weight": words, "weight_scale": scales})
-        layer.transform()
-        return layer, x
-
-    return replace(repacking(prepare, lambda layer, x: layer(x)), warm=True)
 
 
 def workload(kind: str, m: int, n: int, k: int) -> Workload:
@@ -90,7 +64,7 @@ def workload(kind: str, m: int, n: int, k: int) -> Workload:
     def exactly(*args: Any) -> Any:
         return gemm.torch_linear(*widened(*args))
 
-    case, peers = Program(kind, (m, n, k)), {"QuACK": _quack(kind), "Humming": _humming(kind)}
+    case, peers = Program(kind, (m, n, k)), {"QuACK": _quack(kind)}
     peers["cuBLAS, BF16"] = repacking(widened, gemm.torch_linear)
     return Workload(ROW, str(case), inputs, fw.fuse(linear), exactly, peers, case=case)
 
