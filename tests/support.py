@@ -96,14 +96,14 @@ def on_kernels(fn, *args):
     if gpu_target() != "sm90":
         ONLY_COMPILED.append(op)
         return on_program(fn, *args)
-    return _on_device(op, args, "cuda")
+    return on_device(op, args, "cuda")
 
 
 def on_triton(fn, *args):
-    return _on_device(fw.fuse(fn, backend="triton"), args, "cuda" if gpu_target() else "cpu")
+    return on_device(fw.fuse(fn, backend="triton"), args, "cuda" if gpu_target() else "cpu")
 
 
-def _on_device(op, args, device):
+def on_device(op, args, device):
     moved = map_leaves(args, lambda value: _moved(value, device))
     with poisoned():
         result = op(*moved)

@@ -1,15 +1,16 @@
-"""Operands that the mainloop computes, in Triton and for SM120."""
+"""Operands that the mainloop computes: on Hopper, in Triton and for SM120."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from emulator import Emulated, emulated
-from support import bf16, on_triton, output_of, python, sampled
+from support import bf16, on_device, on_triton, output_of, python, sampled
 from test_integer_weights import asymmetric, codes
 from test_sm120 import check_build
 
 import fusewright as fw
+from fusewright.backends.cute.gemm.prologues import decoders
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES, prologues
 from fusewright.driver.self_tests import make_self_test
@@ -26,6 +27,13 @@ BUILT_IN = [
 
 def on_sm120(fn, *args):
     return Emulated(fw.fuse(fn).lower(*args, target="sm120"))(*args)
+
+
+def on_hopper(fn, *args):
+    return on_device(fw.fuse(fn), args, "cuda")
+
+
+RUNS = [on_triton, on_sm120, pytest.param(on_hopper, marks=pytest.mark.gpu)]
 
 
 def linear(x, w):
@@ -66,7 +74,7 @@ def test_a_self_test_has_finite_sums_and_passes(name):
     assert test.mismatch(memory) is None
 
 
-@pytest.mark.parametrize("run", [on_triton, on_sm120])
+@pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize(
     ("fmt", "scales"),
     [(fw.MXFP4, ml_dtypes.float8_e8m0fnu), (fw.NVFP4, ml_dtypes.float8_e4m3fn)],
@@ -85,14 +93,14 @@ def test_every_fp4_code_times_every_scale(run, fmt, scales):
     assert y[finite].double().equal(exact[finite]) and not y[~finite].isfinite().all(1).any()
 
 
-@pytest.mark.parametrize("run", [on_triton, on_sm120])
+@pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_integer_weights_are_rounded_once(run, dtype):
     w, exact = asymmetric(256, 64)
     assert run(linear, torch.eye(64, dtype=dtype), w).T.equal(exact.to(dtype).float())
 
 
-@pytest.mark.parametrize("run", [on_triton, on_sm120])
+@pytest.mark.parametrize("run", RUNS)
 def test_weights_and_tables_with_other_strides(run):
     def fn(x, rows, data):
         return x[rows] @ data.to(x.dtype).T
@@ -128,10 +136,62 @@ def test_a_short_last_group_is_widened_first_and_explained():
     assert_close(on_triton(linear, x, w), x.double() @ w.dequantize().bfloat16().double().T)
 
 
-@pytest.mark.parametrize("target", ["sm90", "sm100"])
-def test_cute_widens_first_and_says_so(target):
-    text = CASES["codebook-weights"].lower(target).explain()
-    assert f"the cute backend has no prologues on {target}" in text
+@pytest.mark.parametrize(
+    ("name", "target", "reason"),
+    [
+        ("codebook-weights", "sm100", "the cute backend has no prologues on sm100"),
+        ("uint4-on-the-left", "sm90", "takes its left operand as it is stored"),
+        ("uint4-untransposed", "sm90", "these weights are in blocks along N"),
+    ],
+)
+def test_cute_widens_first_and_says_why(name, target, reason):
+    assert reason in CASES[name].lower(target).explain()
+
+
+def test_hopper_stores_quantised_activations_and_still_decodes_the_weights():
+    program = CASES["nvfp4-operands"].lower("sm90")._program
+    (widened,) = program.temporaries
+    assert not isinstance(widened.shape[0], int) and len(program.kernels[-1].prologues) == 1
+
+
+def shifted(w):
+    return ((w[..., None] >> 4 * fw.arange(2)) & 15).flatten(-2)
+
+
+@pytest.mark.parametrize(
+    ("unpack", "least"),
+    [
+        (shifted, 0),
+        (lambda w: torch.stack([w & 15, w >> 4], -1).flatten(-2) - 8, -8),
+        (lambda w: torch.stack([w % 16, w // 16], -1).flatten(-2).float() - 7, -7),
+        (lambda w: fw.where(shifted(w) < 8, shifted(w), shifted(w) - 16), -8),
+        (lambda w: torch.stack([w >> 4, w & 15], -1).flatten(-2), None),
+        (lambda w: torch.stack([w & 15, w >> 3], -1).flatten(-2), None),
+        (lambda w: shifted(w) * 2, None),
+        (lambda w: shifted(w) + 500, None),
+    ],
+)
+def test_hopper_knows_4_bit_integers_by_their_values(unpack, least):
+    def fn(x, w, scale):
+        return x @ (unpack(w) * scale.repeat_interleave(64, -1)).to(x.dtype).T
+
+    arguments = bf16(4, 256), torch.ones(64, 128, dtype=torch.uint8), bf16(64, 4)
+    (kernel,) = fw.fuse(fn).lower(*arguments, target="sm90")._program.kernels
+    found = decoders(kernel)[0].nibbles
+    if least is None:
+        assert found is None or found.scale is None
+    else:
+        assert (found.least, found.node) == (least, kernel.products[0].b.body)
+
+
+def test_a_code_that_reads_another_byte_of_its_word_is_not_taken_for_a_nibble():
+    def fn(x, w):
+        codes = (w[..., None] >> (4 * fw.arange(8)).int()) & 15
+        return x @ (codes * ((w[..., None] & 0x10001) != 0x10001)).flatten(-2).to(x.dtype).T
+
+    lowered = fw.fuse(fn).lower(bf16(4, 256), torch.ones(64, 32).int(), target="sm90")
+    (kernel,) = lowered._program.kernels
+    assert decoders(kernel)[0].staged and decoders(kernel)[0].nibbles is None
 
 
 @pytest.mark.parametrize("name", sampled(["mxfp4-experts-of-gathered-rows", *BUILT_IN], 6))

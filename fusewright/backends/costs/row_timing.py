@@ -110,9 +110,18 @@ class _Access(NamedTuple):
 
 class Launch:
     def __init__(
-        self, work: RowWork, schedule: RowSchedule, vectors: Set[MemoryOp], at: Extents
+        self,
+        work: RowWork,
+        schedule: RowSchedule,
+        vectors: Set[MemoryOp],
+        loose: Set[MemoryOp],
+        at: Extents,
     ) -> None:
-        """The accesses in `vectors` move several elements at a time."""
+        """Each access in `vectors` has one address for several elements.
+
+        It moves them at once, unless it is `loose`.
+        """
+        self.loose = loose
         self.work, self.schedule, self.at, self.rates = work, schedule, at, RATES
         self.columns = schedule.chunk * schedule.unroll
         self.threads = schedule.threads_per_row * schedule.rows_per_cta
@@ -152,6 +161,9 @@ class Launch:
             lanes = max(1, schedule.rows_per_cta // vector)
             schedule = RowSchedule(WARP, lanes, transposed=True, row_chunk=vector)
         coalescing = work.sectors[op].of(schedule, vector, across)
+        if op in self.loose:
+            waste = 1 if isinstance(op, Load) else vector
+            vector, issued, coalescing = 1, issued * vector, coalescing._replace(waste=waste)
         return _Access(op, vector, issued, coalescing, run * op.dtype.size)
 
     def _resident(self) -> Any:
@@ -183,7 +195,7 @@ class Launch:
         work, schedule, rates = self.work, self.schedule, self.rates
         batch = self.columns * (work.own * schedule.row_chunk + work.common)
         for op, vector, issued, *_ in self.wide:
-            each = rates.vector if vector > 1 else rates.scalar
+            each = rates.vector if vector > 1 or op in self.loose else rates.scalar
             each = each + rates.position * bool(op.indirect)
             times = self.reads + self.stages + (self.turns and op in work.across) * (1 + vector)
             batch = batch + issued * each * (times if isinstance(op, Load) else 1)

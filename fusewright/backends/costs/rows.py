@@ -44,6 +44,13 @@ class RowModel:
         layouts = zip(self.kernel.accesses, variant.layouts, strict=True)
         return {op for op, layout in layouts if layout}
 
+    def loose(self, variant: Variant) -> set[MemoryOp]:
+        """Those of `vectors` whose neighbouring rows are not aligned, and so move one by one."""
+        assert isinstance(variant.schedule, RowSchedule)
+        layouts = zip(self.kernel.accesses, variant.layouts, strict=True)
+        unaligned = {op for op, layout in layouts if layout and layout.alignment == op.dtype.size}
+        return unaligned if variant.schedule.transposed else set()
+
     def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
         """A symbolic axis of the columns may count two experts or a million tokens."""
         kernel, work = self.kernel, self.work
@@ -75,7 +82,8 @@ class RowModel:
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
         assert isinstance(variant.schedule, RowSchedule)
-        cycles = Launch(self.work, variant.schedule, self.vectors(variant), at).cycles()
+        vectors, loose = self.vectors(variant), self.loose(variant)
+        cycles = Launch(self.work, variant.schedule, vectors, loose, at).cycles()
         # A call whose width is not such a multiple falls to a variant without vectors.
         risk = np.where(at.n < variant.n_multiple, 100, 1.02) if variant.n_multiple > 1 else 1
         return risk * cycles

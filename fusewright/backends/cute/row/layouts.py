@@ -81,6 +81,21 @@ def across_rows(kernel: RowKernel, ops: Sequence[MemoryOp]) -> tuple[int, Layout
     return count, tuple(map(layout, kernel.accesses))
 
 
+def across_odd_rows(kernel: RowKernel, count: int) -> Layouts:
+    """The layouts in which a thread moves `count` neighbouring rows one by one, at any alignment.
+
+    A warp's first load then asks the L2 for whole lines, and the L1 serves its other loads.
+    """
+    (axis,) = dense = kernel.rows[-1:]
+
+    def layout(op: MemoryOp) -> Layout | None:
+        plain = _is_plain_run(kernel, op, dense) and sizes.at_most(count, axis.extent)
+        loose = replace(contiguous_along(kernel, op, dense), alignment=op.dtype.size)
+        return loose if plain else None
+
+    return tuple(map(layout, kernel.accesses))
+
+
 def _is_plain_run(kernel: RowKernel, op: MemoryOp, axes: Axes) -> bool:
     """Whether nothing changes along `axes` but the address, by one element at a time."""
     masked = sizes.symbols(*op.access.mask) & names_of(axes)

@@ -36,6 +36,7 @@ _RESIDENT_THREADS = 512, 1024
 """The threads on each SM of a kernel with column reductions."""
 _ACROSS = (1, 128), (4, 32), (8, 32), (16, 16), (32, 8), (32, 32), (128, 4)
 """The threads for each row and the rows of a CTA, where neighbouring threads differ in rows."""
+_ODD_ROW_CHUNKS = 2, 4
 _BLOCKS = (16, 8), (32, 4), (128, 2)
 _TILES = (64, 64), (64, 128), (32, 128), (32, 256), (16, 256), (16, 512), (8, 512), (128, 32)
 """The rows and columns that a CTA transposes."""
@@ -162,6 +163,9 @@ def _candidates(kernel: RowKernel) -> Iterator[Variant]:
             if not turned:
                 yield from (Variant(x, each) for x in _across_rows(kernel, count) if any(each))
                 yield from (Variant(x, none) for x in _across_rows(kernel, 4))
+                for rows in _ODD_ROW_CHUNKS if count == 1 else ():
+                    loose = layouts.across_odd_rows(kernel, rows)
+                    yield from (Variant(x, loose) for x in _across_rows(kernel, rows) if any(loose))
             crossing = (op for op, layout in zip(accesses, vectors, strict=True) if layout)
             if any(each) and any(kernel.strided(op) == kernel.axes for op in crossing):
                 both = tuple(a or b for a, b in zip(vectors, each, strict=True))

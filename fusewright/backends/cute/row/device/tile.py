@@ -28,8 +28,13 @@ def _rows_of(work: Work, group: ThreadGroup, number: Value) -> Iterator[tuple[Po
     *_, (axis, extent) = work.rows.extents.items()
     step = starts.extents[axis]
     for row in range(schedule.row_chunk):
-        if work.adjacent_rows:
+        if work.adjacent_rows and isinstance(extent, int) and extent % schedule.row_chunk == 0:
             yield {**start, axis: start[axis] * schedule.row_chunk + row}, exists
+        elif work.adjacent_rows:
+            # The last thread moves back, so that its rows stay at fixed distances in memory.
+            own = start[axis] * schedule.row_chunk
+            at = imin(own, extent - schedule.row_chunk) + row
+            yield {**start, axis: at}, both(exists, at >= own)
         elif row == 0 or (isinstance(step, int) and (row + 1) * step <= extent):
             yield {**start, axis: start[axis] + row * step}, exists
         else:
