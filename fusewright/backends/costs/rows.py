@@ -23,7 +23,7 @@ _MANY_ROWS, _LARGE = Cell(None, 1 << 16), 1 << 25
 """Short rows have one more cell, for so many elements, where the cost of starting CTAs shows."""
 _STEPS = {
     "m": (1, 8, 64, 512, 4096, 32768),
-    "n": (2, 4, 8, 16, 64, 256, 1024, 4096, 32768, 262144),
+    "n": (2, 4, 8, 16, 64, 256, 1024, 4096, 12288, 32768, 262144),
 }
 """Where a symbolic axis is reduced, the ends of the cells in steps along the symbolic axes."""
 

@@ -35,7 +35,7 @@ _BESIDE_MMAS = 1.25
 """Threads that load an operand are this much slower while the tensor cores run."""
 _L2_TRAFFIC_OF_GROUPS = 1.3
 """The tiles of groups drift apart, so the L2 answers fewer of their requests together."""
-_FOR_A_STEP, _FOR_A_PANEL, _FOR_A_GROUP = 40, 16, 14
+_FOR_A_STEP, _FOR_A_BATCH, _FOR_A_GROUP = 60, 20, 20
 """A decoding warp's instructions besides those for elements: on barriers, MMAs and scales."""
 _NARROWEST_FROM_REGISTERS = 24
 """An MMA whose rows are in registers takes as long with fewer columns as with these."""
@@ -108,9 +108,10 @@ class HopperModel(GemmWork):
         if self.decoder is None:
             return 0
         elements = 2 * schedule.panels * STAGE_K_BYTES / self.element / 4
+        batches = 4 * schedule.panels / schedule.decoded_at_once
         loads = 2 * _FOR_A_GROUP * self.decoder.group_loads(schedule.panels)
-        strip = elements * self.decoder.instructions + loads + _FOR_A_PANEL * schedule.panels
-        return schedule.warpgroups * (schedule.wgmma_strips * strip + _FOR_A_STEP)
+        strip = elements * self.decoder.instructions + loads + _FOR_A_BATCH * batches
+        return schedule.wgmma_strips * strip + _FOR_A_STEP
 
     def _lines(self, variant: Variant, side: int, lines: Any) -> Any:
         """Where M or N is the dense axis, a tile that splits cache lines loads half as fast."""

@@ -75,7 +75,7 @@ class _Matcher:
     def _number(self, node: Value) -> Nibbles | None:
         if (table := self.numbers.get(node)) is None:
             return None
-        if (table == np.concatenate([_E2M1, -_E2M1])).all():
+        if table.astype(np.float64).tobytes() == np.concatenate([_E2M1, -_E2M1]).tobytes():
             return Nibbles(node, self.dtype)
         least = table.min()
         flips = (flip for flip in (0, 8) if (table == (_CODES ^ flip) + least).all())

@@ -41,6 +41,8 @@ _GROUP_REGISTERS = 16
 """The registers that counting the tiles of groups takes."""
 _PARTIALS_IN_FLIGHT = 4
 """The partials of another GEMM that a thread loads ahead for each of its rows."""
+_FOR_A_DECODED_MMA = 12
+"""Four registers each for the MMA that runs, the one being decoded and the one being loaded."""
 _THREADED_REGISTERS = 40
 """The registers that each consumer thread gives up to a producer that loads operands itself."""
 
@@ -160,9 +162,9 @@ class Resources:
         else:
             others += self.for_body()
         for decoder in self.decoders.values():
-            others += strips * (
-                8 * schedule.decoded_at_once + 4 * decoder.group_loads(schedule.panels)
-            )
+            # Each of two lines has an address, and its scales for two steps.
+            scales = 2 * (2 + 2 * decoder.group_loads(schedule.panels))
+            others += strips * (_FOR_A_DECODED_MMA * schedule.decoded_at_once + scales)
         return strips * width // 2, others
 
     def in_registers(self, shape: Schedule, *, may_spill: bool) -> Schedule | None:
@@ -197,7 +199,7 @@ class Resources:
         of_the_sm = target.shared_memory + _RESERVED_FOR_A_CTA
         room = of_the_sm // shape.ctas_per_sm - _RESERVED_FOR_A_CTA
         (strips, cols), each = self.share_of_a_warp(shape), self.operand_bytes(shape)
-        subtiles, fewest = strips * cols // shape.subtile, 2
+        subtiles, fewest = strips * cols // shape.subtile, 3 if self.decoders else 2
         if shape.swap_ab:
             # The sums are transposed through the stages, in whole strips.
             in_a_stage = each // (STRIP_ROWS * shape.tile[1] * 4)

@@ -81,7 +81,8 @@ class Schedule:
     @property
     def decoded_at_once(self) -> int:
         """Where the consumers decode B, the MMAs along K whose registers are filled together."""
-        return 4 if self.panels > 1 and self.wgmma_strips == 1 else 2
+        has_room = self.wgmma_strips == 1 and 1 in (self.ctas_per_sm, self.warpgroups)
+        return 4 if self.panels > 1 and has_room else 2
 
     def clusters_in_a_wave(self, sm_count: Any) -> Any:
         """The clusters that run at once. A cluster lies in one GPC, so large ones waste SMs."""

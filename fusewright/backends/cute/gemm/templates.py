@@ -10,9 +10,14 @@ from fusewright.backends.cute.gemm.cost import HopperModel
 from fusewright.backends.cute.gemm.emitter import GemmModule
 from fusewright.backends.cute.gemm.estimate import GemmEstimator
 from fusewright.backends.cute.gemm.prologues import declines_prologues
+from fusewright.backends.cute.gemm.resources import Resources
 from fusewright.backends.cute.gemm.sm100_cost import Sm100Model
 from fusewright.backends.cute.gemm.sm100_emitter import Sm100Module, fp8_formats
-from fusewright.backends.cute.gemm.variants import declines_mainloop, gemm_variants
+from fusewright.backends.cute.gemm.variants import (
+    declines_decoding,
+    declines_mainloop,
+    gemm_variants,
+)
 from fusewright.ir.backend import CostModel, Estimator, Template
 from fusewright.ir.dtypes import I8
 from fusewright.ir.errors import FusewrightError
@@ -33,6 +38,7 @@ class Sm90Gemm(Template[GemmKernel]):
             declines_mainloop(kernel)
             or tiles.declines_fragments(kernel, _WIDEST_BLOCK)
             or declines_prologues(kernel)
+            or (declines_decoding(Resources(kernel), self.target) if kernel.prologues else None)
         )
 
     def candidates(self) -> Sequence[Variant]:

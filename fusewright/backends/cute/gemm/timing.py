@@ -47,7 +47,7 @@ class Geometry:
     by_threads: Any
     """Cycles in each step for the operands that threads load."""
     decoding: Any
-    """Instructions that one warp scheduler issues in each step to decode B."""
+    """Instructions that one warp issues in each step to decode B."""
 
     lines: Any
     """Lines that reach a CTA in each step."""
@@ -100,7 +100,8 @@ class Rates:
     promoting_alone: float = 0.455
     column_scale: float = 5.71
     scale: float = 0.731
-    decoding: float = 1.4
+    decoding: float = 1.5
+    decoding_alone: float = 1.7
     request: float = 139
     line: float = 0.768
     l2_line: float = 0.0128
@@ -139,6 +140,7 @@ class Rates:
     onset_of_power_limit: float = 865000
 
     sharpness_of_step: float = 3.89
+    sharpness_of_decoding: float = 3
     sharpness_of_dram: float = 4.94
     sharpness_of_power: float = 2.31
 
@@ -163,10 +165,14 @@ def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
     l2_line = np.where(g.straddles, r.straddling, 1) * l2_line
     paired = np.where(np.logical_or(g.multicast, g.split_k > 1), r.paired_across_clusters, r.paired)
     out_of_l2 = l2_line * _drift(g, r) * (g.l2_lines - paired * g.paired_lines) * ctas
-    limits = np.maximum(tensor, one_warpgroup), into_sm, out_of_l2, r.latency / g.stages
-    by_threads = g.by_threads + r.decoding * g.decoding * crowd
+    # A warp cannot decode while it issues MMAs, and a lone one cannot hide its own latencies.
+    warps = g.warpgroups * np.where(g.shares_sm & (ctas > g.wave / 2), 2, 1)
+    issuing = g.decoding * smooth_max(r.decoding * warps, r.decoding_alone)
+    multiplying = np.maximum(tensor, one_warpgroup)
+    busy = smooth_max(multiplying, issuing, sharpness=r.sharpness_of_decoding)
+    limits = busy, into_sm, out_of_l2, r.latency / g.stages
     sharing = np.where(g.overlaps, r.sharing_b_in_pingpong, r.sharing_b) * g.shares_b
-    step = smooth_max(*limits, by_threads, sharpness=r.sharpness_of_step)
+    step = smooth_max(*limits, g.by_threads, sharpness=r.sharpness_of_step)
     return step + sharing + r.scale * g.scales
 
 

@@ -122,6 +122,13 @@ def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Itera
                 yield doubled
 
 
+def declines_decoding(resources: Resources, target: Target) -> str | None:
+    """Decoding leaves only swap-AB schedules, and those do not hold every epilogue."""
+    if resources.decoders and not any(_variants(resources, target, may_spill=True)):
+        return "no tile that decodes its weights also holds this epilogue"
+    return None
+
+
 def gemm_variants(resources: Resources, target: Target) -> list[Variant]:
     roomy = list(_variants(resources, target, may_spill=False))
     return roomy or list(_variants(resources, target, may_spill=True))

@@ -9,9 +9,6 @@ for TMA. They are loaded a step early, each by one lane of the quad, which passe
 
 from __future__ import annotations
 
-import functools
-import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,77 +27,20 @@ from fusewright.backends.cute.device.control import (
     udivmod,
     when,
 )
-from fusewright.backends.cute.device.memory import Point, load_words
+from fusewright.backends.cute.device.memory import Point
 from fusewright.backends.cute.gemm.device.descriptors import STEP_BYTES
 from fusewright.backends.cute.gemm.device.nibbles import Nibbles
 from fusewright.backends.cute.gemm.device.operands import StagedOperand
+from fusewright.backends.cute.gemm.device.packed_stage import PackedStage
 from fusewright.backends.cute.gemm.device.prologue import Function, Line, Place, Source
 from fusewright.backends.cute.gemm.device.scheduler import Steps, Tile
-from fusewright.backends.cute.gemm.device.tma import SWIZZLE_LINES, WIDEST_SWIZZLE, swizzled
 from fusewright.backends.cute.gemm.schedule import WGMMA_M
-from fusewright.backends.hardware import VECTOR_BYTES, ceil_div
-from fusewright.ir.dtypes import I32, U8, DType
+from fusewright.backends.hardware import ceil_div
+from fusewright.ir.dtypes import I32, DType
 
 _QUAD = 4
 _LINES_APART = 8
 """From a thread's first line of a strip to its second."""
-
-
-class _Staged:
-    """Reads the packed weights of one stage, for the thread whose first line is `line`."""
-
-    def __init__(self, operand: StagedOperand, stage: Value, line: Value, first_k: Value) -> None:
-        self.operand, self.line, self.first_k = operand, line, first_k
-        self.start, self.item = operand.part_address(stage, 0), operand.parts[0].memory.dtype
-        self.panel_bytes = math.gcd(WIDEST_SWIZZLE, operand.each * self.item.size)
-        """Where N is the dense axis, the width of a box."""
-        self.read = functools.cache(self._read)
-        self.vector = functools.cache(
-            lambda lines, chunk: load_words(
-                "shared",
-                self.start
-                + swizzled(self.line, chunk, self.operand.line_bytes)
-                + lines * self.operand.line_bytes,
-                I32,
-                4,
-            )
-        )
-
-    def _swizzled(self, own_byte: Value, line: int, chunk: int) -> Value:
-        operand, size = self.operand, self.item.size
-        if operand.major == "k":
-            return self.start + swizzled(self.line + line, own_byte + chunk, operand.line_bytes)
-        width, (own_line, own_byte) = self.panel_bytes, udivmod(own_byte, size)
-        panel, within = udivmod(self.line * size + own_byte + chunk, width)
-        panel_start = self.start + panel * (operand.line_bytes // size * width)
-        return panel_start + swizzled(own_line + line, within, width)
-
-    def _read(self, lines: int, k: int, each: int, dtype: DType, count: int) -> Value:
-        """`count` of `dtype`, which each hold `each` elements, so many lines and elements further.
-
-        What the swizzle does not touch is added last, and becomes a constant in the instruction.
-        """
-        own_byte, byte = udivmod(self.first_k, each)[0] * dtype.size, k // each * dtype.size
-        line, width = lines, self.operand.line_bytes
-        if (
-            os.environ.get("LAB_VECTOR")
-            and self.operand.major == "k"
-            and each == 2
-            and self.operand.gemm.a.memory.dtype.size == 2
-        ):
-            return ptx(
-                "prmt.b32 %0, %1, 0, %2;",
-                Int32,
-                self.vector(lines, byte // 16 * 16)[byte % 16 // 4],
-                own_byte + 0x4440,
-            )
-        if self.operand.major == "mn":
-            (line, within), width = divmod(byte, self.item.size), self.panel_bytes
-            byte = lines * self.item.size + within
-        (blocks, line), (chunks, byte) = divmod(line, SWIZZLE_LINES), divmod(byte, VECTOR_BYTES)
-        address = self._swizzled(own_byte, line, chunks * VECTOR_BYTES)
-        address += blocks * SWIZZLE_LINES * width + byte
-        return load_words("shared", address, dtype, count)[0]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -108,7 +48,7 @@ class _Element(Place):
     """What the body is called with."""
 
     decoder: Decoder
-    staged: _Staged
+    staged: PackedStage
     lines: int
     """Its distance from the thread's first line."""
 
@@ -122,7 +62,7 @@ class _Element(Place):
 
     def byte(self) -> Value:
         """The byte that holds it, where each holds two."""
-        return self.staged.read(self.lines, self.offset // 2 * 2, 2, U8, 1)
+        return self.staged.two_codes(self.lines, self.offset)
 
     def of_group(self, function: Function) -> Value:
         number = self.offset // self.decoder.prologue.group
@@ -182,7 +122,7 @@ class Decoder:
             self.places[key].memo[source, 0] = self.loaded[key, source].get()
             self.loaded[key, source].set(word)
         self.memos: dict[int, dict[object, Value]] = {each: {} for each in self.distances}
-        self.staged: _Staged | None = None
+        self.staged: PackedStage | None = None
 
     def from_quad(self, function: Function, distance: int, group: int) -> Value:
         turn, member = divmod(group, _QUAD)
@@ -196,7 +136,7 @@ class Decoder:
             return cute.arch.shuffle_sync(Int32(select(value, 1, 0)), lane) != 0
         return cute.arch.shuffle_sync(value, lane)
 
-    def _register(self, staged: _Staged, distance: int, offset: int) -> Value:
+    def _register(self, staged: PackedStage, distance: int, offset: int) -> Value:
         line, own, value = (
             self.places[distance, 0].line,
             self.member * self.run,
@@ -222,9 +162,12 @@ class Decoder:
         return [cell.get() for cell in cells]
 
     def registers(self, stage: Value, mmas: Sequence[tuple[int, int]]) -> list[Value]:
-        """The four registers of each MMA, which is given by its number along K and its strip."""
+        """The four registers of each MMA, which is given by its number along K and its strip.
+
+        The loads for the next batch of MMAs start now, so that these MMAs hide their latency.
+        """
         if self.staged is None:
-            self.staged = _Staged(self.operand, stage, self.first_line, self.member * self.run)
+            self.staged = PackedStage(self.operand, stage, self.first_line, self.member * self.run)
         each, half = STEP_BYTES // self.operand.dtype.size, _QUAD * self.run
         places = [
             (strip * WGMMA_M + distance, number * each + offset)
@@ -233,6 +176,10 @@ class Decoder:
             for distance in (0, _LINES_APART)
         ]
         registers = [self._register(self.staged, *place) for place in places]
+        ahead = each * self.gemm.schedule.decoded_at_once
+        for distance, offset in places if isinstance(self.prologue.value, Nibbles) else ():
+            if offset + ahead < self.gemm.tile_k:
+                self.staged.fetch_codes(distance, offset + ahead)
         if self.gemm.whole_steps:
             return registers
         return self._cut_at_the_end(registers, [offset for _, offset in places])

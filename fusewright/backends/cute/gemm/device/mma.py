@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Sequence
 
 import cutlass.cute as cute
@@ -140,7 +139,6 @@ class DecodingMma(Mma):
         """A step has two batches or more, so no registers are rewritten under their own MMAs."""
         (right,), count = self.matrices, len(sums) // len(strips)
         along_k, each = self._along_k(first=False), self.gemm.schedule.decoded_at_once
-        each = int(os.environ.get("LAB_EACH") or each)
         self._fence()
         for batch in (along_k[at : at + each] for at in along_k[::each]):
             if batch[0]:
