@@ -56,14 +56,8 @@ def workloads(row: str, seed: int) -> list[Workload]:
     return [workload for workload in _LISTED if workload.row == row]
 
 
-def lower_for_one_call(
-    workload: Workload, target: str | None, backend: str | None = None
-) -> Lowered:
-    """Lowered as usual, and then without the GEMM variants that this call would not launch."""
-    # A new function, so that no trace of an earlier workload is used again.
-    options = workload.ours._options
-    function = Fused(workload.ours._fn, replace(options, backend=backend or options.backend))
-    lowered = function.lower(*workload.inputs("meta"), target=target)
+def with_only_launched_gemms(lowered: Lowered) -> Lowered:
+    """Drop the GEMM variants that the call which was lowered would not launch."""
 
     def pruned(kernel: Kernel) -> Kernel:
         if not kernel.repacks_loads:
@@ -74,6 +68,15 @@ def lower_for_one_call(
     program = lowered._program
     lowered._program = replace(program, kernels=tuple(map(pruned, program.kernels)))
     return lowered
+
+
+def lower_for_one_call(
+    workload: Workload, target: str | None, backend: str | None = None
+) -> Lowered:
+    # A new function, so that no trace of an earlier workload is used again.
+    options = workload.ours._options
+    function = Fused(workload.ours._fn, replace(options, backend=backend or options.backend))
+    return with_only_launched_gemms(function.lower(*workload.inputs("meta"), target=target))
 
 
 class Job(NamedTuple):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks.suite import with_only_launched_gemms
 from fusewright.backends.cute import CuteBackend
 from fusewright.conformance.case import _each, _views
 from fusewright.conformance.cases import CASES
@@ -45,17 +46,17 @@ class EveryLaneArrives(CuteBackend):
 
 
 def launch(case, every_lane):
-    lowered = case.lower("sm90")
+    lowered, rows = case.lower("sm90"), case.sizes[0]
+    if any(isinstance(kernel, GemmKernel) for kernel in lowered._program.kernels):
+        # A trace may depend on whether the rows are a multiple of a small step.
+        rows = min(rows, MOST_ROWS + rows % 16)
+        lowered = replace(case, sizes=(rows,)).lower("sm90")
+        lowered = with_only_launched_gemms(lowered)
     if every_lane:
-        from racecheck import EveryLaneArrives as Importable
+        from tests.racecheck import EveryLaneArrives as Importable
 
         lowered._context = replace(lowered._context, backend=Importable())
     op = lowered.compile()
-    has_gemm = any(isinstance(kernel, GemmKernel) for kernel in lowered._program.kernels)
-    rows = case.sizes[0]
-    if has_gemm:
-        # A trace may depend on whether the rows are a multiple of a small step.
-        rows = min(rows, MOST_ROWS + rows % 16)
     bases = _each(case.bases(case.args, rows), torch.Tensor.cuda)
     card = SimpleNamespace(multi_processor_count=FEW_SMS, name="", major=9, minor=0)
     print(case.name, flush=True)

@@ -194,7 +194,7 @@ LAYER_WORKLOADS = [
 def test_a_layer_and_its_peers_are_right_and_are_recorded(
     workload, benchmark, tmp_path, monkeypatch
 ):
-    """PyTorch's cuDNN kernel is the one peer that cannot run here."""
+    """QuACK and PyTorch's cuDNN kernel are the peers that cannot run here."""
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     if not workload.trains:
         lowered = suite.lower_for_one_call(workload, "sm90")
@@ -203,7 +203,7 @@ def test_a_layer_and_its_peers_are_right_and_are_recorded(
         workload = replace(workload, ours=Simulated(lowered))
     benchmark({"moe": [workload]})
     (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["moe"]["cases"]
-    assert all(time or "cuDNN" in name for name, time in case["peers"].items())
+    assert all(time or "cuDNN" in name or name == "QuACK" for name, time in case["peers"].items())
 
 
 @pytest.mark.parametrize("row", ["weights", "moe", *training.ROWS, *attention.ROWS])

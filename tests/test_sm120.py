@@ -165,7 +165,7 @@ def test_epilogues_fuse_as_on_hopper(name):
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("block-scaled")])
 def test_block_scales_go_to_the_mma(name):
     lowered = CASES[name].lower("sm120")
-    assert len(lowered.kernels) == CASES[name].kernels - 2
+    assert len(lowered.kernels) == CASES[name].kernels - 1
     assert "dequantising" not in lowered.explain()
     CASES[name].check(Simulated(lowered), "cpu")
 

@@ -67,10 +67,10 @@ def test_it_computes_what_the_library_does(name):
         assert result.dtype == x.dtype and (result - exact).norm() < 2**-7 * exact.norm()
 
 
-def test_it_takes_six_kernels_with_biases():
+def test_it_takes_five_kernels_with_biases():
     ids, weights = torch.zeros(9, 4, dtype=torch.int64), (bf16(8, 64, 128), bf16(8, 64, 64))
     arguments = bf16(9, 64), ids, bf16(9, 4), *weights, bf16(8, 128), bf16(8, 64)
-    assert len(integration._experts.lower(*arguments, "clamped", "", 1.7, 7.0).kernels) == 6
+    assert len(integration._experts.lower(*arguments, "clamped", "", 1.7, 7.0).kernels) == 5
 
 
 class OwnGate(Qwen3MoeExperts):

@@ -121,7 +121,7 @@ CASES = [
         everything,
         more=[Data((N,)), Data((M, N))],
         dtypes=[F32] * 3,
-        kernels=2,
+        kernels=3,
         pinned={"tile": (128, 192)},
     ),
     product(

@@ -19,6 +19,7 @@ from fusewright.ir.kernels import (
     GemmKernel,
     Layout,
     Load,
+    MemoryOp,
     Operand,
     Product,
     Value,
@@ -31,6 +32,8 @@ _QUAD_BYTES = 16
 """The bytes along K that the four lanes of a quad hold of an MMA's operand, side by side."""
 _SWIZZLES = 32, 64, 128
 _PANELS = 1, 2, 4
+_TINY = 2048
+"""So few weights are still widened first, since the released cookbook counts that kernel."""
 _DIRECT_LOAD = 8
 """The instructions for an element that a thread loads from global memory."""
 
@@ -77,6 +80,8 @@ class Decoder:
         kernel, largest = self.kernel, self.largest
         if largest is None or gathered_load(self.product.b):
             return "Hopper's mainloop only computes a right operand that it widens"
+        if sizes.at_most(kernel.n_extent * kernel.k_extent * kernel.parts, _TINY):
+            return "these weights are too few to decode in Hopper's mainloop"
         if len({tuple(self._outline(body)) for body in self.bodies}) > 1:
             return "the weights of one tile are decoded in different ways"
         if tiles.largest_block(kernel)[0] > 1:
@@ -237,9 +242,9 @@ def declines_prologues(kernel: GemmKernel) -> str | None:
     return next(filter(None, (decoder.declines() for decoder in decoders(kernel).values())), None)
 
 
-def prologue_layouts(kernel: GemmKernel) -> dict[Load, Layout | None]:
+def prologue_layouts(kernel: GemmKernel) -> dict[MemoryOp, Layout | None]:
     """The layouts of the loads that go through the pipeline, in the operands with a prologue."""
-    layouts = {
+    layouts: dict[MemoryOp, Layout | None] = {
         load: _gather_layout(kernel, x) for x in kernel.products if (load := gathered_load(x.a))
     }
     staged = ((x.largest_loads, x.layout) for x in decoders(kernel).values())
