@@ -70,8 +70,8 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--timeout",
         type=float,
-        help=f"seconds for each workload; default: {_DRAWN_SECONDS} if it is drawn and does "
-        f"not train, or else {_LISTED_SECONDS}",
+        help=f"seconds for each workload; default: {_DRAWN_SECONDS} for a drawn forward "
+        f"function, or else {_LISTED_SECONDS}",
     )
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")
     parser.add_argument("--commit", help="to record, where this is not a git checkout")
@@ -87,7 +87,7 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _outcome(job: Job, process: TimingProcess, options: argparse.Namespace) -> Any:
-    is_quick = job.workload.case and not job.workload.trains
+    is_quick = job.workload.case and job.workload.lowers_ahead
     seconds = options.timeout or (_DRAWN_SECONDS if is_quick else _LISTED_SECONDS)
     if options.tune:
         return process.call(seconds, gain_of_tuning, job)

@@ -59,6 +59,8 @@ def _length(args: Sequence[torch.Tensor]) -> int:
 def _rotating(workload: Workload) -> list[Sequence[Any]]:
     """Enough sets of inputs that none is still in the L2 when its turn comes again."""
     first = workload.inputs(DEVICE)
+    if workload.is_model:  # Its weights are larger than the L2.
+        return [first]
     count = min(sets_to_exceed_cache(_length(first)), _MOST_SETS)
     if not workload.case:
         count = max(2, count) if workload.exceed_cache else 1
@@ -72,6 +74,8 @@ def _race(
     estimate: float | None = None,
 ) -> dict[str, list[float]]:
     """`estimate` is our expected time, so that a case far above its floor gets fewer rounds."""
+    if workload.is_model:
+        return race(contenders, inputs, ROUNDS)
     if not (case := workload.case):
         least = _CALLS_PER_GRAPH if len(inputs) > 1 else _CALLS_PER_LATENCY_GRAPH
         return race(contenders, inputs * math.ceil(least / len(inputs)), ROUNDS)
@@ -159,13 +163,19 @@ def _drawn_entry(
     }
 
 
+def _ours(job: Job) -> Any:
+    workload = job.workload
+    if workload.lowers_ahead:
+        return lowered(job).compile()
+    return workload.ours.load() if workload.is_model else with_gradients(workload.ours)
+
+
 def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
     """The workload's entry in the results. A peer that is skipped, fails or is wrong has None."""
     workload, peers = job.workload, job.peers()
     inputs = _rotating(workload)
     wanted = {name: peer for name, peer in peers.items() if name not in skipped}
-    ours = with_gradients(workload.ours) if workload.trains else lowered(job).compile()
-    contenders, error = _checked(workload, ours, wanted, inputs[0])
+    contenders, error = _checked(workload, _ours(job), wanted, inputs[0])
     for name, args in itertools.product(contenders.keys() & peers, inputs):
         if peers[name].repacks:
             contenders[name](*args)

@@ -1,8 +1,10 @@
-"""The row `moe`: a whole layer of SwiGLU experts, from the router's GEMM to the weighted sum."""
+"""The rows of a whole layer of SwiGLU experts, from the router's GEMM to the weighted sum."""
 
 from __future__ import annotations
 
+import inspect
 import random
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +13,12 @@ from torch.nn import functional
 import fusewright as fw
 from benchmarks.programs import Program
 from benchmarks.shapes import MODELS, Model, log_uniform
-from benchmarks.workload import Workload, inductor, normal
+from benchmarks.workload import Workload, dequantized, inductor, normal, repacking
 
-ROW = "moe"
+ROW, MXFP4_ROW = "moe", "moe-mxfp4"
 CHOSEN = {"Qwen3-30B-A3B": 8, "Mixtral-8x7B": 2, "gpt-oss-20b": 4}
 """The experts of each token."""
-_TURNS, _MOST_TOKENS = 6, 8192
+_TURNS, _MOST_TOKENS, _MOST_MXFP4_TOKENS = 6, 8192, 64
 
 
 def workload(model: Model, chosen: int, tokens: int) -> Workload:
@@ -54,6 +56,43 @@ def workload(model: Model, chosen: int, tokens: int) -> Workload:
 
     case, peers = Program(model.name, (tokens, model.hidden)), {"Inductor": inductor(in_pytorch)}
     return Workload(ROW, str(case), inputs, fw.fuse(layer), exactly, peers, case=case)
+
+
+def in_mxfp4(model: Model, chosen: int, tokens: int) -> Workload:
+    """The peer is our own layer, on weights that were widened beforehand."""
+    plain = workload(model, chosen, tokens)
+
+    def inputs(device: str) -> list[torch.Tensor]:
+        x, router, *experts = plain.inputs("meta")
+        tensors = [
+            normal(device, *x.shape),
+            normal(device, *router.shape, scale=x.shape[1] ** -0.5),
+        ]
+        for *lines, k in (w.shape for w in experts):
+            tensors.append(torch.randint(256, (*lines, k // 2), dtype=torch.uint8, device=device))
+            scales = torch.empty(*lines, k // 32, device=device).uniform_(1 / 256, 1 / 64)
+            tensors.append(scales.to(torch.float8_e8m0fnu))
+        return tensors
+
+    def layer(x: Any, router: Any, *parts: Any) -> Any:
+        experts = (fw.Quantized(*parts[at : at + 2], fw.MXFP4) for at in (0, 2))
+        return inspect.unwrap(plain.ours)(x, router, *experts)
+
+    def widened(x: Any, router: Any, *parts: Any) -> Any:
+        return x, router, *(dequantized(parts[at : at + 2], fw.MXFP4).to(x.dtype) for at in (0, 2))
+
+    def exactly(*args: Any) -> Any:
+        return plain.oracle(*widened(*args))
+
+    ours, peers = fw.fuse(layer), {"our layer in BF16": repacking(widened, plain.ours)}
+    return replace(plain, row=MXFP4_ROW, inputs=inputs, ours=ours, oracle=exactly, peers=peers)
+
+
+def drawn_in_mxfp4(seed: int) -> list[Workload]:
+    generator = random.Random(f"{MXFP4_ROW} {seed}")
+    (model,) = (model for model in MODELS if model.name == "gpt-oss-20b")
+    sizes = (log_uniform(generator, 1, _MOST_MXFP4_TOKENS) for _ in range(_TURNS))
+    return [in_mxfp4(model, CHOSEN[model.name], tokens) for tokens in sizes]
 
 
 def drawn(seed: int) -> list[Workload]:

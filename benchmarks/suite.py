@@ -17,6 +17,7 @@ from benchmarks import (
     fp8,
     gemm,
     known_cases,
+    models,
     moe,
     programs,
     rows,
@@ -42,8 +43,11 @@ _DRAWN: dict[str, Callable[[int], list[Workload]]] = {
     sampling.ROW: lambda seed: [sampling.workload(*case) for case in sampling.draw(seed)],
     weights.ROW: weights.drawn,
     moe.ROW: moe.drawn,
+    moe.MXFP4_ROW: moe.drawn_in_mxfp4,
     **training.ROWS,
     **attention.ROWS,
+    models.ROW: models.drawn,
+    models.TRAINING_ROW: models.drawn_for_training,
 }
 DRAWN_ROWS = list(_DRAWN)
 ROWS = [*DRAWN_ROWS, *LISTED_ROWS]
@@ -110,5 +114,5 @@ def lowered(job: Job) -> Lowered:
 
 def estimated_seconds(job: Job) -> float | None:
     """The time that `explain` prints, if there is a model of the target."""
-    times = None if job.workload.trains else lowered(job)._forecast().times
+    times = lowered(job)._forecast().times if job.workload.lowers_ahead else None
     return times.seconds if times else None

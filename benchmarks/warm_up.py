@@ -67,8 +67,8 @@ def _in_parallel(function: Callable[..., None], tasks: Sequence[tuple[Any, ...]]
 
 
 def warm_ours(jobs: Sequence[Job], tune: bool) -> int:
-    """This needs no GPU. Returns how many builds failed. A backward pass is built as it runs."""
-    tasks = [(job,) for job in jobs if not job.workload.trains]
+    """This needs no GPU. Returns how many builds failed. Models and gradients build as they run."""
+    tasks = [(job,) for job in jobs if job.workload.lowers_ahead]
     return _in_parallel(_build_candidates if tune else _build, tasks)
 
 
@@ -85,5 +85,5 @@ def warm_peers(jobs: Sequence[Job], skipped: Collection[str]) -> None:
 
 def lower_all(jobs: Sequence[Job]) -> None:
     for job in jobs:
-        if not job.workload.trains:
+        if job.workload.lowers_ahead:
             lowered(job)

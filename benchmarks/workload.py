@@ -42,6 +42,7 @@ class Workload:
     inputs: Callable[[str], Sequence[Any]]
     """Random arguments on a device, which may be "meta"."""
     ours: Any
+    """A fused function, or for a whole model a `Peer` that compiles it."""
     oracle: Function
     """In float64."""
     peers: Mapping[str, Peer]
@@ -64,6 +65,15 @@ class Workload:
     float64 it tells which rows are right, and the error is the share of the others."""
     trains: bool = False
     """Whether `ours` is timed `with_gradients`, as the peers and the oracle then are."""
+
+    @property
+    def is_model(self) -> bool:
+        return isinstance(self.ours, Peer)
+
+    @property
+    def lowers_ahead(self) -> bool:
+        """Whether our kernels are known before the first call."""
+        return not (self.trains or self.is_model)
 
 
 def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, sampled
 
 from benchmarks import __main__ as command_line
 from benchmarks import (
@@ -25,6 +25,7 @@ from benchmarks import (
     drawn,
     known_cases,
     measure,
+    models,
     moe,
     programs,
     report,
@@ -183,10 +184,38 @@ TINY = shapes.Model("tiny", 128, 4, 2, 32, 64, 300, experts=8)
 LAYER_WORKLOADS = [
     *(weights.workload(kind, 5, 48, 256) for kind in weights.FORMATS),
     moe.workload(TINY, 2, 9),
+    moe.in_mxfp4(TINY, 2, 7),
     *(training.workload("train", kind, TINY, 33) for kind in training.KINDS),
     *(attention.prefill("prefill", kind, TINY, 2, 37) for kind in attention.KINDS),
     *(attention.decode(TINY, 3, 37, 16, t) for t in (torch.bfloat16, torch.float8_e4m3fn)),
 ]
+
+
+SMALL = {
+    "num_hidden_layers": 1,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+}
+SHRUNK = {"vocab_size": 99, "num_key_value_heads": 1, "head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    "work",
+    sampled(
+        [(1, "decode"), (4, "train"), (0, "encode"), (2, "decode"), (3, "encode"), (1, "train")], 2
+    ),
+)
+def test_a_model_is_checked_against_itself_in_float32(work, benchmark, tmp_path, monkeypatch):
+    """Nothing is compiled here. test_compile.py has the backend's own tests."""
+    (number, step), asked = work, []
+    monkeypatch.setattr(torch, "compile", lambda model, **how: asked.append(how) or model)
+    model = models.ARCHITECTURES[number]
+    model = model._replace(settings={**SMALL, **(SHRUNK if model.decodes else {})})
+    benchmark({"models": [models.workload("models", model, step, 2, 1 if step == "decode" else 9)]})
+    (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["models"]["cases"]
+    assert 0 < case["error"] < 2**-4 and all(case["peers"].values())
+    assert [sorted(how.keys() - {"dynamic"}) for how in asked] == [["backend"], [], ["mode"]]
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
