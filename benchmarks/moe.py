@@ -75,7 +75,7 @@ def in_mxfp4(model: Model, chosen: int, tokens: int) -> Workload:
         return tensors
 
     def layer(x: Any, router: Any, *parts: Any) -> Any:
-        experts = (fw.Quantized(*parts[at : at + 2], fw.MXFP4) for at in (0, 2))
+        experts = (fw.Quantized(parts[at], parts[at + 1], fw.MXFP4) for at in (0, 2))
         return inspect.unwrap(plain.ours)(x, router, *experts)
 
     def widened(x: Any, router: Any, *parts: Any) -> Any:
