@@ -10,6 +10,7 @@ from support import bf16, swiglu, swiglu_exactly
 import fusewright as fw
 from fusewright.backends.cutlass_cpp.row import RowTemplate
 from fusewright.backends.reference import ReferenceKernel
+from fusewright.backends.reference.tile import Tile
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
 from fusewright.driver.self_tests import make_self_test
@@ -204,3 +205,16 @@ def test_no_check_runs_during_capture(monkeypatch):
         y = op(x, w)
     graph.replay()
     assert_close(y, swiglu_exactly(x, w))
+
+
+def test_a_self_test_leaves_out_partials_that_follow_from_masked_loads(monkeypatch):
+    """A GPU gives zeros for those loads, where the reference gives junk."""
+    lowered = CASES["backward-bias-of-a-head"].lower("sm100")
+    kernel = lowered._program.kernels[-1]
+    partials, _ = kernel.steps(next(variant for variant in kernel.variants if variant.split))
+    test = make_self_test(lowered._program, partials, partials.variants[0], lowered._symbols)
+    memory = test.memory(torch.device("cpu"))
+    assert test.mismatch(memory)
+    monkeypatch.setattr(Tile, "junk", 0)
+    ReferenceKernel(partials, partials.variants[0])(*test.bound(memory))
+    assert test.mismatch(memory) is None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusewright.backends.reference import ReferenceKernel
+from fusewright.backends.reference.tile import Tile
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import E8M0, F32, FP8, I64, U8, DType
 from fusewright.ir.kernels import (
@@ -160,12 +161,16 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 class _SomeTiles(ReferenceKernel):
+    junk = Tile.junk
+
     def tiles(self, symbols: Mapping[str, int], memory: Any) -> Iterator[Any]:
         self.watched = {store: _Watched(memory[store]) for store in self.kernel.stores}
         memory.update(self.watched)
         every = list(super().tiles(symbols, memory))
         deep = sizes.evaluate(self.kernel.extents.k, symbols) > _DEEP
         chosen = _spread(len(every), _MOST_DEEP_TILES if deep else _MOST_TILES)
+        for tile in every:
+            tile.junk = self.junk
         return (every[number] for number in chosen)
 
     def settled(self, store: Store) -> torch.Tensor:
@@ -204,13 +209,22 @@ def make_self_test(
     )
 
     reference, samples = _SomeTiles(kernel, variant), []
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        memory = test.memory(torch.device("cpu"))
-        reference(*test.bound(memory))
+
+    def after_a_run(junk: int) -> list[torch.Tensor]:
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            reference.junk, memory = junk, test.memory(torch.device("cpu"))
+            reference(*test.bound(memory))
+        return memory
+
+    # Partials may hold what follows from a masked load, which is undefined and is never read.
+    memory = after_a_run(Tile.junk)
+    other = after_a_run(0) if any(load.access.mask for load in kernel.loads) else memory
     regions = list(test.regions)
     for store in kernel.stores:
         (region, start), offsets = pointers[store].address, reference.settled(store)
         offsets = offsets[_spread(len(offsets), _MOST_SAMPLES)] + start // store.dtype.size
+        if store.buffer.role == "temporary":
+            offsets = offsets[memory[region][offsets] == other[region][offsets]]
         values = memory[region][offsets]
         if store.buffer.role == "temporary" and _holds_ranks(store):
             # A float's last bits may differ, so the upper halves are compared as floats are.

@@ -35,9 +35,6 @@ from fusewright.torch_types import TO_TORCH
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
 
-_JUNK = 0x7F
-"""The byte that a masked load gives. No result may depend on it."""
-
 
 @dataclass(frozen=True)
 class Memory:
@@ -68,6 +65,9 @@ def whole(group: Axes, symbols: Mapping[str, int]) -> torch.Tensor:
 
 class Tile(Generic[_Kernel]):
     """Every value is a tensor with one dimension for each group of axes."""
+
+    junk = 0x7F
+    """The byte that a masked load gives. No result of a Program may depend on it."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Tile(Generic[_Kernel]):
             return torch.full(self.zero.shape, memory.address, dtype=torch.float64).to(dtype)
         offsets = self.offsets(load, memory, positions)
         values = torch.zeros(offsets.shape, dtype=TO_TORCH[RAW[load.dtype.size]])
-        values.view(torch.uint8).fill_(_JUNK)
+        values.view(torch.uint8).fill_(self.junk)
         if (inside := offsets >= 0).any():
             values[inside] = memory.elements(load, offsets)[offsets[inside]]
         if isinstance(load, ReducingLoad):
