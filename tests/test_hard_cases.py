@@ -8,6 +8,7 @@ import torch
 from support import bf16
 
 import fusewright as fw
+from fusewright.backends.tiles import reductions_over_m
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases.formats import FORMATS
 from fusewright.driver.simulated import Simulated
@@ -230,3 +231,24 @@ def test_a_forgotten_call_needs_no_garbage_collector():
         assert gc.collect() == 0
     finally:
         gc.enable()
+
+
+def norm_and_column_sums(x, w):
+    y = x @ w.T
+    return y * fw.rsqrt(y.unflatten(-1, (1, 256)).square().mean(-1) + 1), y.sum(0)
+
+
+def test_no_subtile_has_more_columns_to_reduce_than_a_warpgroup_has_threads():
+    lowered = fw.fuse(norm_and_column_sums).lower(bf16(200, 64), bf16(256, 64), target="sm90")
+    gemms = [kernel for kernel in lowered._program.kernels if kernel.skeleton == "gemm"]
+    assert gemms
+    for kernel in filter(reductions_over_m, gemms):
+        assert all(variant.schedule.subtile <= 128 for variant in kernel.variants)
+
+
+def test_column_sums_beside_a_norm_of_256_columns(run):
+    x, w = bf16(200, 64), bf16(256, 64)
+    y = x.double() @ w.double().T
+    normed, sums = run(norm_and_column_sums, x, w)
+    assert_close(normed, y * (y.square().mean(-1, keepdim=True) + 1).rsqrt())
+    assert_close(sums, y.sum(0))

@@ -126,6 +126,9 @@ def declines_fragments(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str |
     m, n = largest_block(kernel)
     if m > 1 and reductions_over_m(kernel):
         return "its user's blocks span rows, which a reduction of this GEMM divides in another way"
+    if n > _LONGEST_SIDE and reductions_over_m(kernel):
+        # A warpgroup stores a subtile's partials, one column for each of its threads.
+        return f"its user's blocks are over {_LONGEST_SIDE} wide, and this GEMM reduces its columns"
     ranges = set(filter(None, (store.access.columns for store in kernel.stores)))
     subtile = max(_NARROWEST_SUBTILE, n)
     if any(end % subtile or any(end in each[1:] for each in ranges) for end in kernel.boundaries):
