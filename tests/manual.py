@@ -1,5 +1,6 @@
 """Running the code blocks of a manual."""
 
+import importlib.util
 import re
 import runpy
 import shlex
@@ -37,6 +38,8 @@ def _run_command(line):
         arguments = words[words.index("fusewright") + 1 :]
         assert cli._parser().parse_args(arguments).action
         assert arguments[0] in _LONG or cli.main(arguments) == 0
+    elif "-m" in words:
+        assert importlib.util.find_spec(words[words.index("-m") + 1])
     elif "python" in words:
         assert (ROOT / words[words.index("python") + 1]).is_file()
     else:
