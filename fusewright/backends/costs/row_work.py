@@ -64,8 +64,7 @@ class RowWork:
 
     def _instructions(self, node: Value) -> float:
         """Loads and stores count as the instruction that unpacks or packs an element."""
-        widens = node.op == "cast" and node.dtype == node.operands[0].dtype.wide
-        cost = 0 if widens else _INSTRUCTIONS.get(node.op, 1) * max(1, node.dtype.size // 4)
+        cost = 0 if node.widens else _INSTRUCTIONS.get(node.op, 1) * max(1, node.dtype.size // 4)
         if node.op == "pack_e2m1" and not self.target.converts_fp4:
             cost += _FP4_ROUNDING
         return cost / self.kernel.columns_sharing(node)

@@ -22,7 +22,7 @@ from fusewright.ir.kernels import (
 
 def is_free(node: Value) -> bool:
     """Whether to spell `node` again wherever it is used. The skeleton loads each element once."""
-    if node.op == "cast" and node.dtype == node.operands[0].dtype.wide:
+    if node.widens:
         return is_free(node.operands[0])
     return isinstance(node, Dot) or not node.operands
 

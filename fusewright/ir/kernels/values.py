@@ -54,6 +54,11 @@ class Value:
         """The axes that this node removes, so that its result does not vary along them."""
         return ()
 
+    @property
+    def widens(self) -> bool:
+        """Whether this is a cast to the type in which a register holds its operand anyway."""
+        return self.op == "cast" and self.dtype == self.operands[0].dtype.wide
+
     def key(self) -> Hashable:
         """A key that is equal for nodes that compute the same thing from the same operands."""
         contents = (getattr(self, f.name) for f in fields(self) if f.name != "origin")

@@ -10,7 +10,6 @@ from fusewright.backends.cute.body import Scope, before_store, type_name
 from fusewright.backends.cute.functions import definition, find_functions
 from fusewright.backends.cute.gemm.prologues import Decoder
 from fusewright.backends.cute.module import Module
-from fusewright.backends.hardware import STAGE_K_BYTES
 from fusewright.ir.graph import postorder
 from fusewright.ir.kernels import GemmKernel, Index, Load, Value
 
@@ -83,8 +82,7 @@ class DecoderFunctions(Functions):
         return self.decoder.parts[node]
 
     def level(self, node: Value) -> int:
-        step = STAGE_K_BYTES * self.panels // self.decoder.root.dtype.size
-        return math.gcd(step, self.decoder.sharing(node))
+        return math.gcd(self.decoder.step(self.panels), self.decoder.sharing(node))
 
     def needs(self, node: Value) -> tuple[Value, ...]:
         return self.decoder.needs(node)

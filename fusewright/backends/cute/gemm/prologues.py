@@ -121,11 +121,13 @@ class Decoder:
         layouts = (Layout((*groups, *batch)) for groups in ((items, kernel.n), (kernel.n, items)))
         return next((x for x in layouts if x.groups[0] and x.expected(load.access)), None)
 
+    def step(self, panels: int) -> int:
+        """The elements along K that one stage holds."""
+        return STAGE_K_BYTES * panels // self.root.dtype.size
+
     def _line_bytes(self, panels: int) -> float:
         assert self.largest is not None
-        items = (
-            STAGE_K_BYTES * panels / self.root.dtype.size / sizes.estimate(extent_of(self._within))
-        )
+        items = self.step(panels) / sizes.estimate(extent_of(self._within))
         return items * self.largest.dtype.size
 
     @cached_property
@@ -189,12 +191,11 @@ class Decoder:
 
     def group(self, panels: int) -> int:
         """The longest run along K within a step on which all of `by_group` is constant."""
-        step = STAGE_K_BYTES * panels // self.root.dtype.size
-        return math.gcd(step, *map(self.sharing, self.by_group))
+        return math.gcd(self.step(panels), *map(self.sharing, self.by_group))
 
     def group_loads(self, panels: int) -> int:
         """The loads that a thread does for one line in each step."""
-        groups = STAGE_K_BYTES * panels // self.root.dtype.size // self.group(panels)
+        groups = self.step(panels) // self.group(panels)
         return sum(isinstance(x, Load) for x in self.by_group) * sizes.ceil_div(groups, 4)
 
     @cached_property
@@ -217,8 +218,7 @@ class Decoder:
                 return self.nibbles.instructions / 2 + (node is not self.root)
             if isinstance(node, Load) and node is not self.staged:
                 return _DIRECT_LOAD / max(self.sharing(node), 1)
-            widens = node.op == "cast" and node.dtype == node.operands[0].dtype.wide
-            return 0 if widens or not self.kernel.varies_along(node, self.kernel.n) else 1
+            return 0 if node.widens or not self.kernel.varies_along(node, self.kernel.n) else 1
 
         live = postorder([self.root], self.needs)
         return sum(cost(node) for node in live if node not in self.by_group)
