@@ -7,6 +7,7 @@ import math
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import FP8
 from fusewright.ir.kernels import (
+    AttentionKernel,
     Axes,
     BlockReduce,
     Dot,
@@ -16,6 +17,7 @@ from fusewright.ir.kernels import (
     Operand,
     Reduce,
     Scales,
+    Scores,
     Unpair,
     extent_of,
     position,
@@ -28,6 +30,8 @@ _LONGEST_SIDE = 128
 """The limit along M, and along N unless a skeleton says that it holds wider blocks."""
 QUAD_COLUMNS = 8
 """The columns of an MMA fragment that four neighbouring lanes hold between them."""
+WIDEST_HEAD = 256
+"""The features of the widest head that a tile holds."""
 _MOST_PARTS = 4
 _WIDEST_TILE = 256
 _NARROWEST_SUBTILE = 32
@@ -133,6 +137,13 @@ def declines_fragments(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str |
     subtile = max(_NARROWEST_SUBTILE, n)
     if any(end % subtile or any(end in each[1:] for each in ranges) for end in kernel.boundaries):
         return "its users' ranges of columns overlap, or do not start where a subtile does"
+    return None
+
+
+def declines_heads(kernel: AttentionKernel) -> str | None:
+    widths = (kernel.n_extent, *(extent_of(scores.binds) for scores in kernel.find(Scores)))
+    if not all(isinstance(width, int) and 0 < width <= WIDEST_HEAD for width in widths):
+        return f"the attention skeleton takes heads of a fixed size, up to {WIDEST_HEAD}"
     return None
 
 

@@ -136,18 +136,17 @@ class Pipeline:
 
 
 class OrderedBarrier:
-    """Makes the two warpgroups of ping-pong use the tensor cores alternately."""
+    """Makes the warpgroups of ping-pong use the tensor cores one after another."""
 
-    def __init__(self) -> None:
-        self.group = udivmod(cute.arch.make_warp_uniform(cute.arch.warp_idx()), WARPGROUP // WARP)[
-            0
-        ]
-        with when(self.group == 1):
+    def __init__(self, groups: int = 2) -> None:
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        self.groups, self.group = groups, udivmod(warp, WARPGROUP // WARP)[0]
+        with when(self.group == groups - 1):
             self.arrive()
 
     def wait(self) -> None:
         cute.arch.barrier(barrier_id=ORDER_BARRIER + self.group, number_of_threads=2 * WARPGROUP)
 
     def arrive(self) -> None:
-        other = ORDER_BARRIER + (self.group ^ 1)
+        other = ORDER_BARRIER + udivmod(self.group + 1, self.groups)[1]
         cute.arch.barrier_arrive(barrier_id=other, number_of_threads=2 * WARPGROUP)

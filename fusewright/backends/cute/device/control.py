@@ -18,8 +18,8 @@ Value: TypeAlias = Any
 WARP = 32
 WARPGROUP = 128
 
-GROUP_BARRIER, ORDER_BARRIER, EPILOGUE_BARRIER = 1, 3, 5
-"""A GEMM's named barriers. Each of the first two is followed by the second warpgroup's."""
+GROUP_BARRIER, ORDER_BARRIER, EPILOGUE_BARRIER = 1, 3, 6
+"""Named barriers. Each of the first two is followed by those of the other warpgroups."""
 
 
 @contextmanager
@@ -110,6 +110,18 @@ def udivmod(value: Value, by: Value) -> tuple[Value, Value]:
 
 def ceil_div(value: Value, by: Value) -> Value:
     return udivmod(value + (by - 1), by)[0]
+
+
+def listed(first: int, count: int) -> str:
+    """The operands of inline PTX from that number on, as one register or a vector of them."""
+    names = ", ".join(f"%{first + i}" for i in range(count))
+    return names if count == 1 else f"{{ {names} }}"
+
+
+def update(registers: Sequence[Variable], code: str, *operands: Value) -> None:
+    values = ptx_in_place(code, [cell.get() for cell in registers], *operands)
+    for cell, value in zip(registers, values, strict=True):
+        cell.set(value)
 
 
 def ptx_in_place(code: str, registers: Sequence[Value], *operands: Value) -> list[Value]:

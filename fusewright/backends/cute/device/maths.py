@@ -33,6 +33,7 @@ __all__ = [
     "sin",
     "sqrt",
     "tanh",
+    "tanh_fixed_point",
 ]
 
 _TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE5163AB
@@ -78,10 +79,14 @@ def log(x: Value) -> Value:
     return Float32(cute.math.log(x))
 
 
+def tanh_fixed_point(x: Value) -> Value:
+    """It is off by a few parts in ten million of 1, and so has few right digits near 0."""
+    return fma(rcp(1.0 + exp2(x * (2 * math.log2(math.e)))), Float32(-2), Float32(1))
+
+
 def tanh(x: Value) -> Value:
-    """`tanh.approx` is too coarse once a soft cap multiplies it. Near 0 the first form cancels."""
-    far = fma(rcp(1.0 + exp2(x * (2 * math.log2(math.e)))), Float32(-2), Float32(1))
-    square = x * x
+    """`tanh.approx` is too coarse once a soft cap multiplies it."""
+    far, square = tanh_fixed_point(x), x * x
     near = x + x * square * (-1 / 3 + square * (2 / 15 - 17 / 315 * square))
     return select(square < 1 / 16, near, far)
 

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from fusewright.backends.cute.device.bits import decode, encode, per_word, word_type
-from fusewright.backends.cute.device.control import Value, ptx, select, udivmod
+from fusewright.backends.cute.device.control import Value, listed, ptx, select, udivmod
 from fusewright.backends.hardware import round_up
 from fusewright.ir.dtypes import DType
 
@@ -59,17 +59,12 @@ def _access(space: str, dtype: DType, count: int) -> tuple[str, int]:
     return f"{space}{f'.v{words}' if words > 1 else ''}.{'u' if width < 32 else 'b'}{width}", words
 
 
-def _registers(first: int, count: int) -> str:
-    names = ", ".join(f"%{first + i}" for i in range(count))
-    return names if count == 1 else f"{{ {names} }}"
-
-
 def load_words(
     space: str, address: Value, dtype: DType, count: int = 1, only_if: Value = True
 ) -> list[Value]:
     """Unless `only_if` holds, they are zeros. A later select would hold a predicate meanwhile."""
     (suffix, words), kind, operands = _access(space, dtype, count), word_type(dtype), [address]
-    code = f"ld.{suffix} {_registers(0, words)}, [%{words}];"
+    code = f"ld.{suffix} {listed(0, words)}, [%{words}];"
     if only_if is not True:
         zeros = " ".join(f"mov.b{kind.width} %{word}, 0;" for word in range(words))
         code = f"{{ .reg .pred go; setp.ne.s32 go, %{words + 1}, 0; {zeros} @go {code} }}"
@@ -95,7 +90,7 @@ def store_words(
     words: Sequence[Value],
     only_if: Value = None,
 ) -> None:
-    code = f"st.{_access(space, dtype, count)[0]} [%0], {_registers(1, len(words))};"
+    code = f"st.{_access(space, dtype, count)[0]} [%0], {listed(1, len(words))};"
     ptx(code, (), address, *words, only_if=only_if)
 
 

@@ -30,6 +30,16 @@ def tile_columns(kernel: GemmKernel, op: MemoryOp) -> tuple[Axes, Size] | None:
     return (cols, width) if whole and access.stride(cols) == 1 else None
 
 
+def tile_bytes(kernel: GemmKernel) -> dict[int, float]:
+    """For the number of each access that is a tile, its bytes for each column."""
+    found = {}
+    for number, op in enumerate(kernel.accesses):
+        if cols := tile_columns(kernel, op):
+            each = 2 if kernel.pair in cols[0] else 1 if cols[0] == kernel.n else 0.5
+            found[number] = each * op.dtype.size
+    return found
+
+
 def tile_layout(kernel: GemmKernel, op: MemoryOp) -> Layout | None:
     """The layout of an epilogue's tile, if TMA can move it."""
     if op.indirect or (found := tile_columns(kernel, op)) is None:

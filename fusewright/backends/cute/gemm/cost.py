@@ -11,7 +11,7 @@ from fusewright.backends.costs.gemm import BYTE_MACS_PER_CYCLE, GemmWork
 from fusewright.backends.cute.gemm.resources import Resources
 from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, WGMMA_M, Schedule
 from fusewright.backends.cute.gemm.timing import Geometry, Rates, cycles
-from fusewright.backends.hardware import STAGE_K_BYTES
+from fusewright.backends.hardware import CACHE_LINE, STAGE_K_BYTES
 from fusewright.backends.tiles import is_k_major
 from fusewright.ir.backend import Cell
 from fusewright.ir.kernels import (
@@ -26,7 +26,6 @@ from fusewright.ir.regions import Extents
 from fusewright.ir.sizes import ceil_div, estimate
 from fusewright.ir.target import Target
 
-_CACHE_LINE = 128
 _UNSTAGED = 20
 """Instructions for an element that a thread moves itself."""
 _INPUT_WAITS = 3
@@ -121,7 +120,7 @@ class HopperModel(GemmWork):
         lines = lines * _schedule_of(variant).panels
         if side and self.decoder:
             return lines * self.decoder.narrowing
-        whole_lines = self._is_k_major(variant, side) or extent * self.element % _CACHE_LINE == 0
+        whole_lines = self._is_k_major(variant, side) or extent * self.element % CACHE_LINE == 0
         return lines if whole_lines else 2 * lines
 
     def _is_k_major(self, variant: Variant, side: int) -> bool:
@@ -135,7 +134,7 @@ class HopperModel(GemmWork):
         each = [estimate(extent_of(product.k)) for product in self.kernel.products]
         k = max(each) if each[1:] else at.k
         k_major = any(self._is_k_major(variant, side) for side in in_place)
-        return k_major and k * self.element % _CACHE_LINE != 0
+        return k_major and k * self.element % CACHE_LINE != 0
 
     def _mainloop(self, variant: Variant, rows: Any) -> dict[str, Any]:
         schedule = _schedule_of(variant)

@@ -1,10 +1,10 @@
-"""The functions of a GEMM's prologues: the position of a gathered row, and a decoder of weights."""
+"""The functions of prologues, such as the position of a gathered row and a decoder of weights."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 from fusewright.backends.cute.body import Scope, before_store, type_name
 from fusewright.backends.cute.functions import definition, find_functions
@@ -17,7 +17,7 @@ from fusewright.ir.kernels import GemmKernel, Index, Load, Value
 class Functions:
     """A body that is the same all along K, as functions of a `Place`."""
 
-    def __init__(self, module: Module[GemmKernel]) -> None:
+    def __init__(self, module: Module[Any]) -> None:
         self.module = module
         self.lines: list[str] = []
         self.defined: dict[Value, str] = {}
@@ -39,7 +39,7 @@ class Functions:
         each = list(map(spell, self.in_each_part(node)))
         return each[0] if len(set(each)) == 1 else f"at.of_part({', '.join(each)})"
 
-    def _source(self, load: Load) -> str:
+    def source(self, load: Load) -> str:
         if load not in self.sources:
             memories = ", ".join(self.module.memory(cast(Load, x)) for x in self.in_each_part(load))
             given = [f"[{memories}]", str(self.level(load)), *map(self.defined.get, load.positions)]
@@ -55,11 +55,13 @@ class Functions:
             return self._of_part(node, lambda x: f"Int64({module.size(cast(Index, x).value)})")
         if isinstance(node, Load) and node.by_value:
             return self._of_part(node, lambda x: module.names[cast(Load, x)])
-        return f"at.load({self._source(node)})" if isinstance(node, Load) else None
+        return f"at.load({self.source(node)})" if isinstance(node, Load) else None
+
+    def scope(self) -> Scope:
+        return Scope(self.leaf, self.module.target, self.module.numbers)
 
     def define(self, node: Value) -> list[str]:
-        scope = Scope(self.leaf, self.module.target, self.module.numbers)
-        self.defined[node], lines = definition(node, scope, self.level(node))
+        self.defined[node], lines = definition(node, self.scope(), self.level(node))
         return lines
 
     def write(self, root: Value) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fusewright.backends.cute.gemm.accesses import (
     scale_grain,
-    tile_columns,
+    tile_bytes,
     tile_layout,
 )
 from fusewright.backends.cute.gemm.prologues import decoders
@@ -33,7 +33,7 @@ from fusewright.ir.target import Target
 _MOST_STAGES, _MOST_SWAP_AB_STAGES = 8, 16
 _RESERVED_FOR_A_CTA = 1024
 """The bytes of an SM's shared memory that the driver keeps for each CTA."""
-_SCRATCH_FOR_A_WARP = 32
+SCRATCH_FOR_A_WARP = 32
 _WARPS_IN_A_GROUP = 4
 _REGISTERS = {(1, 1): 208, (2, 1): 208, (3, 1): 128, (1, 2): 128, (2, 2): 64}
 """A thread's registers for what lives through the mainloop, by warpgroups and by CTAs on an SM."""
@@ -47,18 +47,18 @@ _THREADED_REGISTERS = 40
 """The registers that each consumer thread gives up to a producer that loads operands itself."""
 
 
+def shared_room(target: Target, ctas_per_sm: int) -> int:
+    """The shared memory that each of so many CTAs can have."""
+    return (target.shared_memory + _RESERVED_FOR_A_CTA) // ctas_per_sm - _RESERVED_FOR_A_CTA
+
+
 class Resources:
     """What a kernel's accesses take of a CTA's shared memory and registers, on Hopper."""
 
     def __init__(self, kernel: GemmKernel) -> None:
         self.kernel, self.parts, self.promotes = kernel, kernel.parts, promotes(kernel)
         self.column_partials = len(reductions_over_m(kernel))
-        self.tiles: dict[int, float] = {}
-        """For the number of each access that is a tile, its bytes for each column."""
-        for number, op in enumerate(kernel.accesses):
-            if cols := tile_columns(kernel, op):
-                each = 2 if kernel.pair in cols[0] else 1 if cols[0] == kernel.n else 0.5
-                self.tiles[number] = each * op.dtype.size
+        self.tiles = tile_bytes(kernel)
         self.decoders = decoders(kernel)
         self.staged = self._with_own_buffers()
         loads = [n.access for n in kernel.loads if n not in kernel.mainloop_loads]
@@ -131,7 +131,7 @@ class Resources:
 
     def epilogue_bytes(self, schedule: Schedule, layouts: Sequence[Layout | None]) -> int:
         warps, subtile, buffers = self.warps(schedule), schedule.subtile, schedule.buffers
-        used = warps * (_SCRATCH_FOR_A_WARP + self.column_partials * subtile * 8)
+        used = warps * (SCRATCH_FOR_A_WARP + self.column_partials * subtile * 8)
         rows = STRIP_ROWS * (self.grid(schedule).busy_warps if schedule.swap_ab else warps)
         for number, each in self.staged.items() if buffers else ():
             used += round_up(int(rows * subtile * each) * (buffers if layouts[number] else 1), 1024)
@@ -196,8 +196,7 @@ class Resources:
         self, shape: Schedule, layouts: Sequence[Layout | None], target: Target
     ) -> Schedule | None:
         """`shape` with the most stages that fit, and then the most buffers for the epilogue."""
-        of_the_sm = target.shared_memory + _RESERVED_FOR_A_CTA
-        room = of_the_sm // shape.ctas_per_sm - _RESERVED_FOR_A_CTA
+        room = shared_room(target, shape.ctas_per_sm)
         (strips, cols), each = self.share_of_a_warp(shape), self.operand_bytes(shape)
         subtiles, fewest = strips * cols // shape.subtile, 3 if self.decoders else 2
         if shape.swap_ab:

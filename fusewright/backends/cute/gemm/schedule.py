@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from fusewright.backends.hardware import ceil_div
 
@@ -19,6 +19,23 @@ STRIP_ROWS = 16
 _FEWEST_ROWS_TO_FILL_A_WAVE = 32
 _UNUSED_SMS = {3: 15, 4: 12, 5: 22, 6: 30, 8: 12}
 """The SMs of an H100 that clusters of each size leave unused."""
+
+
+class EpilogueSchedule(Protocol):
+    """What an epilogue reads of its skeleton's schedule. `Schedule` says what each means."""
+
+    @property
+    def tile(self) -> tuple[int, int]: ...
+    @property
+    def subtile(self) -> int: ...
+    @property
+    def buffers(self) -> int: ...
+    @property
+    def pingpong(self) -> bool: ...
+    @property
+    def reduced_rows(self) -> int: ...
+    @property
+    def row_grain(self) -> int: ...
 
 
 @dataclass(frozen=True)

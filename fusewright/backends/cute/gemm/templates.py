@@ -23,9 +23,6 @@ from fusewright.ir.dtypes import I8
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.kernels import PROLOGUES, GemmKernel, Variant
 
-_WIDEST_BLOCK = 256
-"""On Hopper, the columns of the widest head that an epilogue can normalise or rotate."""
-
 
 class Sm90Gemm(Template[GemmKernel]):
     module: type[GemmModule] = GemmModule
@@ -36,7 +33,7 @@ class Sm90Gemm(Template[GemmKernel]):
         kernel = self.kernel
         return (
             declines_mainloop(kernel)
-            or tiles.declines_fragments(kernel, _WIDEST_BLOCK)
+            or tiles.declines_fragments(kernel, tiles.WIDEST_HEAD)
             or declines_prologues(kernel)
             or (declines_decoding(Resources(kernel), self.target) if kernel.prologues else None)
         )

@@ -22,7 +22,7 @@ from fusewright.ir.target import Target
 
 _TILES = (128, 64), (64, 64), (16, 64), (64, 32), (16, 32)
 """Queries, and keys in each step."""
-_NARROWEST, _WIDEST_HEAD, _MOST_SUMS = 16, 256, 128 * 128
+_NARROWEST, _MOST_SUMS = 16, 128 * 128
 _STEP_OVERHEAD, _TILE_OVERHEAD = 400, 2500
 
 
@@ -48,10 +48,7 @@ def _bytes_for_each_key(kernel: AttentionKernel) -> int:
 
 
 def declines(kernel: AttentionKernel) -> str | None:
-    widths = (kernel.n_extent, *(extent_of(scores.binds) for scores in kernel.find(Scores)))
-    if not all(isinstance(width, int) and width <= _WIDEST_HEAD for width in widths):
-        return f"the attention skeleton takes heads of a fixed size, up to {_WIDEST_HEAD}"
-    return tiles.declines_epilogue(kernel, _WIDEST_HEAD)
+    return tiles.declines_heads(kernel) or tiles.declines_epilogue(kernel, tiles.WIDEST_HEAD)
 
 
 def _layouts(kernel: AttentionKernel) -> tuple[Layout | None, ...]:

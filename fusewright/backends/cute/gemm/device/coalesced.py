@@ -30,8 +30,7 @@ from fusewright.backends.cute.gemm.device.elements import Function
 from fusewright.backends.cute.gemm.device.epilogue import Access, Epilogue, Input, Output
 from fusewright.backends.cute.gemm.device.fragment import Subtile, Values
 from fusewright.backends.cute.gemm.device.staging import Staging
-
-_CACHE_LINE = 128
+from fusewright.backends.hardware import CACHE_LINE
 
 
 class _Coalesced(Access):
@@ -110,7 +109,7 @@ class TileLoad(_Coalesced, Input):
         warp, staging, size = self.warp, self.staging, self.memory.dtype.size
         across, row = udivmod(warp.lane, warp.fragment.height)
         first, width = staging.elements(warp.first_col), staging.elements(warp.warp_cols)
-        each = _CACHE_LINE // size
+        each = CACHE_LINE // size
         for top in warp.first_rows:
             line = self.memory.at(warp.row_point(top + row))
             for at in loop(across * each, width + each, WARP // warp.fragment.height * each):

@@ -119,7 +119,7 @@ class Decoder:
         self.upcoming.set(select(step + 1 < self.end, step + 1, self.first_step))
         self.k, self.places = step * self.gemm.tile_k, self._own_groups(step)
         for (key, source), word in self._load_groups(self.upcoming.get()).items():
-            self.places[key].memo[source, 0] = self.loaded[key, source].get()
+            self.places[key].memo[source, 0] = [self.loaded[key, source].get()]
             self.loaded[key, source].set(word)
         self.memos: dict[int, dict[object, Value]] = {each: {} for each in self.distances}
         self.staged: PackedStage | None = None

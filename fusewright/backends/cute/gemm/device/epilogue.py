@@ -25,7 +25,7 @@ from fusewright.backends.cute.device.memory import Memory, SharedMemory, store_r
 from fusewright.backends.cute.gemm.device.elements import Elements, Function
 from fusewright.backends.cute.gemm.device.fills import Fill
 from fusewright.backends.cute.gemm.device.fragment import Fragment, Subtile, Values
-from fusewright.backends.cute.gemm.device.problem import Gemm
+from fusewright.backends.cute.gemm.device.problem import Gemm, Result
 from fusewright.backends.cute.gemm.device.scheduler import Tile
 from fusewright.backends.cute.gemm.device.tma import TensorMap
 from fusewright.backends.cute.gemm.device.warp import Warp
@@ -87,12 +87,17 @@ class Output(Access):
 
 
 @dataclass(kw_only=True)
-class FusedGemm(Gemm):
-    """A GEMM with its epilogue, which is what an emitted module describes."""
+class FusedResult(Result):
+    """A result with the accesses of its epilogue."""
 
     outputs: Sequence[Output]
     inputs: Sequence[Input] = ()
     fills: Sequence[Fill] = ()
+
+
+@dataclass(kw_only=True)
+class FusedGemm(Gemm, FusedResult):
+    """A GEMM with its epilogue, which is what an emitted module describes."""
 
 
 class Epilogue(Warp):
@@ -101,11 +106,11 @@ class Epilogue(Warp):
     Only the first `busy_warps` ever have a strip.
     """
 
-    gemm: FusedGemm
+    gemm: FusedResult
 
     def __init__(
         self,
-        gemm: FusedGemm,
+        gemm: FusedResult,
         fragment: Fragment,
         warps: int,
         strips: int,

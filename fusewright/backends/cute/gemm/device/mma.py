@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import cutlass.cute as cute
 from cutlass.cute.nvgpu import warpgroup
 
-from fusewright.backends.cute.device.control import Value, Variable, ceil_div, ptx_in_place
+from fusewright.backends.cute.device.control import Value, Variable, ceil_div, listed, update
 from fusewright.backends.cute.gemm.device.decoder import Decoder
 from fusewright.backends.cute.gemm.device.descriptors import STEP_BYTES, descriptor, operand_layout
 from fusewright.backends.cute.gemm.device.operands import StagedOperand
@@ -20,14 +20,10 @@ from fusewright.ir.dtypes import I8
 _IN_A_PANEL = WIDEST_SWIZZLE // STEP_BYTES
 
 
-def update(registers: Sequence[Variable], code: str, *operands: Value) -> None:
-    values = ptx_in_place(code, [cell.get() for cell in registers], *operands)
-    for cell, value in zip(registers, values, strict=True):
-        cell.set(value)
-
-
-def _listed(first: int, count: int) -> str:
-    return f"{{ {', '.join(f'%{first + at}' for at in range(count))} }}"
+def wgmma_group(lines: Sequence[str]) -> str:
+    """One block of PTX, since the time to compile grows with the registers that each names."""
+    opening = "{ wgmma.fence.sync.aligned; .reg .b32 low; .reg .b64 a, b;"
+    return "\n".join([opening, *lines, "wgmma.commit_group.sync.aligned; }"])
 
 
 class _Matrix:
@@ -67,7 +63,7 @@ class Mma:
         name = (
             f"wgmma.mma_async.sync.aligned.m{WGMMA_M}n{2 * count}k{STEP_BYTES // left.dtype.size}"
         )
-        operands = [_listed(first_sum, count), rows, "b", str(int(adds))]
+        operands = [listed(first_sum, count), rows, "b", str(int(adds))]
         if left.dtype == I8:
             return f"{name}.s32.s8.s8 {', '.join(operands)};"
         operands += ["1", "1"]
@@ -78,10 +74,8 @@ class Mma:
     def _commit(
         self, sums: Sequence[Variable], stage: Value, lines: Sequence[str], *operands: Value
     ) -> None:
-        """One block of PTX, since the time to compile grows with the registers that each names."""
-        opening = "{ wgmma.fence.sync.aligned; .reg .b32 low; .reg .b64 a, b;"
-        code = "\n".join([opening, *lines, "wgmma.commit_group.sync.aligned; }"])
-        update(sums, code, *(matrix.in_stage(stage) for matrix in self.matrices), *operands)
+        lows = (matrix.in_stage(stage) for matrix in self.matrices)
+        update(sums, wgmma_group(lines), *lows, *operands)
 
     def _along_k(self, *, first: bool) -> range:
         k_size = (first and self.gemm.remainder) or self.gemm.tile_k
@@ -145,7 +139,7 @@ class DecodingMma(Mma):
                 warpgroup.wait_group(1)
             mmas, lines = list(itertools.product(batch, strips)), []
             for number, (k, strip) in enumerate(mmas):
-                rows, own = _listed(len(sums) + 1 + 4 * number, 4), strips.index(strip) * count
+                rows, own = listed(len(sums) + 1 + 4 * number, 4), strips.index(strip) * count
                 lines.append(right.describe("b", len(sums), col, k))
                 lines.append(self._instruction(own, count, rows, adds=k > 0 or not first))
             self._commit(sums, stage, lines, *self.decoder.registers(stage, mmas))

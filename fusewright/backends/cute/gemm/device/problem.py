@@ -12,7 +12,7 @@ from fusewright.backends.cute.device.control import Value
 from fusewright.backends.cute.device.memory import Group, Memory, Point
 from fusewright.backends.cute.gemm.device.prologue import Function, Prologue
 from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE
-from fusewright.backends.cute.gemm.schedule import Schedule
+from fusewright.backends.cute.gemm.schedule import EpilogueSchedule, Schedule
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,48 @@ class Operand:
     """For a B that is computed. `memory` then has its packed weights."""
 
 
-@dataclass
-class Gemm:
-    schedule: Schedule
+@dataclass(kw_only=True)
+class Result:
+    """The matrices that a kernel's accumulators cover, which is all that an epilogue knows."""
+
+    schedule: EpilogueSchedule
     shared_bytes: int
     batch: Group
     m: Group
     n: Group
+    accesses_in_flight: tuple[int, int] = 64, 16
+    """The limit for each thread that loads an operand, and each that moves an epilogue's tile."""
+    saves_registers: bool = False
+    """Whether an epilogue spends a few instructions to free each subtile's registers at its end."""
+
+    def __post_init__(self) -> None:
+        self.batch, self.m, self.n = (group.narrowed() for group in (self.batch, self.m, self.n))
+        self.tile_n = self.schedule.tile[1] // self.parts
+        size, span = self.n.size, self.tile_n * self.tiles_side_by_side
+        self.tiles_divide_n = isinstance(size, int) and size % span == 0
+
+    @property
+    def parts(self) -> int:
+        return 1
+
+    @property
+    def tiles_side_by_side(self) -> int:
+        """The tiles along N that always run together."""
+        return 1
+
+    def n_of(self, memory: Memory) -> Group:
+        """N as `memory` has it: doubled if it holds pairs, and halved if it is packed FP4."""
+        extents, size = dict(self.n.extents), self.n.size
+        if PAIR in memory.strides:
+            return Group(**extents, **{PAIR: 2}).ending_at(2 * size)
+        if extents and extents.popitem()[0] not in memory.strides:
+            return Group(**extents).ending_at(size // 2)
+        return self.n
+
+
+@dataclass(kw_only=True)
+class Gemm(Result):
+    schedule: Schedule
     k: Group
     a: Operand
     b: Sequence[Operand]
@@ -62,10 +97,6 @@ class Gemm:
     factor: Value = None
     """Scales the first product, before the later ones are added."""
     promotes: bool = False
-    accesses_in_flight: tuple[int, int] = 64, 16
-    """The limit for each thread that loads an operand, and each that moves an epilogue's tile."""
-    saves_registers: bool = False
-    """Whether an epilogue spends a few instructions to free each subtile's registers at its end."""
     mma_ctas: int = 1
     """The CTAs that share each MMA."""
     accumulators: int = 1
@@ -74,14 +105,10 @@ class Gemm:
     """If the launch says which FP8 the operands are: bit 0 is set for E5M2 in A, and bit 1 in B."""
 
     def __post_init__(self) -> None:
-        groups = self.batch, self.m, self.n, self.k
-        self.batch, self.m, self.n, self.k = (group.narrowed() for group in groups)
         self.paired = PAIR in self.b[0].memory.strides
+        super().__post_init__()
+        self.k = self.k.narrowed()
         self.block_scaled = bool(self.a.scales and self.a.scales.codes)
-        self.parts = 2 if self.paired else len(self.b)
-        self.tile_n = self.schedule.tile[1] // self.parts
-        size, span = self.n.size, self.tile_n * self.schedule.cluster[1]
-        self.tiles_divide_n = isinstance(size, int) and size % span == 0
         self.tile_m: Value = self.schedule.tile[0]
         """The M of a tile. With swap-AB, the launch fits it to the problem."""
         self.tile_k = WIDEST_SWIZZLE * self.schedule.panels // self.a.memory.dtype.size
@@ -91,6 +118,14 @@ class Gemm:
         """The K of a short step that is taken first, and then needs fewer MMAs."""
         self.short_first = bool(self.schedule.threaded or self.remainder or self.block_scaled)
         """Whether the step that may be short goes first, so that the loop has no bounds along K."""
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.paired else len(self.b)
+
+    @property
+    def tiles_side_by_side(self) -> int:
+        return self.schedule.cluster[1]
 
     @property
     def whole_steps(self) -> bool:
@@ -114,12 +149,3 @@ class Gemm:
             product = copy.copy(self)
             product.k, product.a, product.b = k.narrowed(), a, b
             yield product
-
-    def n_of(self, memory: Memory) -> Group:
-        """N as `memory` has it: doubled if it holds pairs, and halved if it is packed FP4."""
-        extents, size = dict(self.n.extents), self.n.size
-        if PAIR in memory.strides:
-            return Group(**extents, **{PAIR: 2}).ending_at(2 * size)
-        if extents and extents.popitem()[0] not in memory.strides:
-            return Group(**extents).ending_at(size // 2)
-        return self.n

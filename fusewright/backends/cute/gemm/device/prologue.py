@@ -85,13 +85,16 @@ class Place:
         return function(self)
 
     def word(self, source: Source) -> Value:
-        """The hint brings a line's later scales to the L2 with its first."""
+        return self.words(source, 1)[0]
+
+    def words(self, source: Source, count: int) -> list[Value]:
+        """So many elements from here on. The hint brings the rest of their cache line to the L2."""
         if (key := (source, self.offset // source.every)) not in self.memo:
             position = source.position and source.position(self)
             view = self.line.view(source).at({**self.k, POSITION: position})
-            words = load_words("global.L2::128B", view.address, view.dtype, 1, self.inside)
-            self.memo[key] = words[0]
-        return self.memo[key]
+            address = view.address
+            self.memo[key] = load_words("global.L2::128B", address, view.dtype, count, self.inside)
+        return list(self.memo[key])
 
     def load(self, source: Source) -> Value:
         return decode(self.word(source), source.memories[0].dtype)

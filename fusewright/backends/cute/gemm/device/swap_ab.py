@@ -39,7 +39,7 @@ class Exchange:
 
     def __init__(self, epilogue: Epilogue, grid: WarpGrid, producer: Producer) -> None:
         self.epilogue, self.grid, self.producer = epilogue, grid, producer
-        self.gemm = gemm = epilogue.gemm
+        self.gemm = gemm = producer.gemm
         self.dtype = I32 if gemm.a.memory.dtype == I8 and not gemm.promotes else F32
         self.shares, (self.height, self.width) = gemm.schedule.split_k, gemm.schedule.tile
         self.strip_bytes = STRIP_ROWS * self.width * F32.size

@@ -42,14 +42,21 @@ class TensorMap:
     """A matrix, or a batch of them, that moves in boxes of `lines` lines of `width` bytes.
 
     TMA loads zeros for what lies outside the matrix, and drops it when storing. One thread makes
-    each request, and gives the box's position along `dense`, along `across` and in the batch.
+    each request, and gives the box's position along `dense`, along `across` and in each batch
+    that moves the memory.
     """
 
     def __init__(
-        self, memory: Memory, dense: Group, across: Group, batch: Group, width: int, lines: Value
+        self,
+        memory: Memory,
+        dense: Group,
+        across: Group,
+        batches: Sequence[Group],
+        width: int,
+        lines: Value,
     ) -> None:
         self.memory, self.width, self.lines = memory, width, lines
-        self.groups = (dense, across, batch) if memory.moves_along(batch) else (dense, across)
+        self.groups = dense, across, *filter(memory.moves_along, batches)
         self.address: Value = None
         """On the device, the address of the encoded map, which is a kernel parameter."""
 
@@ -66,7 +73,7 @@ class TensorMap:
             _RAW[size],
             extents,
             [at_least_one(pitch // ALIGNMENT) for pitch in pitches],
-            [self.width // size, self.lines, 1][: len(self.groups)],
+            [self.width // size, self.lines, *(1 for _ in self.groups[2:])],
             swizzle=tensor_map.TensorMapSwizzle[f"s{self.width}b"],
             l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
         )

@@ -102,7 +102,7 @@ class KMajorCopy(TmaCopy):
         if not isinstance(self.short, int) or self.short:
             heights.append(at_least_one(self.short))
         self.maps = [
-            TensorMap(operand.memory, gemm.k, group, gemm.batch, self.width, height)
+            TensorMap(operand.memory, gemm.k, group, [gemm.batch], self.width, height)
             for height in heights
         ]
 
@@ -140,7 +140,7 @@ class MnMajorCopy(TmaCopy):
         super().__init__(gemm, operand, group, extent, sharers)
         self.width = math.gcd(WIDEST_SWIZZLE, extent * operand.memory.dtype.size)
         self.share = gemm.tile_k // sharers
-        self.maps = [TensorMap(operand.memory, group, gemm.k, gemm.batch, self.width, self.share)]
+        self.maps = [TensorMap(operand.memory, group, gemm.k, [gemm.batch], self.width, self.share)]
 
     def begin_tile(self, lines: Lines, thread: Value, rank: Value) -> None:
         super().begin_tile(lines, thread, rank)

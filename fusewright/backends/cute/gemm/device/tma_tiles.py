@@ -30,7 +30,7 @@ class _TmaTile(Access):
             memory, self.start = memory.at(cols.point(segment.start)), segment.start
             cols = Group(**cols.extents).ending_at(len(segment))
         gemm, width = warp.gemm, self.staging.panel_width
-        self.tensor_map = TensorMap(memory, cols, gemm.m, gemm.batch, width, self.box_rows())
+        self.tensor_map = TensorMap(memory, cols, gemm.m, [gemm.batch], width, self.box_rows())
 
     def allocate(self, shared: SharedMemory) -> None:
         self.staging.allocate(shared, self)
@@ -90,7 +90,7 @@ class TileStore(_TmaTile, Output):
     def box_rows(self) -> int:
         """A swap-AB tile may end within a strip, where another CTA's rows begin."""
         schedule, height = self.warp.gemm.schedule, self.warp.fragment.height
-        return SWIZZLE_LINES if schedule.swap_ab and schedule.row_step % height else height
+        return SWIZZLE_LINES if schedule.row_grain % height else height
 
     def put(self, subtile: Subtile, values: Values) -> None:
         self.staging.write(subtile, values)

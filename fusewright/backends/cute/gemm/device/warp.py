@@ -12,14 +12,14 @@ from fusewright.backends.cute.device.control import (
 )
 from fusewright.backends.cute.device.memory import Point
 from fusewright.backends.cute.gemm.device.fragment import Fragment, Subtile
-from fusewright.backends.cute.gemm.device.problem import Gemm
+from fusewright.backends.cute.gemm.device.problem import Result
 from fusewright.backends.cute.gemm.device.scheduler import Tile
 
 
 class Warp:
     """`Epilogue` sets these fields, the last three for each tile."""
 
-    gemm: Gemm
+    gemm: Result
     fragment: Fragment
     warps: int
     width: int

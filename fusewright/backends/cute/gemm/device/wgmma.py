@@ -19,12 +19,13 @@ from fusewright.backends.cute.device.control import (
     first_true,
     loop,
     udivmod,
+    update,
     when,
 )
 from fusewright.backends.cute.gemm.device.decoder import Decoder
 from fusewright.backends.cute.gemm.device.fragment import Fragment
 from fusewright.backends.cute.gemm.device.mainloop import Mainloop
-from fusewright.backends.cute.gemm.device.mma import DecodingMma, Mma, update
+from fusewright.backends.cute.gemm.device.mma import DecodingMma, Mma
 from fusewright.backends.cute.gemm.device.operands import Product, StagedOperand
 from fusewright.backends.cute.gemm.device.scheduler import Tile
 from fusewright.backends.cute.gemm.schedule import WGMMA_M
@@ -35,7 +36,7 @@ _FEW_SCALES = 8
 """A thread has registers to load this many scales of a step at once."""
 
 
-def _register(row: int, column: int) -> int:
+def register(row: int, column: int) -> int:
     """Which of an MMA's registers has one of a thread's rows and columns."""
     run, within = divmod(column, FRAGMENT.run)
     return 4 * run + 2 * row + within
@@ -77,7 +78,7 @@ class _Warpgroup(Mainloop):
             yield widths[number]
 
     def at(self, strip: int, row: int, column: int) -> Value:
-        return self.sums[strip][_register(row, column)].get()
+        return self.sums[strip][register(row, column)].get()
 
     def begin_tile(self, tile: Tile, zero: Value) -> None:
         for mma, steps in zip(self.mmas, tile.k_steps, strict=True):
@@ -173,6 +174,6 @@ class Promoting(_Warpgroup):
                     cute.arch.sync_warp()
                     pipeline.release(stage)
                 for (strip, row, column), factor in zip(places, factors, strict=True):
-                    total = self.sums[strip][_register(row, column)]
-                    term = Float32(terms[_register(row, column) % len(terms)].get())
+                    total = self.sums[strip][register(row, column)]
+                    term = Float32(terms[register(row, column) % len(terms)].get())
                     total.set(ops.fma(term, factor, total.get()))
