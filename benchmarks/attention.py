@@ -1,8 +1,9 @@
-"""The rows of attention: `prefill`, `custom-scores` and `paged-decode`, in the Triton backend."""
+"""The rows of attention: `prefill`, `custom-scores` and `paged-decode`."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 import math
 import random
@@ -57,7 +58,7 @@ def _ours(options: Options) -> Any:
         weights = fw.softmax(scores, options.mask and options.mask(i, j, int(keys)), sink)
         return (weights.to(v.dtype) @ v).to(v.dtype)
 
-    return fw.fuse(attention, backend="triton", reassociate=True)
+    return fw.fuse(attention, reassociate=True)
 
 
 def _exactly(options: Options, q: Any, k: Any, v: Any, table: Any) -> Any:
@@ -89,41 +90,55 @@ def _flex(options: Options, keys: int) -> Function:
         def score(s: Any, batch: Any, head: Any, i: Any, j: Any) -> Any:
             return options.score(s, head, i, j, table)
 
-        y, total = flex_attention(q, k, v, score, block_mask, enable_gqa=True, return_lse=True)
-        if options.has_sinks:
-            y = y * (total - table[: q.shape[1], None]).sigmoid()[..., None]
-        return y.to(q.dtype)
+        return flex_attention(q, k, v, score, block_mask, enable_gqa=True)
 
     torch.compiler.reset()
     compiled: Function = torch.compile(attention, dynamic=False)
     return lambda q, *rest: compiled(q, *rest, blocks(q.device))
 
 
-def _built_in(backend: SDPBackend, is_causal: bool, q: Any, k: Any, v: Any, *_: Any) -> Any:
-    with sdpa_kernel(backend):
+def _cudnn(is_causal: bool, q: Any, k: Any, v: Any, *_: Any) -> Any:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
 
 
-_BUILT_IN = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+def _flash_attention_4(kind: str) -> Function:
+    """It takes tokens before heads, which are views here."""
+    attend = importlib.import_module("flash_attn.cute").flash_attn_func
+    given = {
+        "causal": kind != "full",
+        "window_size": (_WINDOW - 1, 0) if kind == "window" else (None, None),
+        "softcap": _CAP if kind == "soft cap" else 0.0,
+    }
+
+    def attention(q: Any, k: Any, v: Any, table: Any) -> Any:
+        sinks = table[: q.shape[1]] if kind == "sinks" else None
+        tokens_first = (x.transpose(1, 2) for x in (q, k, v))
+        y, _ = attend(*tokens_first, learnable_sink=sinks, **given)
+        return y.transpose(1, 2)
+
+    return attention
 
 
 def prefill(row: str, kind: str, model: Model, batch: int, keys: int) -> Workload:
     def inputs(device: str) -> list[torch.Tensor]:
         counts = model.heads, model.kv_heads, model.kv_heads
         qkv = (normal(device, batch, heads, keys, model.head_size) for heads in counts)
-        return [*qkv, normal(device, _DISTANCES).float()]
+        return [*qkv, normal(device, _DISTANCES)]
 
     options = KINDS[kind]
-    peers = {"FlexAttention": Peer(functools.partial(_flex, options, keys))}
-    for name, backend in _BUILT_IN.items() if kind in ("full", "causal") else ():
-        load = functools.partial(functools.partial, _built_in, backend, kind == "causal")
-        peers[name] = Peer(load, warm=False)
+    if kind in _CUSTOM:
+        peers = {"FlexAttention": Peer(functools.partial(_flex, options, keys))}
+    else:
+        peers = {"FlashAttention-4": Peer(functools.partial(_flash_attention_4, kind))}
+    if kind in ("full", "causal"):
+        peers["cuDNN"] = Peer(lambda: functools.partial(_cudnn, kind == "causal"), warm=False)
     case = Program(kind, (batch, model.heads, keys, model.head_size), f"{model.kv_heads} shared")
     oracle = functools.partial(_exactly, options)
     return Workload(row, str(case), inputs, _ours(options), oracle, peers, case=case)
 
 
-@fw.fuse(backend="triton")
+@fw.fuse
 def paged(q: Any, keys: Any, values: Any, table: Any, lengths: Any) -> Any:
     k, v = (pages[table].flatten(1, 2).transpose(1, 2).to(q.dtype) for pages in (keys, values))
     seen = (fw.arange(k.shape[2]) < lengths[:, None])[:, None, None]
@@ -149,10 +164,7 @@ def decode(model: Model, batch: int, keys: int, page: int, dtype: torch.dtype) -
         scores = q.view(batch, model.kv_heads, -1, model.head_size) @ k.mT / model.head_size**0.5
         return (scores.softmax(-1) @ v).view_as(q)
 
-    peers = {
-        f"{name}, unpaged BF16": repacking(unpaged, functools.partial(_built_in, backend, False))
-        for name, backend in _BUILT_IN.items()
-    }
+    peers = {"cuDNN, unpaged BF16": repacking(unpaged, functools.partial(_cudnn, False))}
     kind = "BF16" if dtype == torch.bfloat16 else "FP8"
     case = Program(kind, (batch, model.heads, keys, model.head_size), f"pages of {page}")
     traffic = 2 * batch * keys * math.prod(shape) * dtype.itemsize

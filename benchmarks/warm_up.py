@@ -20,9 +20,10 @@ _CORES = len(os.sched_getaffinity(0))
 
 
 def share_cores() -> None:
-    """Tell the peers in all later processes how many compilers to start."""
+    """Tell the peers in all later processes how many compilers to start, and to cache."""
     # Inductor would otherwise start a pool of its own in each process of the warm-up.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = "1"
     os.environ.setdefault("QUACK_COMPILE_WORKERS", str(_CORES))
 
 

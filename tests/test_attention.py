@@ -20,10 +20,14 @@ from fusewright.ir.kernels import reachable
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAMES = [case.name for case in attention.CASES]
+BACKENDS = pytest.mark.parametrize("backend", ["triton", "cute"])
+RUNNING = pytest.mark.parametrize(
+    "backend", ["triton", pytest.param("cute", marks=pytest.mark.gpu)]
+)
 
 
 def lowered(fn, *args, **options):
-    return fw.fuse(fn, backend="triton", **options).lower(*args, target="sm90")
+    return fw.fuse(fn, **options).lower(*args, target="sm90")
 
 
 def skeletons(fn, *args, **options):
@@ -32,7 +36,7 @@ def skeletons(fn, *args, **options):
 
 def run(fn, *args, **options):
     with poisoned():
-        return fw.fuse(fn, backend="triton", **options)(*(x.to(DEVICE) for x in args)).cpu()
+        return fw.fuse(fn, **options)(*(x.to(DEVICE) for x in args)).cpu()
 
 
 def whole(*shape, spread=1.0):
@@ -48,8 +52,9 @@ def plain(q, k, v):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_no_scores_are_stored(name):
-    program = CASES[name].lower("sm90", "triton")._program
+@BACKENDS
+def test_no_scores_are_stored(name, backend):
+    program = CASES[name].lower("sm90", backend)._program
     *before, kernel = program.kernels
     assert kernel.skeleton == "attention" and len(before) == (name == "attend-packed")
     assert all(len(buffer.shape) == 1 for buffer in program.temporaries)
@@ -77,10 +82,11 @@ def test_its_self_tests_pass(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_only_error_is_one_rounding_of_each_weight(dtype):
+@RUNNING
+def test_the_only_error_is_one_rounding_of_each_weight(dtype, backend):
     q, k, v = (torch.randn(2, n, 64).to(dtype) for n in (70, 300, 300))
     weights = (q.double() @ k.double().mT / 8).softmax(-1)
-    error = (on_triton(built_in, q, k, v) - weights @ v.double()).abs()
+    error = (run(built_in, q, k, v, backend=backend) - weights @ v.double()).abs()
     bound = torch.finfo(dtype).eps / 2 * (weights @ v.double().abs())
     assert (error <= bound).all() and error.max() > 0
 
@@ -111,7 +117,8 @@ def position_mask(source, depth):
 
 
 @pytest.mark.parametrize("seed", sampled(range(300), 25))
-def test_any_mask_of_positions(seed):
+@RUNNING
+def test_any_mask_of_positions(seed, backend):
     source = random.Random(seed)
     text = position_mask(source, source.randrange(3))
     queries, keys = source.choice([1, 70, 200]), source.choice([5, 128, 257])
@@ -127,7 +134,7 @@ def test_any_mask_of_positions(seed):
     n = torch.tensor([source.randrange(-2, 300), 64], dtype=torch.int32)
     weights, *_ = softmax_exactly(q.double() @ k.double().mT * LN2, mask(torch, n))
     assert skeletons(fn, q, k, v, n, reassociate=True) == ["attention"]
-    assert_close(run(fn, q, k, v, n, reassociate=True), weights @ v.double(), text)
+    assert_close(run(fn, q, k, v, n, backend=backend, reassociate=True), weights @ v.double(), text)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +148,8 @@ def test_a_mask_that_is_a_range_leaves_no_test_in_the_scores(name):
     assert {value.op for value in reachable([kernel.products[0].a.body])}.isdisjoint(["lt", "le"])
 
 
-def test_keys_that_no_query_of_a_tile_sees_are_never_used():
+@RUNNING
+def test_keys_that_no_query_of_a_tile_sees_are_never_used(backend):
     """So they may hold NaN, with no mask on the values."""
 
     def fn(q, k, v, length):
@@ -150,11 +158,12 @@ def test_keys_that_no_query_of_a_tile_sees_are_never_used():
     q, k, v = whole(1, 4, 32, spread=0.5), whole(1, 300, 32), bf16(1, 300, 32)
     k[:, 131:], v[:, 131:] = math.nan, math.nan
     want = (q.double() @ k[:, :131].double().mT * LN2).softmax(-1) @ v[:, :131].double()
-    assert_close(run(fn, q, k, v, torch.tensor(131), reassociate=True), want)
+    assert_close(run(fn, q, k, v, torch.tensor(131), backend=backend, reassociate=True), want)
 
 
-def test_new_lengths_compile_nothing():
-    fused = fw.fuse(lambda q, k, v: sdpa(q, k, v, scale=LN2), backend="triton")
+@RUNNING
+def test_new_lengths_compile_nothing(backend):
+    fused = fw.fuse(lambda q, k, v: sdpa(q, k, v, scale=LN2), backend=backend)
     for queries, keys in (5, 9), (1, 200), (130, 1), (3, 0), (0, 3):
         q, k, v = whole(2, queries, 32, spread=0.5), whole(2, keys, 32), bf16(2, keys, 48)
         want = (q.double() @ k.double().mT * LN2).softmax(-1) @ v.double()
@@ -162,19 +171,21 @@ def test_new_lengths_compile_nothing():
     assert len(fused._traces) == 1
 
 
-def test_a_query_has_the_same_bits_in_any_batch():
+@RUNNING
+def test_a_query_has_the_same_bits_in_any_batch(backend):
     def fn(q, k, v, position):
         seen = (fw.arange(k.shape[-2]) - position[:, None]).abs() < 90
         return fw.softmax(q @ k.mT / 8, seen).to(v.dtype) @ v
 
-    options = {"reassociate": True, "batch_invariant": True}
+    options = {"backend": backend, "reassociate": True, "batch_invariant": True}
     q, k, v, position = bf16(1, 150, 64), bf16(1, 400, 64), bf16(1, 400, 64), torch.arange(150) * 2
     together = run(fn, q, k, v, position, **options)
     assert run(fn, q[:, 140:142], k, v, position[140:142], **options).equal(together[:, 140:142])
 
 
-def test_few_queries_split_their_keys_and_many_do_not():
-    fused = fw.fuse(lambda q, k, v: sdpa(q, k, v, enable_gqa=True), backend="triton")
+@BACKENDS
+def test_few_queries_split_their_keys_and_many_do_not(backend):
+    fused = fw.fuse(lambda q, k, v: sdpa(q, k, v, enable_gqa=True), backend=backend)
 
     def current(queries):
         q, k = (
@@ -186,11 +197,31 @@ def test_few_queries_split_their_keys_and_many_do_not():
     assert "split into" in current(1) and "split into" not in current(4096)
 
 
+@BACKENDS
+def test_long_sequences_of_one_length_are_not_split(backend):
+    q = torch.empty(4, 32, 4096, 128, dtype=torch.bfloat16, device="meta")
+    text = lowered(lambda q: sdpa(q, q, q), q, backend=backend, dynamic={"q": [2]}).explain()
+    assert "split into" not in next(line for line in text.splitlines() if "this call" in line)
+
+
+def test_a_divisor_that_a_query_shares_is_inverted_once():
+    def fn(q, k, v, temperature):
+        return fw.softmax(q @ k.mT / 3 / temperature[:, None]).to(v.dtype) @ v
+
+    q, temperature = whole(2, 40, 32, spread=0.5), 1 / (3 * LN2 * torch.randint(1, 3, [40]))
+    low = lowered(fn, q, q, q, temperature, reassociate=True)
+    (kernel,) = low._program.kernels
+    divisions = [value for value in kernel.body if value.op == "div"]
+    assert not any(kernel.varies_along(x, (*kernel.k, *kernel.n)) for x in divisions)
+    want = (q.double() @ q.double().mT / 3 / temperature[:, None]).softmax(-1) @ q.double()
+    assert_close(Simulated(low)(q, q, q, temperature), want)
+
+
 def test_explain_says_why_it_is_not_one_kernel():
     q, wide = bf16(2, 40, 64), bf16(2, 40, 320)
     assert "With `reassociate=True`, this attention is one" in lowered(plain, q, q, q).explain()
     assert "heads of a fixed size, up to 256" in lowered(built_in, wide, wide, wide).explain()
-    for target in "sm90", "sm100", "sm120":
+    for target in "sm100", "sm120":
         assert (
             "has no attention skeleton" in fw.fuse(built_in).lower(q, q, q, target=target).explain()
         )

@@ -7,6 +7,7 @@ backend but ordinary kernels, so any skeleton whose kernel has `split` gets it b
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,17 +83,23 @@ class Candidates:
         return self.model.order_of_sums(variant)
 
     def _extents_of(self, step: Kernel, at: Extents) -> Extents:
-        """The symbols of each of the kernel's extents are taken to be equal."""
+        """The symbols of each of the kernel's extents are taken to be equal.
 
-        def scaled(own: sizes.Size) -> Any:
+        A symbol may be in several, as in self-attention. The extent of the same name then gives it.
+        """
+        pairs = list(zip(self.kernel.extents, at, strict=True))
+
+        def scaled(number: int, own: sizes.Size) -> Any:
             extent: Any = float(sizes.estimate(own, _LARGE))
-            for whole, given in zip(self.kernel.extents, at, strict=True):
-                if shared := sizes.symbols(whole) & sizes.symbols(own):
+            unknown = sizes.symbols(own)
+            for whole, given in pairs[number], *pairs:
+                if shared := sizes.symbols(whole) & unknown:
                     scale = given / float(max(sizes.estimate(whole, _LARGE), 1))
                     extent = extent * scale ** (len(shared) / len(sizes.symbols(whole)))
+                    unknown -= shared
             return np.ceil(extent)
 
-        return Extents(*map(scaled, step.extents))
+        return Extents(*itertools.starmap(scaled, enumerate(step.extents)))
 
     def _finishing(self, ranges: int, at: Extents) -> Any:
         """The cycles of a split besides its first kernel. All of its variants ask in a row."""

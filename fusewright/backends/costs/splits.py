@@ -21,6 +21,11 @@ def of_gemm(at: Extents, parts: int, target: Target) -> Any:
     return np.where(ctas < target.sm_count, LAUNCH, _NEVER)
 
 
+def of_attention(at: Extents, target: Target) -> Any:
+    """With tiles for every SM twice over, a split would only add a workspace."""
+    return np.where(at.batch * ceil_div(at.m, _SMALL_TILE) < 2 * target.sm_count, 0, _NEVER)
+
+
 def of_dense_rows(at: Extents, target: Target) -> Any:
     """Many rows fill the GPU by themselves, and a split would only add a workspace."""
     return np.where(at.m < _MANY_ROWS_PER_SM * target.sm_count, 0, _NEVER)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from fusewright.backends.cute import toolchain
+from fusewright.backends.cute.attention.template import Sm90Attention
 from fusewright.backends.cute.gemm.templates import Sm90Gemm, Sm100Gemm
 from fusewright.backends.cute.row.template import RowTemplate
 from fusewright.backends.tiles import has_scaled_mma
 from fusewright.ir.backend import Templates
-from fusewright.ir.kernels import GemmKernel, RowKernel
+from fusewright.ir.kernels import AttentionKernel, GemmKernel, RowKernel
 from fusewright.ir.ops import OPTIONAL
 from fusewright.ir.target import Target
 
@@ -31,7 +32,10 @@ class CuteBackend:
         return _GEMMS[target.name] is Sm100Gemm and has_scaled_mma(elements, scale, block)
 
     def templates(self, target: Target) -> Templates:
-        return {RowKernel: RowTemplate, GemmKernel: _GEMMS[target.name]}
+        everywhere: Templates = {RowKernel: RowTemplate, GemmKernel: _GEMMS[target.name]}
+        if target.name != "sm90":
+            return everywhere
+        return {**everywhere, AttentionKernel: Sm90Attention}
 
     def fingerprint(self, target: Target) -> str:
         return toolchain.fingerprint(target)

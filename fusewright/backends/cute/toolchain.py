@@ -29,6 +29,7 @@ _IMPORTED_BY_DEVICE_CODE = (
     "ir/dtypes.py",
     "backends/hardware.py",
     "backends/row_schedule.py",
+    "backends/cute/attention/schedule.py",
     "backends/cute/conventions.py",
     "backends/cute/gemm/schedule.py",
 )

@@ -50,10 +50,10 @@ def _positions(q: Value, k: Value, lib: Any) -> tuple[Value, Value]:
 
 
 def _case(name: str, fn: Function, exactly: Function, args: list[Data], **options: Any) -> Case:
-    """Every length stays symbolic. Plain code needs `reassociate`. CuTe takes three kernels."""
+    """Every length stays symbolic. Plain code needs `reassociate`."""
     named = zip(inspect.signature(fn).parameters, args, strict=False)
     lengths = {own: [arg.shape.index(M)] for own, arg in named if M in arg.shape}
-    options = {"kernels": 3, "sizes": _SIZES, "reassociate": "sdpa" not in name, **options}
+    options = {"sizes": _SIZES, "reassociate": "sdpa" not in name, **options}
     return Case(name, fn, exactly, args, dynamic=lengths, **options)
 
 
@@ -149,7 +149,7 @@ def paged_exactly(q: Value, keys: Value, values: Value, table: Value, lengths: V
     return torch.stack([*map(one, q, table, lengths)])
 
 
-def _paged(name: str, page: int, dtype: torch.dtype, ranges: int, kernels: int) -> Case:
+def _paged(name: str, page: int, dtype: torch.dtype, ranges: int) -> Case:
     """Every slot that no sequence uses holds NaN."""
     lengths = _PAGES_OF_EACH * page, 1, 0, 2 * page + 3
     table = (torch.arange(4 * _PAGES_OF_EACH) * 7 % _PAGES).view(4, -1)
@@ -164,13 +164,31 @@ def _paged(name: str, page: int, dtype: torch.dtype, ranges: int, kernels: int) 
     pages = Data((_PAGES, page, 2, 64), dtype, fill=cache)
     args = [_queries(4, 2, 4, 64), pages, pages, _given(*table.tolist()), _given(*lengths)]
     pinned = {SPLIT_PIN: ranges}
-    return _case(
-        f"paged-{name}", paged, paged_exactly, args, sizes=(1,), kernels=kernels, pinned=pinned
-    )
+    return _case(f"paged-{name}", paged, paged_exactly, args, sizes=(1,), pinned=pinned)
 
 
 def _causal(q: Value, k: Value, v: Value) -> Value:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=LN2)
+
+
+def rotated(q: Value, k: Value, v: Value, signs: Value) -> Value:
+    """The kernel computes its queries, as it would with a rotary embedding."""
+    low, high = q.chunk(2, -1)
+    return _causal(torch.cat([high * signs, low], -1).to(q.dtype), k, v)
+
+
+def of_int8(q: Value, k: Value, v: Value, scales: Value) -> Value:
+    """Each key and value has a scale."""
+    return _causal(q, *((x * scales).to(q.dtype) for x in (k, v)))
+
+
+def _lowest_from(end: Value, key: Value, scores: Value) -> Value:
+    """As `transformers` masks. A query with no key then weighs all of them alike."""
+    return scores.masked_fill(key >= end, torch.finfo(F32).min)
+
+
+def _powers_of_two(shape: list[int], source: torch.Generator) -> torch.Tensor:
+    return 2.0 ** torch.randint(2, shape, generator=source)
 
 
 def _added_mask(shape: list[int], source: torch.Generator) -> torch.Tensor:
@@ -178,6 +196,11 @@ def _added_mask(shape: list[int], source: torch.Generator) -> torch.Tensor:
     return torch.where(steps == 2, -math.inf, steps * LN2)
 
 
+_SIGNS = Data((48,), fill=lambda n, source: torch.randn(n, generator=source).sign())
+_BYTES = Data(
+    (2, 3, M, 64), torch.int8, fill=lambda n, source: torch.randn(n, generator=source).round()
+)
+_INT8_CACHE = [_BYTES, _BYTES, Data((2, 3, M, 1), F32, fill=_powers_of_two)]
 _TOKENS_FIRST = [_queries(2, M, 4, 32), Data((2, M, 2, 32), whole=True), Data((2, M, 2, 32))]
 
 CASES = [
@@ -230,7 +253,7 @@ CASES = [
         packed,
         packed_exactly,
         [*_qkv(), _given(0, 1, 1, 60, 190, 203)],
-        kernels=4,
+        kernels=2,
     ),
     _case(
         "attend-with-statistics",
@@ -256,6 +279,11 @@ CASES = [
         _qkv(64, 128),
         dtypes=[None],
     ),
-    _paged("bf16", 16, BF16, 1, kernels=4),
-    _paged("fp8-split", 64, E4M3, 4, kernels=3),
+    _case("sdpa-rotated-queries", rotated, rotated, [*_qkv(96, 80), _SIGNS]),
+    _case("sdpa-scaled-int8-cache", of_int8, of_int8, [_queries(2, 3, M, 64), *_INT8_CACHE]),
+    _plain("huge-scores", lambda s, query, key: ((s - (query + 1) * 2.0**14) * 1024,)),
+    _plain("lowest-for-a-mask", lambda s, query, key: (_lowest_from(query - 5, key, s * LN2),)),
+    _paged("bf16", 16, BF16, 1),
+    _paged("odd-pages", 13, BF16, 1),
+    _paged("fp8-split", 64, E4M3, 4),
 ]

@@ -1,0 +1,1 @@
+"""The attention skeleton, for Hopper."""

@@ -1,0 +1,84 @@
+"""The cycles of an attention's variants on Hopper. Every query is taken to see every key."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.backends.costs.gemm import (
+    BYTE_MACS_PER_CYCLE,
+    DRAM_BYTES_PER_CYCLE,
+    LAUNCH,
+    smooth_max,
+)
+from fusewright.backends.cute.attention.operands import Operands
+from fusewright.backends.cute.attention.schedule import ELEMENT_BYTES, Schedule, padded
+from fusewright.backends.cute.gemm.schedule import WGMMA_M
+from fusewright.ir.backend import Cell
+from fusewright.ir.kernels import AttentionKernel, Variant
+from fusewright.ir.regions import Extents
+from fusewright.ir.target import Target
+
+# These cycles are set by hand to match times on an H100. They are of its nominal clock.
+_LATENCY, _LATENCY_FOR_A_KEY = 980, 7.3
+"""One warpgroup's step, from its first MMA through its softmax to the next."""
+_SCORES_PER_CYCLE = 10
+_AT_THE_POWER_LIMIT = 1.25
+_UNORDERED = 1.15
+"""How much longer two CTAs of an SM take than two warpgroups that take turns."""
+_WITH_IDLE_ROWS = 1.25
+"""Steers few queries away from tiles in which a whole warpgroup has none."""
+_COMPUTING, _COMPUTING_A_KEY, _COMPUTED_PER_CYCLE = 700, 18, 26
+"""A step of a producer that computes keys or values."""
+_TILE = {1: 2500, 2: 4000}
+"""What a tile takes besides its steps, by the CTAs on an SM. One alone is persistent."""
+_CELL_ENDS = {
+    "m": (64, 128, 192, 256, 512, 1024),
+    "k": (128, 256, 512, 1024, 2048, 4096, 8192),
+    "batch": (2, 4, 8, 12, 16, 24, 33, 48, 66, 96, 132, 192, 264),
+}
+
+
+class AttentionModel:
+    least_gain = 0.08, 1500.0
+
+    def __init__(self, kernel: AttentionKernel, operands: Operands, target: Target) -> None:
+        self.ranges, self.sm_count = kernel.ranges, target.sm_count
+        self.features = sum(padded(lines.width) for lines in operands.cache)
+        self.computed = sum(lines.width for lines in operands.cache if not lines.stored)
+        self.key_bytes = sum(lines.bytes_read for lines in operands.cache)
+
+    def cells(self, dynamic: Sequence[str]) -> Mapping[str, Sequence[Cell]]:
+        ends = {name: _CELL_ENDS[name] for name in dynamic}
+        return {name: [*(Cell(n, n) for n in x), Cell(None, 4 * x[-1])] for name, x in ends.items()}
+
+    def order_of_sums(self, variant: Variant) -> Hashable:
+        assert isinstance(variant.schedule, Schedule)
+        return variant.schedule.keys
+
+    def _step(self, schedule: Schedule, ctas: Any) -> Any:
+        """The cycles of a step while so many CTAs share the SM."""
+        rows, keys = schedule.tile[0] * ctas, schedule.keys
+        multiplying = rows * keys * self.features * ELEMENT_BYTES / BYTE_MACS_PER_CYCLE
+        limits = [
+            _LATENCY + _LATENCY_FOR_A_KEY * keys,
+            _AT_THE_POWER_LIMIT * multiplying,
+            rows * keys / _SCORES_PER_CYCLE,
+        ]
+        if self.computed:
+            for_a_key = _COMPUTING_A_KEY + self.computed / _COMPUTED_PER_CYCLE
+            limits.append(_COMPUTING + keys * for_a_key)
+        return smooth_max(*limits) * np.where(ctas > 1, _UNORDERED, 1)
+
+    def cycles(self, variant: Variant, at: Extents) -> Any:
+        schedule, keys = variant.schedule, at.k / self.ranges
+        assert isinstance(schedule, Schedule)
+        each = np.ceil(at.batch * np.ceil(at.m / schedule.tile[0]) / self.sm_count)
+        ctas = np.minimum(each, schedule.ctas_per_sm)
+        steps = np.ceil(keys / schedule.keys) * self._step(schedule, ctas)
+        working = np.ceil(each / ctas) * (_TILE[schedule.ctas_per_sm] + steps)
+        working = working * np.where(at.m + WGMMA_M <= schedule.tile[0], _WITH_IDLE_ROWS, 1)
+        streaming = at.batch * keys * self.key_bytes / (DRAM_BYTES_PER_CYCLE * self.sm_count)
+        return LAUNCH + smooth_max(working, _TILE[1] + streaming, sharpness=8)

@@ -1,0 +1,1 @@
+"""The device code of the attention skeleton. Only emitted modules import it."""
