@@ -15,11 +15,13 @@ from fusewright.ir.kernels import (
     Axis,
     Buffer,
     Kernel,
+    Layout,
     Load,
     RowKernel,
     Split,
     Store,
     Variant,
+    extent_of,
 )
 from fusewright.ir.program import Program
 from fusewright.ir.regions import Extents
@@ -27,14 +29,15 @@ from fusewright.passes.candidates import Candidates
 from fusewright.passes.choose import choose, variants_for_each, with_equal_bits
 from fusewright.passes.context import Context
 
-_TYPICAL_COPY = Extents(m=4096, n=4096, k=1, batch=1)
+_COPIED_ROWS, _COPIED_WIDTHS = 4096, (64, 256, 4096)
+"""The sizes that copy kernels are scheduled for. Each serves the rows up to its width."""
 _FOR_ODD_WIDTHS = 3
 
-_Copier: TypeAlias = Callable[[int, int], Kernel]
-"""Gives the copy kernel for an element size and a rank."""
+_Copier: TypeAlias = Callable[[int, int, int], Kernel]
+"""Gives the copy kernel for an element size, a rank and one of `_COPIED_WIDTHS`."""
 
 
-def _copy_kernel(context: Context, element_size: int, rank: int) -> Kernel:
+def _copy_kernel(context: Context, element_size: int, rank: int, width: int) -> Kernel:
     """A strided copy. It knows no shape, so few of these are ever compiled."""
     axes = tuple(Axis(f"m{i}", sizes.symbol(f"S{i}")) for i in range(rank))
     shape, index = tuple(a.extent for a in axes), tuple(a.symbol for a in axes)
@@ -45,7 +48,13 @@ def _copy_kernel(context: Context, element_size: int, rank: int) -> Kernel:
     kernel = RowKernel((store,), axes[:-1], axes[-1:])
     template = context.template(kernel)
     general, model = (v for v in template.candidates() if v.general), template.cost_model()
-    return replace(kernel, variants=(min(general, key=lambda v: model.cycles(v, _TYPICAL_COPY)),))
+    typical = Extents(m=_COPIED_ROWS * _COPIED_WIDTHS[-1] // width, n=width, k=1, batch=1)
+    return replace(kernel, variants=(min(general, key=lambda v: model.cycles(v, typical)),))
+
+
+def _copied_width(layout: Layout) -> int:
+    length = sizes.estimate(extent_of(layout.groups[0][-1:]))
+    return next((width for width in _COPIED_WIDTHS if length <= width), _COPIED_WIDTHS[-1])
 
 
 def _with_copies(kernel: Kernel, variant: Variant, copier: _Copier) -> Variant:
@@ -53,7 +62,7 @@ def _with_copies(kernel: Kernel, variant: Variant, copier: _Copier) -> Variant:
     if not kernel.repacks_loads:
         return variant
     layouts = (
-        replace(layout, copy=copier(op.dtype.size, len(kernel.strided(op))))
+        replace(layout, copy=copier(op.dtype.size, len(kernel.strided(op)), _copied_width(layout)))
         if layout and not layout.certain
         else layout
         for op, layout in zip(kernel.accesses, variant.layouts, strict=True)

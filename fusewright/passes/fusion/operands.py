@@ -6,11 +6,12 @@ would only move more bytes: if it widens narrow data, or if it gathers rows.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
 
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BF16, F16
-from fusewright.ir.graph import Graph, Node, elements_of, postorder
+from fusewright.ir.graph import Graph, Node, elements_of, merges_axes, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.fusion.gemm.kernels import Declines
 from fusewright.passes.fusion.gemm.rule import objection_to_bare
@@ -73,6 +74,18 @@ def _positions(operand: Node, memory: Memory) -> Node | None:
     return index if len(index.shape) < len(operand.shape) else None
 
 
+def _as_read(operand: Node, memory: Memory) -> Node:
+    """What to store of an operand: its base, or else a view that joins axes of a permutation.
+
+    No strides describe such a view, so from its base the launch would have to copy it again.
+    """
+    base = memory.base(operand)
+    views = postorder([operand], lambda node: () if node is base else node.operands)[1:]
+    permuted = itertools.dropwhile(lambda view: view.op != "permute", views)
+    joined = next(filter(merges_axes, permuted), base)
+    return joined if _bytes(joined) == _bytes(base) and not memory.holds(base) else base
+
+
 def objection_to_alone(declines: Declines, product: Node, own: Container[Node] = ()) -> str | None:
     """Why the backend cannot run `product`, if all but its `own` work is in memory."""
 
@@ -121,13 +134,14 @@ def store_operands(product: Node, memory: Memory, declines: Declines) -> None:
             offered.append(base)
         else:
             store(base)
-    for base in (memory.base(elements_of(operand)) for operand in operands):
+    for elements in map(elements_of, operands):
+        base = memory.base(elements)
         if index := _positions(base, memory):
             unreadable += [] if _cone(index, memory) else [(memory.base(index), base)]
         if not memory.holds(base) and (index or _widens(base, memory)):
             offered.append(base)
         else:
-            store(base)
+            store(_as_read(elements, memory))
     if not offered:
         return
 
