@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fusewright.frontend.strides import axis_order
+from fusewright.integrations.inductor import attention
 from fusewright.integrations.inductor.nodes import (
     CONVERT,
     HALVES,
@@ -77,6 +78,7 @@ class Encoded:
     """A region's text, the nodes that its operator takes, and those that it stands for."""
 
     def __init__(self, members: Sequence[Node], reassociate: bool) -> None:
+        self.attends = any(x.target in attention.KERNELS for x in members)
         self._reassociate, self.device = reassociate, device_of(members[-1])
         inside, nodes = set(members), _with_sources(members)
         inputs = [x for x in nodes if x not in inside and role(x) is not Role.FREE]
@@ -168,7 +170,12 @@ class Encoded:
             pairs = zip(given, value(node).shape, strict=True)
             shape = [int(size) if is_concrete_int(size) else asked for asked, size in pairs]
             return self._step(aten.reshape.default, node.args[0], shape)
-        if node.target is operator.getitem or role(node) is Role.FREE:
+        if node.target in attention.KERNELS:
+            call, op = attention.Call.of(node), aten.scaled_dot_product_attention.default
+            return self._step(op, *call[:-1], scale=call.scale, enable_gqa=call.shares_heads)
+        if node.target is operator.getitem and node.all_input_nodes[0].target in attention.KERNELS:
+            result = self._encoded(node.args[0])
+        elif node.target is operator.getitem or role(node) is Role.FREE:
             result = self._step(node.target, *node.args, **node.kwargs)
         elif node.target is CONVERT:
             result = self._encoded(node.args[0])

@@ -15,6 +15,7 @@ from typing import TypeAlias
 import torch
 from torch.fx import Graph, Node
 
+from fusewright.integrations.inductor import attention
 from fusewright.integrations.inductor.nodes import Role, device_of, role, value
 from fusewright.pytrees import leaves
 from fusewright.runtime.custom_op import meta_example
@@ -39,6 +40,7 @@ class Partition:
         self.roles = {node: role(node) for node in nodes}
         self._homes: dict[Node, _Home] = {}
         self._grow_from_seeds(nodes)
+        self._take_attention(nodes)
         self._sink_into_users(nodes)
 
     def _grow_from_seeds(self, nodes: list[Node]) -> None:
@@ -58,6 +60,14 @@ class Partition:
                 inside.add(node)
                 if kind is not Role.FREE:
                     self._homes[node] = stage[node], device_of(node)
+
+    def _take_attention(self, nodes: list[Node]) -> None:
+        """Each is a region of its own, so that the regions around it stay equal in all layers."""
+        for number, node in enumerate(x for x in nodes if x.target in attention.KERNELS):
+            if objection := attention.objection(node):
+                self.roles[node] = objection
+            else:
+                self._homes |= dict.fromkeys((node, *node.users), (-1 - number, device_of(node)))
 
     @staticmethod
     def _expands(node: Node) -> bool:

@@ -19,11 +19,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright import __version__
 from fusewright.driver.lowered import Lowered
-from fusewright.integrations.inductor import region
+from fusewright.integrations.inductor import attention, region
 from fusewright.integrations.inductor.encoding import Encoded
 from fusewright.integrations.inductor.nodes import aten, device_of, prims, value
 from fusewright.integrations.inductor.partition import Partition
 from fusewright.ir.errors import FusewrightError
+from fusewright.ir.kernels import AttentionKernel
 from fusewright.runtime.custom_op import meta_example, size_hint
 from fusewright.runtime.loader import target_name
 
@@ -55,7 +56,7 @@ class Report:
         return "\n".join(["taken:", *taken, "left to Inductor:", *left])
 
 
-def _lowered(encoded: Encoded) -> Lowered:
+def _lowered(encoded: Encoded) -> Lowered | str:
     """On a GPU this also builds the kernels, so that a failure to build is known in time."""
     fused, device = region.from_text(encoded.text).fused, encoded.device
     if fused is None:
@@ -72,6 +73,10 @@ def _lowered(encoded: Encoded) -> Lowered:
         )
     if len(lowered._graph.results) < len(encoded.outputs):
         raise FusewrightError("Two of its results would be one tensor.")
+    if encoded.attends and not any(
+        isinstance(k, AttentionKernel) for k in lowered._program.kernels
+    ):
+        return "here our attention would store its scores"
     if device.type == "cuda":
         lowered.compile()
     return lowered
@@ -116,7 +121,8 @@ class TakeRegions(CustomGraphPass):
             partition = Partition(graph)
         left = partition.left()
         for members in partition.regions():
-            if len(work := list(filter(_computes, members))) < 2:
+            work = list(filter(_computes, members))
+            if len(work) < 2 and not any(x.target in attention.KERNELS for x in work):
                 left |= dict.fromkeys(members, "there is nothing to fuse it with")
                 continue
             with _disable_current_modes():

@@ -1,0 +1,57 @@
+"""Which calls of PyTorch's attention kernels we take, and their arguments in one form."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+
+from fusewright.integrations.inductor.nodes import HALVES, aten, value
+from fusewright.runtime.custom_op import size_hint
+
+KERNELS = [
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+]
+_FEW_QUERIES = 16
+
+
+class Call(NamedTuple):
+    query: Node
+    key: Node
+    value: Node
+    mask: Node | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+
+    @classmethod
+    def of(cls, node: Any) -> Call:
+        names = (argument.name for argument in node.target._schema.arguments)
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        mask = given.get("attn_bias") or given.get("attn_mask")
+        rest = given.get("dropout_p", 0.0), given.get("is_causal", False), given.get("scale")
+        return cls(given["query"], given["key"], given["value"], mask, *rest)
+
+    @property
+    def shares_heads(self) -> bool:
+        return bool(value(self.query).shape[1] != value(self.key).shape[1])
+
+
+def objection(node: Node) -> str | None:
+    """Why a call of one of the `KERNELS` stays with PyTorch."""
+    call = Call.of(node)
+    q, k, v = map(value, call[:3])
+    if call.dropout_p or [user.args[1] for user in node.users] != [0]:
+        return "this attention is part of training"
+    if q.dtype not in HALVES or not isinstance(call.scale, float | None):
+        return "this attention is not in 16 bits with a constant scale"
+    if not all(is_concrete_int(x.shape[axis]) for x in (q, k, v) for axis in (1, 3)):
+        return "the heads of this attention have symbolic sizes"
+    if call.is_causal and not statically_known_true(q.shape[2] == k.shape[2]):
+        return "PyTorch's kernels differ on causal masks that are not square"
+    if call.mask and size_hint(q.shape[2]) > _FEW_QUERIES:
+        return "with many queries and a mask in memory, our attention is no faster"
+    return None
