@@ -12,6 +12,7 @@ from benchmarks import (
     any_rows,
     attention,
     block,
+    decoder,
     drawn,
     experts,
     fp8,
@@ -46,6 +47,7 @@ _DRAWN: dict[str, Callable[[int], list[Workload]]] = {
     moe.MXFP4_ROW: moe.drawn_in_mxfp4,
     **training.ROWS,
     **attention.ROWS,
+    decoder.ROW: lambda seed: decoder.WORKLOADS,
     models.ROW: models.drawn,
     models.TRAINING_ROW: models.drawn_for_training,
 }

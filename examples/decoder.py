@@ -5,7 +5,6 @@ Run it as `python examples/decoder.py [checkpoint] [bf16|fp8|int4]`.
 """
 
 import sys
-import time
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -39,7 +38,7 @@ def embed(tokens, table):
 
 
 @fw.fuse(reassociate=True, dynamic={"x": [1]})
-def project(x, gain, qkv, head_gains, frequencies, keys, values, pages, lengths, eps):
+def project(x, gain, qkv, head_gains, rotations, keys, values, pages, lengths, eps):
     """Return the queries of the new tokens, and append their keys and values to the cache."""
     shared, width = map(int, keys.shape[-2:])
     y = linear(fw.rms_norm(x, gain, eps), qkv).unflatten(-1, (-1, width))
@@ -47,14 +46,15 @@ def project(x, gain, qkv, head_gains, frequencies, keys, values, pages, lengths,
     if head_gains:
         q, k = (fw.rms_norm(t, own, eps) for t, own in zip((q, k), head_gains, strict=True))
     at = positions(lengths, x.shape[1])
-    angles = at[..., None, None] * frequencies
-    q, k = (fw.rope(t, angles.cos(), angles.sin()) for t in (q, k))
+    cos, sin = (table[at][:, :, None] for table in rotations)
+    q, k = (fw.rope(t, cos, sin) for t in (q, k))
     slots = pages.gather(1, at // PAGE), at % PAGE
     fw.scatter_rows(keys, slots, k)
     fw.scatter_rows(values, slots, v)
     return q.to(BF16)
 
 
+@fw.fuse(dynamic={"q": [1]})
 def attend(q, keys, values, pages, lengths):
     k, v = (cache[pages].flatten(1, 2).transpose(1, 2) for cache in (keys, values))
     seen = fw.arange(k.shape[2]) <= positions(lengths, q.shape[1])[:, None, :, None]
@@ -138,27 +138,70 @@ class Decoder:
         self.lengths, self.seeds = (torch.zeros_like(self.pages[:, 0]) for _ in range(2))
         self.temperature = torch.zeros(batch, device=device)
         self.layers = [weights(layer) for layer in body.layers]
-        self.table, self.frequencies = body.embed_tokens.weight, body.rotary_emb.inv_freq
+        angles = torch.arange(longest, device=device)[:, None] * body.rotary_emb.inv_freq
+        self.table, self.rotations = body.embed_tokens.weight, (angles.cos(), angles.sin())
         self.last, self.eps = (body.norm.weight, model.lm_head.weight), config.rms_norm_eps
-        # Only the Triton backend has an attention skeleton.
-        self.attend = fw.fuse(attend, backend="triton" if device.type == "cuda" else None)
 
     def step(self, tokens):
         """The next token of each sequence, after these (sequences, count) tokens."""
         x, state = embed(tokens, self.table), (self.pages, self.lengths)
         for before, cache, after in self.layers:
-            q = project(x, *before, self.frequencies, *cache, *state, self.eps)
-            x = feed_forward(self.attend(q, *cache, *state), x, *after, self.eps)
+            q = project(x, *before, self.rotations, *cache, *state, self.eps)
+            x = feed_forward(attend(q, *cache, *state), x, *after, self.eps)
         return sample(x, *self.last, self.temperature, self.seeds, self.lengths, self.eps)
 
+    def stepper(self, latest):
+        """A function that replaces `latest` by the next tokens. On a GPU it replays a graph."""
+        if not latest.is_cuda:
+            return lambda: latest.copy_(self.step(latest))
+        self.step(latest)  # This builds the kernels, and the next step rewrites what it wrote.
+        self.lengths -= 1
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            latest.copy_(self.step(latest))
+        return graph.replay
+
+    def weight_bytes(self):
+        """What a step of one sequence reads. Of a mixture, that is the chosen experts."""
+
+        def length(w):
+            return w.data.nbytes + w.scale.nbytes if isinstance(w, fw.Quantized) else w.nbytes
+
+        total = self.last[1].nbytes
+        for (_, qkv, _), _, (out, _, *mlp, routing) in self.layers:
+            share = routing[1] / len(routing[0]) if routing else 1
+            total += length(qkv) + length(out) + share * sum(map(length, mlp))
+        return total
+
     def generate(self, prompts, count):
-        if prompts.shape[1] + count > self.pages.shape[1] * PAGE:
+        if prompts.shape[1] + count > len(self.rotations[0]):
             raise ValueError("The cache is too short for this many tokens. Raise `longest`.")
         self.lengths.zero_()
-        tokens = [prompts]
-        for _ in range(count):
-            tokens.append(self.step(tokens[-1]))
+        latest = self.step(prompts)
+        tokens, advance = [prompts, latest.clone()], self.stepper(latest)
+        for _ in range(count - 1):
+            advance()
+            tokens.append(latest.clone())
         return torch.cat(tokens, dim=1)
+
+
+def seconds(function, repeats=100):
+    """On the GPU, for each call."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / repeats
+
+
+def speed(decoder):
+    """Of one sequence, in the steps after those that it has taken."""
+    step = seconds(decoder.stepper(torch.zeros_like(decoder.pages[:, :1])))
+    source, target = torch.empty(2, 1 << 28, device="cuda").normal_()
+    copied = 2 * source.nbytes / seconds(lambda: target.copy_(source))
+    share = decoder.weight_bytes() / step / copied
+    return f"{1 / step:.0f} tokens a second, with weights at {share:.0%} of a copy's bandwidth"
 
 
 if __name__ == "__main__":
@@ -172,7 +215,6 @@ if __name__ == "__main__":
     )
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    decoder.generate(prompt["input_ids"].to(device), 3).tolist()
-    start = time.perf_counter()
     print(tokenizer.decode(decoder.generate(prompt["input_ids"].to(device), 24)[0]))
-    print(f"{24 / (time.perf_counter() - start):.1f} tokens a second on {device}, with the prompt")
+    if device == "cuda":
+        print(speed(decoder))

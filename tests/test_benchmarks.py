@@ -22,6 +22,7 @@ from benchmarks import (
     attention,
     chart,
     check,
+    decoder,
     drawn,
     known_cases,
     measure,
@@ -218,12 +219,12 @@ def test_a_model_is_checked_against_itself_in_float32(work, benchmark, tmp_path,
     assert [sorted(how.keys() - {"dynamic"}) for how in asked] == [["backend"], [], ["mode"]]
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("workload", LAYER_WORKLOADS, ids=lambda workload: workload.label)
 def test_a_layer_and_its_peers_are_right_and_are_recorded(
     workload, benchmark, tmp_path, monkeypatch
 ):
-    """QuACK and PyTorch's cuDNN kernel are the peers that cannot run here."""
+    """QuACK, FlashAttention and cuDNN are the peers that cannot run here."""
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     if not workload.trains:
         lowered = suite.lower_for_one_call(workload, "sm90")
@@ -232,7 +233,15 @@ def test_a_layer_and_its_peers_are_right_and_are_recorded(
         workload = replace(workload, ours=Simulated(lowered))
     benchmark({"moe": [workload]})
     (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["moe"]["cases"]
-    assert all(time or "cuDNN" in name or name == "QuACK" for name, time in case["peers"].items())
+    absent = "cuDNN", "FlashAttention", "QuACK"
+    assert all(time or name.startswith(absent) for name, time in case["peers"].items())
+
+
+def test_the_decoders_layers_and_their_peer_are_right(benchmark, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    benchmark({"decoder": [decoder.workload("tiny", (128, 64, 4, 2, 32), 3, 128)]})
+    (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["decoder"]["cases"]
+    assert 0 < case["error"] < 2**-5 and case["peers"]["Inductor"]
 
 
 @pytest.mark.parametrize("row", ["weights", "moe", *training.ROWS, *attention.ROWS])

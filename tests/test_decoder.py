@@ -10,7 +10,6 @@ from support import DOWNLOADS, real_model
 
 import fusewright as fw
 from fusewright.driver.fused import Fused
-from fusewright.driver.traced import Options
 
 MODELS = pytest.mark.parametrize(
     ("kind", "form"), [*itertools.product(["llama", "qwen3_moe"], ["bf16", "fp8", "int4"])]
@@ -70,12 +69,11 @@ def test_as_hoppers_programs(example, kind, form):
 @pytest.mark.exhaustive
 @MODELS
 def test_in_triton(example, kind, form, monkeypatch):
-    for name in "embed", "project", "feed_forward", "sample":
+    for name in "embed", "project", "attend", "feed_forward", "sample":
         fused = getattr(example, name)
         monkeypatch.setattr(
             example, name, Fused(fused._fn, replace(fused._options, backend="triton"))
         )
-    monkeypatch.setattr(fw, "fuse", lambda fn, backend: Fused(fn, Options(backend="triton")))
     check(regrets(example, tiny(kind), form), form)
 
 
@@ -83,11 +81,18 @@ def test_a_llama_layer_is_six_kernels(example):
     decoder, x = example.Decoder(tiny("llama")), torch.zeros(1, 5, 256).bfloat16()
     (before, cache, after), state = decoder.layers[0], (decoder.pages, decoder.lengths)
     lowered = [
-        example.project.lower(x, *before, decoder.frequencies, *cache, *state, 1e-6),
-        fw.fuse(example.attend, backend="triton").lower(x.view(1, 5, 4, 64), *cache, *state),
+        example.project.lower(x, *before, decoder.rotations, *cache, *state, 1e-6),
+        example.attend.lower(x.view(1, 5, 4, 64), *cache, *state),
         example.feed_forward.lower(x, x, *after, 1e-6),
     ]
     assert [len(each.kernels) for each in lowered] == [2, 1, 3]
+
+
+def test_it_counts_the_weights_that_a_step_reads(example):
+    model = tiny("qwen3_moe")
+    matrices = {n: w.nbytes for n, w in model.named_parameters() if "proj" in n or "head" in n}
+    read = sum(length * (6 / 8 if "experts" in name else 1) for name, length in matrices.items())
+    assert example.Decoder(model).weight_bytes() == read
 
 
 def test_a_model_that_it_would_get_wrong_is_refused(example):
