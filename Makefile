@@ -31,7 +31,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed
-	$(BIN)/pip install --quiet quack-kernels==0.6.5 sgl-deep-gemm==0.1.3
+	$(BIN)/pip install --quiet quack-kernels==0.6.5 sgl-deep-gemm==0.1.3 flash-attn-4==4.0.0b43
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks --tune
 	$(BIN)/python -m benchmarks.report

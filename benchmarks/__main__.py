@@ -36,6 +36,7 @@ _PACKAGES = (
     "nvidia-cublas",
     "quack-kernels",
     "sgl-deep-gemm",
+    "flash-attn-4",
     "nvidia-cutlass-dsl",
 )
 _START = time.monotonic()

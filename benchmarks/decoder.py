@@ -53,8 +53,8 @@ def _pytorch(x: Any, cos: Any, sin: Any, pages: Any, lengths: Any, *tensors: Any
         for cache, new in zip(paged, (rotated(k), v), strict=True):
             cache[pages[:, -1], lengths % _PAGE] = new[:, 0]
         keys, values = (cache.view(len(x), -1, shared, width) for cache in paged)
-        heads_first = (t.transpose(1, 2) for t in (rotated(q), keys, values))
-        y = functional.scaled_dot_product_attention(*heads_first, enable_gqa=True)
+        q, k, v = (t.transpose(1, 2) for t in (rotated(q), keys, values))
+        y = functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
         x = x + y.transpose(1, 2).flatten(2) @ out.T
         gate, up = (functional.rms_norm(x, gain.shape, second_gain, _EPS) @ gate_up.T).chunk(2, -1)
         x = x + (functional.silu(gate) * up) @ down.T

@@ -1,4 +1,4 @@
-"""Attention as people write it, with the kernels that each spelling takes in Triton."""
+"""Attention as people write it, with the kernels that each spelling takes."""
 
 import math
 import random
@@ -13,6 +13,7 @@ from torch.nn.functional import rms_norm
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import fusewright as fw
+from benchmarks.suite import with_only_launched_gemms
 from fusewright.conformance.case import poisoned
 from fusewright.conformance.cases.softmaxes import softmax_exactly
 from fusewright.driver.simulated import Simulated
@@ -78,6 +79,13 @@ ONE_KERNEL = {
     "one feature": lambda q, k, v: sdpa(q[..., :1], k[..., :1], v[..., :1]),
     "last query": lambda q, k, v: sdpa(q, k, v, is_causal=True)[:, :, -1],
     "norm of a head": lambda q, k, v: rms_norm(sdpa(q, k, v), (WIDTH,)),
+    "bias of each key": lambda q, k, v: attended(scores(q, k) + v[:, :, None, :, 0], v),
+    "scale of each query": lambda q, k, v: attended(scores(q, k) * q[..., :1], v),
+    "halves swapped": lambda q, k, v: torch.cat(sdpa(q, k, v).chunk(2, -1)[::-1], -1),
+    "gathered keys": lambda q, k, v: sdpa(
+        q, *(x[:, :, distances(q)[0] * 3 % KEYS] for x in (k, v))
+    ),
+    "features first": lambda q, k, v: sdpa(*(x[:, :, :32].mT for x in (q, k, v))),
     "gated": lambda q, k, v: torch.nn.functional.glu(sdpa(q, k, v)),
 }
 SPELLINGS = {
@@ -93,12 +101,20 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("way", ["program", pytest.param("kernels", marks=SLOW_WITHOUT_GPU)])
+@pytest.mark.parametrize(
+    ("backend", "way"),
+    [
+        ("cute", "program"),
+        pytest.param("cute", "kernels", marks=pytest.mark.gpu),
+        pytest.param("triton", "kernels", marks=SLOW_WITHOUT_GPU),
+    ],
+)
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling(name, way):
+def test_a_spelling(name, backend, way):
     fn, skeletons = SPELLINGS[name]
     args = [bf16(2, 4, length, WIDTH) for length in (QUERIES, KEYS, KEYS)]
-    want, low = fn(*(x.double() for x in args)), lowered(fn, *args, reassociate=True)
+    want = fn(*(x.double() for x in args))
+    low = with_only_launched_gemms(lowered(fn, *args, backend=backend, reassociate=True))
     assert [kernel.skeleton for kernel in low._program.kernels] == skeletons
     op, device = (Simulated(low), "cpu") if way == "program" else (low.compile(), DEVICE)
     with poisoned():
