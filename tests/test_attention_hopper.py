@@ -79,7 +79,7 @@ def test_positions_take_32_bits_only_where_they_cannot_overflow(bias, op, fits):
     assert (last in fitting_32_bits(kernel)) == fits
 
 
-@pytest.mark.parametrize("name", sampled(NAMES[::-1], 6))
+@pytest.mark.parametrize("name", sampled(NAMES[::-1], 15))
 def test_it_builds_into_a_bundle_that_loads(name, tmp_path):
     (op,) = with_each_schedule(name, most=1)
     op.save(tmp_path / "case.fw")
