@@ -71,7 +71,7 @@ def test_on_the_reference_of_its_tiles(name):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it needs Triton's interpreter")
-@pytest.mark.parametrize("name", sampled(NAMES[::-1], 24))
+@pytest.mark.parametrize("name", sampled(NAMES[::-1], len(NAMES)))
 def test_its_self_tests_pass(name):
     low = CASES[name].lower("sm89")
 
