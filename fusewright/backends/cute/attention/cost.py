@@ -34,8 +34,14 @@ _COMPUTING, _COMPUTING_A_KEY, _COMPUTED_PER_CYCLE = 700, 18, 26
 """A step of a producer that computes keys or values."""
 _TILE = {1: 2500, 2: 4000}
 """What a tile takes besides its steps, by the CTAs on an SM. One alone is persistent."""
+_FEW_TILE, _FEW_STEP = 5000, 700
+"""With few queries, what a tile takes besides its steps, and a step besides its elements."""
+_FEW_ELEMENTS_PER_CYCLE = {1: 12, 2: 24}
+"""Those of a CTA that has an SM to itself, by their size."""
+_FEW_AT_ONCE = 2
+"""How many such CTAs run on an SM before they slow each other."""
 _CELL_ENDS = {
-    "m": (64, 128, 192, 256, 512, 1024),
+    "m": (16, 32, 64, 128, 192, 256, 512, 1024),
     "k": (128, 256, 512, 1024, 2048, 4096, 8192),
     "batch": (2, 4, 8, 12, 16, 24, 33, 48, 66, 96, 132, 192, 264),
 }
@@ -47,6 +53,7 @@ class AttentionModel:
     def __init__(self, kernel: AttentionKernel, operands: Operands, target: Target) -> None:
         self.ranges, self.sm_count = kernel.ranges, target.sm_count
         self.features = sum(padded(lines.width) for lines in operands.cache)
+        self.width = sum(lines.width for lines in operands.cache)
         self.computed = sum(lines.width for lines in operands.cache if not lines.stored)
         self.key_bytes = sum(lines.bytes_read for lines in operands.cache)
 
@@ -56,7 +63,7 @@ class AttentionModel:
 
     def order_of_sums(self, variant: Variant) -> Hashable:
         assert isinstance(variant.schedule, Schedule)
-        return variant.schedule.keys
+        return variant.schedule.keys, variant.schedule.few_queries
 
     def _step(self, schedule: Schedule, ctas: Any) -> Any:
         """The cycles of a step while so many CTAs share the SM."""
@@ -72,13 +79,23 @@ class AttentionModel:
             limits.append(_COMPUTING + keys * for_a_key)
         return smooth_max(*limits) * np.where(ctas > 1, _UNORDERED, 1)
 
+    def _working(self, schedule: Schedule, tiles: Any, steps: Any) -> Any:
+        """The cycles in which an SM does so many tiles."""
+        ctas = np.minimum(tiles, schedule.ctas_per_sm)
+        if not schedule.few_queries:
+            tile = _TILE[schedule.ctas_per_sm] + steps * self._step(schedule, ctas)
+            return np.ceil(tiles / ctas) * tile
+        rate = _FEW_ELEMENTS_PER_CYCLE[1 if self.key_bytes < 2 * self.width else 2]
+        step = _FEW_STEP + schedule.keys * self.features / rate
+        return np.ceil(tiles / ctas) * (
+            _FEW_TILE + steps * step * np.maximum(ctas / _FEW_AT_ONCE, 1)
+        )
+
     def cycles(self, variant: Variant, at: Extents) -> Any:
         schedule, keys = variant.schedule, at.k / self.ranges
         assert isinstance(schedule, Schedule)
         each = np.ceil(at.batch * np.ceil(at.m / schedule.tile[0]) / self.sm_count)
-        ctas = np.minimum(each, schedule.ctas_per_sm)
-        steps = np.ceil(keys / schedule.keys) * self._step(schedule, ctas)
-        working = np.ceil(each / ctas) * (_TILE[schedule.ctas_per_sm] + steps)
+        working = self._working(schedule, each, np.ceil(keys / schedule.keys))
         working = working * np.where(at.m + WGMMA_M <= schedule.tile[0], _WITH_IDLE_ROWS, 1)
         streaming = at.batch * keys * self.key_bytes / (DRAM_BYTES_PER_CYCLE * self.sm_count)
         return LAUNCH + smooth_max(working, _TILE[1] + streaming, sharpness=8)

@@ -9,7 +9,7 @@ from fusewright.backends.body import indent, items
 from fusewright.backends.cute.attention.operands import Lines
 from fusewright.backends.cute.attention.schedule import Schedule
 from fusewright.backends.cute.attention.scores import NarrowScope, fitting_32_bits, without_scale
-from fusewright.backends.cute.attention.variants import Resources
+from fusewright.backends.cute.attention.variants import resources_for
 from fusewright.backends.cute.body import Scope
 from fusewright.backends.cute.gemm.epilogue_emitter import GEMM_DEVICE, EpilogueModule
 from fusewright.backends.cute.gemm.prologue_emitter import Functions
@@ -91,12 +91,12 @@ class _ScoreFunctions(Functions):
 
 
 class AttentionModule(EpilogueModule[AttentionKernel]):
-    skeleton = "sm90"
     schedule: Schedule
 
     def __init__(self, kernel: AttentionKernel, variant: Variant, target: Target) -> None:
         super().__init__(kernel, variant, target)
-        self.resources = Resources(kernel)
+        self.resources = resources_for(kernel, self.schedule)
+        self.skeleton = "few_queries" if self.schedule.few_queries else "sm90"
         self.imports += (
             f"from {_DEVICE} import {self.skeleton}",
             f"from {_DEVICE}.problem import Attention, Computed, ScoreBody, Statistic, Stored",

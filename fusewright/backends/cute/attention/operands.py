@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 
+from fusewright.backends.cute.attention.schedule import padded
 from fusewright.backends.hardware import VECTOR_BYTES
 from fusewright.backends.vectors import contiguous_along, position_varies
 from fusewright.ir import sizes
@@ -25,12 +26,13 @@ from fusewright.ir.kernels import (
 _MOST_BATCH_AXES = 3
 """A tensor map has five axes."""
 _SHORT_RUN, _LONG_RUN = 8, 16
+_BYTES = *FP8, I8, U8
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
     return (
         wide == narrow
-        or (wide in (BF16, F16, F32) and narrow in (*FP8, I8, U8))
+        or (wide in (BF16, F16, F32) and narrow in _BYTES)
         or (wide == F32 and narrow in (BF16, F16))
     )
 
@@ -45,9 +47,10 @@ class Lines:
     """One operand, as lines of `features` along the axes `across`."""
 
     def __init__(
-        self, kernel: AttentionKernel, operand: Operand, across: Axes, features: Axes
+        self, kernel: AttentionKernel, operand: Operand, across: Axes, features: Axes, raw: bool
     ) -> None:
-        self.kernel, self.across, self.features = kernel, across, features
+        """With `raw`, 8-bit elements may be copied too, since the consumers widen them."""
+        self.kernel, self.across, self.features, self.raw = kernel, across, features, raw
         self.dtype, self.width = operand.dtype, sizes.estimate(extent_of(features))
         self.guard: Value | None = None
         """A line is zeros unless this holds for it."""
@@ -78,19 +81,23 @@ class Lines:
     def stored(self) -> Load | None:
         """The load whose lines are copied as they are. If they are not aligned, it is repacked."""
         kernel, load = self.kernel, self.value
-        if not isinstance(load, Load) or load.dtype != self.dtype or load.by_value:
+        if not isinstance(load, Load) or load.by_value:
+            return None
+        if load.dtype != self.dtype and not (self.raw and load.dtype in _BYTES):
             return None
         whole = self.features and load.access.among(self.features) == self.features
         if not whole or position_varies(kernel, load, self.features):
             return None
         expected = contiguous_along(kernel, load, self.features).expected(load.access)
-        return load if expected or not load.indirect else None
+        return load if expected or not (load.indirect or load.dtype in _BYTES) else None
 
     @cached_property
     def by_tma(self) -> bool:
         """Queries are few, and the heads that share a tile do not lie evenly."""
         kernel, load = self.kernel, self.stored
-        if not load or load.indirect or self.guard or self.across != kernel.k or kernel.k[1:]:
+        if not load or load.indirect or self.guard or self.raw:
+            return False
+        if self.across != kernel.k or kernel.k[1:]:
             return False
         batch = load.access.among(kernel.batch)
         return bool(load.access.among(kernel.k)) and len(batch) <= _MOST_BATCH_AXES
@@ -127,6 +134,11 @@ class Lines:
         return self._vectors(self.run)
 
     @property
+    def line_bytes(self) -> int:
+        """In shared memory."""
+        return padded(self.width) * (self.stored or self).dtype.size
+
+    @property
     def bytes_read(self) -> float:
         """For each line."""
         loads = (load for load in Operand(self.value).loads if self.sharing(load))
@@ -134,10 +146,10 @@ class Lines:
 
 
 class Operands:
-    def __init__(self, kernel: AttentionKernel) -> None:
+    def __init__(self, kernel: AttentionKernel, *, raw_cache: bool = False) -> None:
         products = [scores.product for scores in kernel.find(Scores)]
-        self.queries = [Lines(kernel, a, kernel.m, k) for a, _, k in products]
-        self.keys = [Lines(kernel, b, kernel.k, k) for _, b, k in products]
-        self.values = Lines(kernel, kernel.values, kernel.k, kernel.n)
+        self.queries = [Lines(kernel, a, kernel.m, k, False) for a, _, k in products]
+        self.keys = [Lines(kernel, b, kernel.k, k, raw_cache) for _, b, k in products]
+        self.values = Lines(kernel, kernel.values, kernel.k, kernel.n, raw_cache)
         self.cache = [*self.keys, self.values]
         self.all = [*self.queries, *self.cache]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-from fusewright.backends.cute.gemm.schedule import WGMMA_M
-from fusewright.backends.hardware import STAGE_K_BYTES, round_up
+from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, WGMMA_M
+from fusewright.backends.hardware import ceil_div, round_up
 
 ELEMENT_BYTES = 2
 TILE_NOTE_BYTES = 16
 """What the producer tells the consumers of each tile, beside its queries."""
+WARPS = 4
+COPIED_QUERIES = 32
+"""The fewest lines that a warpgroup copies."""
 _FEATURE_GRAIN = 32
 
 
@@ -19,9 +21,9 @@ def padded(features: int) -> int:
     return round_up(features, _FEATURE_GRAIN)
 
 
-def swizzle(features: int) -> int:
-    """The bytes of a line in each panel of shared memory."""
-    return math.gcd(STAGE_K_BYTES, padded(features) * ELEMENT_BYTES)
+def exchange_pitch(columns: int) -> int:
+    """The bytes of a row of one warp's sums. Its statistics also shift it to the next banks."""
+    return 4 * (columns + 8)
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,26 @@ class Schedule:
     buffers: int
     """With 1, the epilogue's tiles pass through shared memory. With 0, they do not."""
     ctas_per_sm: int = 1
-    """With one, CTAs are persistent. With two, each takes one tile."""
+
+    @property
+    def few_queries(self) -> bool:
+        """Whether all warps have the same queries, and divide the keys."""
+        return self.tile[0] < WGMMA_M
+
+    @property
+    def is_persistent(self) -> bool:
+        """Otherwise each CTA takes one tile."""
+        return self.ctas_per_sm == 1 and not self.few_queries
+
+    def cache_bytes(self, stage_bytes: int) -> int:
+        """With few queries, the stages' memory also holds the warps' sums at the end."""
+        sums = WARPS * STRIP_ROWS * exchange_pitch(self.tile[1]) if self.few_queries else 0
+        return round_up(max(self.stages * stage_bytes, sums), 1024)
 
     @property
     def warpgroups(self) -> int:
         """The consumer warpgroups."""
-        return self.tile[0] // WGMMA_M
+        return ceil_div(self.tile[0], WGMMA_M)
 
     @property
     def pingpong(self) -> bool:

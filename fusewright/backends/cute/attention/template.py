@@ -10,7 +10,7 @@ from fusewright.backends import tiles
 from fusewright.backends.costs import h100, splits
 from fusewright.backends.cute.attention.cost import AttentionModel
 from fusewright.backends.cute.attention.emitter import AttentionModule
-from fusewright.backends.cute.attention.variants import Resources
+from fusewright.backends.cute.attention.variants import FewQueries, Resources
 from fusewright.backends.cute.gemm.estimate import GemmEstimator
 from fusewright.ir.backend import CostModel, Estimator, Template
 from fusewright.ir.kernels import AttentionKernel, Variant
@@ -33,7 +33,10 @@ class Sm90Attention(Template[AttentionKernel]):
         return None
 
     def candidates(self) -> Sequence[Variant]:
-        return self._resources.variants(self.target)
+        return [
+            *self._resources.variants(self.target),
+            *FewQueries(self.kernel).variants(self.target),
+        ]
 
     def cost_model(self) -> CostModel:
         return AttentionModel(self.kernel, self._resources.operands, self.target)

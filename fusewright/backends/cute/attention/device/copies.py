@@ -1,8 +1,9 @@
-"""The ways in which the producer's warpgroup brings queries, keys or values to shared memory."""
+"""The ways in which a warpgroup brings queries, keys or values to shared memory."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from fusewright.backends.cute.attention.device.problem import Computed, Operand, Stored
-from fusewright.backends.cute.attention.schedule import ELEMENT_BYTES, padded, swizzle
+from fusewright.backends.cute.attention.schedule import ELEMENT_BYTES, padded
 from fusewright.backends.cute.conventions import ALIGNMENT, POSITION
 from fusewright.backends.cute.device.bits import decode, encode, per_word
 from fusewright.backends.cute.device.control import (
@@ -28,7 +29,8 @@ from fusewright.backends.cute.device.control import (
 )
 from fusewright.backends.cute.device.memory import Group, Point, copy_async, store_words
 from fusewright.backends.cute.gemm.device.prologue import Line, Place, Source
-from fusewright.backends.cute.gemm.device.tma import TensorMap, swizzled
+from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE, TensorMap, swizzled
+from fusewright.ir.dtypes import DType
 
 _WARPS = WARPGROUP // WARP
 _CHUNK = ALIGNMENT // ELEMENT_BYTES
@@ -59,11 +61,18 @@ class Copy:
     operand: Operand
     tensor_map: TensorMap | None = None
 
-    def __init__(self, operand: Operand, count: int) -> None:
+    def __init__(self, operand: Operand, count: int, dtype: DType) -> None:
+        """`dtype` is that of the elements in shared memory."""
         self.operand, self.count, self.features = operand, count, operand.features.size
-        self.width = swizzle(self.features)
-        self.panels = padded(self.features) * ELEMENT_BYTES // self.width
-        self.length = self.panels * count * self.width
+        self.dtype, line_bytes = dtype, padded(self.features) * dtype.size
+        self.width = math.gcd(WIDEST_SWIZZLE, line_bytes)
+        self.panels, self.length = line_bytes // self.width, count * line_bytes
+
+    def offset(self, line: Value, feature: Value, skipped: int = 0) -> Value:
+        """Of an element in the stage. `feature` counts from `skipped`, and stays in its panel."""
+        panel, byte = divmod(skipped * self.dtype.size, self.width)
+        within = swizzled(line, byte + feature * self.dtype.size, self.width)
+        return within + panel * self.count * self.width
 
     def is_kept(self, line: Place) -> Value:
         return both(line.inside, self.operand.guard(line) if self.operand.guard else True)
@@ -81,12 +90,10 @@ class StoredCopy(Copy):
 
     operand: Stored
 
-    def __init__(self, operand: Stored, count: int, batch: Group, group: Group) -> None:
-        super().__init__(operand, count)
-        if operand.by_tma:
-            each = [Group(**{axis: extent}) for axis, extent in batch.extents.items()]
-            memory, features = operand.memory, operand.features
-            self.tensor_map = TensorMap(memory, features, group, each, self.width, count)
+    def use_tma(self, batch: Group, group: Group) -> None:
+        each = [Group(**{axis: extent}) for axis, extent in batch.extents.items()]
+        memory, features = self.operand.memory, self.operand.features
+        self.tensor_map = TensorMap(memory, features, group, each, self.width, self.count)
 
     def request(self, address: Value, lines: Lines, barrier: cute.Pointer) -> None:
         """Load every line by TMA. One thread calls this."""
@@ -116,7 +123,7 @@ class StoredCopy(Copy):
     def _copy_chunks(self, target: Value, source: Value, present: Value, byte: Value) -> None:
         """The chunk that starts at that byte of each panel."""
         for start in range(0, self.panels * self.width, self.width):
-            left = self.features * ELEMENT_BYTES - start
+            left = self.features * self.dtype.size - start
             length = present if left >= self.width else imin(present, imax(left - byte, 0))
             copy_async(target + start * self.count, source + start, ALIGNMENT, length)
 
@@ -207,3 +214,9 @@ class ComputedCopy(Copy):
                 each = _SECTOR_BYTES // line.dtype.size * source.every
                 for feature in range(0, self.features, each):
                     ptx("prefetch.global.L2 [%0];", (), line.at(features.point(feature)).address)
+
+
+def copy_of(operand: Operand, count: int) -> Copy:
+    if isinstance(operand, Stored):
+        return StoredCopy(operand, count, operand.memory.dtype)
+    return ComputedCopy(operand, count, operand.dtype)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32
 
-from fusewright.backends.cute.attention.device.copies import ComputedCopy, Copy, Lines, StoredCopy
-from fusewright.backends.cute.attention.device.problem import Attention, Computed, Operand, Stored
+from fusewright.backends.cute.attention.device.copies import Copy, Lines, StoredCopy, copy_of
+from fusewright.backends.cute.attention.device.problem import Attention, Operand
 from fusewright.backends.cute.attention.device.scheduler import Scheduler, keys_of_tile
 from fusewright.backends.cute.attention.schedule import TILE_NOTE_BYTES
 from fusewright.backends.cute.device.barriers import Pipeline, PipelineState
@@ -113,13 +113,11 @@ class Producer:
         self.problem, schedule = problem, problem.schedule
 
         def stream(operands: Sequence[Operand], count: int, group: Group, stages: int) -> Stream:
-            def copy(operand: Operand) -> Copy:
-                if isinstance(operand, Stored):
-                    return StoredCopy(operand, count, problem.batch, group)
-                assert isinstance(operand, Computed)
-                return ComputedCopy(operand, count)
-
-            return Stream(list(map(copy, operands)), stages)
+            copies = [copy_of(operand, count) for operand in operands]
+            for copy in copies:
+                if isinstance(copy, StoredCopy) and copy.operand.by_tma:
+                    copy.use_tma(problem.batch, group)
+            return Stream(copies, stages)
 
         self.queries = stream(problem.queries, schedule.tile[0], problem.m, schedule.query_stages)
         self.keys = stream(problem.keys, schedule.keys, problem.k, schedule.stages)

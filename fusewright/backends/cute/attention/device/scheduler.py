@@ -49,8 +49,9 @@ def keys_of_query(problem: Attention, query: Place) -> KeyRange:
 def keys_of_tile(problem: Attention, batch: Value, first_row: Value) -> KeyRange:
     """The least range that holds the keys of all its queries. A whole warp calls this."""
     first, end = Int32(problem.k.size if problem.first else 0), Int32(0)
-    for skip in range(0, problem.schedule.tile[0], WARP):
-        row = first_row + skip + cute.arch.lane_idx()
+    height = problem.schedule.tile[0]
+    for skip in range(0, height, WARP):
+        row = first_row + skip + udivmod(cute.arch.lane_idx(), min(height, WARP))[1]
         own = keys_of_query(problem, Place(query_line(problem, batch, row)))
         has_keys = own.first < own.end
         first = select(has_keys, imin(first, own.first), first)
@@ -75,7 +76,7 @@ class Scheduler:
         self.total = Int32(problem.batch.size * self.down)
 
     def grid(self, sm_count: Value) -> Value:
-        persistent = self.problem.schedule.ctas_per_sm == 1
+        persistent = self.problem.schedule.is_persistent
         return at_least_one(imin(self.total, sm_count) if persistent else self.total)
 
     def _number(self, wave: Value) -> Value:

@@ -7,19 +7,17 @@ the softmax of one also runs under the MMAs of the others.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
-from cutlass.experimental.cuda.tensor_map import TensorMap as EncodedTensorMap
+from cutlass import Float32
 
 from fusewright.backends.cute.attention.device import mma
+from fusewright.backends.cute.attention.device.kernel import launcher
 from fusewright.backends.cute.attention.device.problem import Attention
 from fusewright.backends.cute.attention.device.producer import Producer, TileNote
 from fusewright.backends.cute.attention.device.scheduler import Scheduler
-from fusewright.backends.cute.attention.device.softmax import OnlineSoftmax
+from fusewright.backends.cute.attention.device.softmax import OnlineSoftmax, rescale
 from fusewright.backends.cute.device.barriers import OrderedBarrier
 from fusewright.backends.cute.device.bits import encode
 from fusewright.backends.cute.device.control import (
@@ -35,6 +33,7 @@ from fusewright.backends.cute.device.memory import SharedMemory
 from fusewright.backends.cute.gemm.device.epilogue import Epilogue
 from fusewright.backends.cute.gemm.device.fragment import Subtile, Values
 from fusewright.backends.cute.gemm.device.scheduler import Tile
+from fusewright.backends.cute.gemm.device.tma import TensorMap
 from fusewright.backends.cute.gemm.device.wgmma import FRAGMENT, register
 from fusewright.backends.cute.gemm.schedule import WGMMA_M
 
@@ -62,14 +61,9 @@ class _Consumer:
         """Accumulators lie as an MMA's A does, so neighbours only need packing."""
         return encode([weight.get() for weight in weights], self.problem.values.dtype)
 
-    def _rescale(self, factors: Sequence[Value]) -> None:
-        for row, factor in enumerate(factors):
-            for cell in (self.sums[register(row, n)] for n in range(len(self.sums) // 2)):
-                cell.set(cell.get() * factor)
-
     def attend(self, note: TileNote, query_stage: Value, rows: Sequence[Value]) -> None:
         problem, count = self.problem, self.problem.schedule.keys
-        softmax = OnlineSoftmax(problem, note.batch, rows)
+        softmax = OnlineSoftmax(problem, note.batch, rows, count)
         stage = self.keys.await_full()
         products = self._start_products(query_stage, stage)
         self._await_products(products, stage, 0)
@@ -92,7 +86,7 @@ class _Consumer:
             self.values.pipeline.release(value_stage)
             for cell, word in zip(words, self._rounded(weights), strict=True):
                 cell.set(word)
-            self._rescale(factors)
+            rescale(self.sums, factors)
 
         self.queries.pipeline.release(query_stage)
         value_stage = self._start_sums(words)
@@ -109,6 +103,11 @@ class _Kernel:
         self.problem, self.warps = problem, problem.schedule.warpgroups * WARPGROUP // WARP
         self.scheduler, self.producer = Scheduler(problem), Producer(problem)
         self.epilogue = Epilogue(problem, FRAGMENT, self.warps, 1, problem.tile_n, self.warps)
+        self.threads = self.warps * WARP + WARPGROUP
+        self.maps: Sequence[TensorMap] = self.producer.maps
+
+    def grid(self, sm_count: Value) -> Value:
+        return self.scheduler.grid(sm_count)
 
     def run(self) -> None:
         problem, producer = self.problem, self.producer
@@ -154,30 +153,4 @@ class _Kernel:
             epilogue.run(consumer.read)
 
 
-@cute.kernel(preprocess=False)
-def fused_attention(
-    describe: cutlass.Constexpr,
-    arguments: Sequence[Value],
-    maps: list[cutlass.GridConstant[EncodedTensorMap]],
-) -> None:
-    kernel = _Kernel(describe(*arguments))
-    for tensor_map, encoded in zip(kernel.producer.maps, maps, strict=True):
-        tensor_map.bind(encoded)
-    kernel.run()
-
-
-def launch(
-    describe: Callable[..., Attention], arguments: Sequence[Value], sm_count: Value, stream: Any
-) -> None:
-    """`describe(*arguments)` is recorded twice: here for the host, and again for the device."""
-    kernel = _Kernel(problem := describe(*arguments))
-    maps = [tensor_map.encode() for tensor_map in kernel.producer.maps]
-    fused_attention(describe, arguments, maps).launch(
-        grid=(kernel.scheduler.grid(Int32(sm_count)), 1, 1),
-        block=(kernel.warps * WARP + WARPGROUP, 1, 1),
-        smem=problem.shared_bytes,
-        min_blocks_per_mp=problem.schedule.ctas_per_sm,
-        preferred_smem_carveout=100,
-        use_pdl=True,
-        stream=stream,
-    )
+launch = launcher(_Kernel)

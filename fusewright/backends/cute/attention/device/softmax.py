@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -55,13 +56,20 @@ class _Query:
         """The largest score so far, and this thread's share of the sum around it."""
 
 
+def rescale(sums: Sequence[Variable], factors: Sequence[Value]) -> None:
+    for row, factor in enumerate(factors):
+        for cell in (sums[register(row, n)] for n in range(len(sums) // 2)):
+            cell.set(cell.get() * factor)
+
+
 class OnlineSoftmax:
     """Scores leave out the body's `scale`, which one FMA applies together with the maximum."""
 
-    def __init__(self, problem: Attention, batch: Value, rows: Sequence[Value]) -> None:
-        self.problem, self.lane = problem, cute.arch.lane_idx()
+    def __init__(self, problem: Attention, batch: Value, rows: Sequence[Value], keys: int) -> None:
+        """A warp takes so many `keys` in each step."""
+        self.problem, self.keys, self.lane = problem, keys, cute.arch.lane_idx()
         self.queries = [_Query(problem, batch, row) for row in rows]
-        self.columns = range(problem.schedule.keys // FRAGMENT.lanes_per_row)
+        self.columns = range(keys // FRAGMENT.lanes_per_row)
         self.to_exponent = Float32(problem.scores.scale * math.log2(math.e))
 
     def _scores(self, products: Sequence[Sequence[Variable]], first_key: Value) -> list[Variable]:
@@ -79,7 +87,7 @@ class OnlineSoftmax:
 
     def _mask(self, rows: Sequence[Sequence[Variable]], start: Value, first_key: Value) -> None:
         """A warp whose queries all see the whole step tests nothing."""
-        end = start + self.problem.schedule.keys
+        end = start + self.keys
         first, second = ((start < x.keys.first) | (x.keys.end < end) for x in self.queries)
         with when(cute.arch.vote_any_sync(first | second)):
             for query, scores in zip(self.queries, rows, strict=True):
@@ -124,6 +132,15 @@ class OnlineSoftmax:
             added = ops.reduce("sum", (score.get() for score in scores))
             query.total.set(ops.fma(query.total.get(), factor, added))
         return weights, factors
+
+    def combine(self, row: int, tops: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
+        """Take the statistics of several warps for a row, and give the factor of each one's sums."""
+        query, top = self.queries[row], ops.reduce("max", tops)
+        shift = select(top == -math.inf, 0, top)
+        factors = [ops.exp2((own - shift) * self.to_exponent) for own in tops]
+        query.top.set(top)
+        query.total.set(ops.reduce("sum", map(operator.mul, factors, totals)))
+        return factors
 
     def finish(self) -> None:
         """Hand the statistics to the epilogue."""
