@@ -44,7 +44,7 @@ def passes(fn, *args, target="sm90"):
     call = Call("fn", fused._signature, args, {})
     trace, symbols = fused._trace(call, call.needing_gradients())
     training = trace.training
-    functions = training.forward, training.backward(tuple(training.parts.cotangents))[0]
+    functions = training.forward, training.backward(tuple(training.parts.cotangents), True)[0]
     forward, backward = (f.traced.lower(symbols, target)._program for f in functions)
     return forward, backward, forward.results[len(trace.graph.results) + 1 :]
 
@@ -55,6 +55,40 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def gemms(program):
     return [kernel for kernel in program.kernels if isinstance(kernel, GemmKernel)]
+
+
+def workspace_widths(program):
+    return {buffer.shape[-1] for buffer in program.temporaries}
+
+
+def test_gradients_replace_what_was_saved_for_them():
+    _, backward, _ = passes(mlp, meta(4097, 1024), meta(1024), meta(6144, 1024), meta(1024, 3072))
+    assert 3072 in workspace_widths(backward) and 6144 not in workspace_widths(backward)
+    labels = meta(300, dtype=torch.int64)
+    head = lambda x, w, labels: torch.nn.functional.cross_entropy(x @ w.T, labels)  # noqa: E731
+    assert not passes(head, meta(300, 64), meta(32000, 64), labels)[1].temporaries
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_only_the_last_backward_pass_overwrites_saved_values(hooked):
+    """A hook may give a saved value back in a layout that the overwriting kernels do not take."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shapes = (70, 64), (64,), (256, 64), (64, 128)
+    args = parameters(*(bf16(*shape, device=device) / 4 for shape in shapes))
+    saved = []
+
+    def unpack(x):
+        saved.append((x := x.T.contiguous().T if hooked and x.ndim == 2 else x, x.clone()))
+        return x
+
+    def unchanged():
+        return all(x.equal(copy) for x, copy in saved)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, unpack):
+        y = fw.fuse(mlp, backend=None if device == "cuda" else "triton")(*args)
+    first = torch.autograd.grad(y, args, y.detach(), retain_graph=True)
+    assert unchanged()
+    assert same(torch.autograd.grad(y, args, y.detach()), first) and unchanged() == hooked
 
 
 def interleaved(x, gain, first, second):

@@ -176,6 +176,8 @@ def operand_layout(kernel: GemmKernel, load: MemoryOp, *, k_major: bool = False)
     weights = (b for dot in kernel.dots for _, b, own in dot.products if own == k)
     parts = [Operand(load)] if is_a else weights
     mn_major = all(x.is_bare and x.load.access.stride(mn) == 1 for x in parts)
+    # A range of K may start unaligned.
+    mn_major = mn_major or bool(kernel.k_range)
     # The tensor cores transpose only 16-bit elements, and a group's rows may start unaligned.
     if k_major or load.dtype.size != 2 or (is_a and kernel.offsets):
         mn_major = False

@@ -43,6 +43,7 @@ class Options:
     quiet: bool = False
     """True if many specialisations are expected, so that they get no warning."""
     reassociate: bool = False
+    donated: frozenset[str] = frozenset()
 
 
 def frozen_error(name: str, why: str) -> FusewrightError:
@@ -80,6 +81,7 @@ class Traced:
             options.batch_invariant,
             options.pinned,
             options.reassociate,
+            options.donated,
         )
         return Lowered(self.graph, self.interface, context, symbols, self.as_released)
 

@@ -19,10 +19,13 @@ from fusewright.runtime.results import Builder
 
 
 def _backward(
-    parts: Parted, options: Options, outputs: Sequence[Slot]
+    parts: Parted, options: Options, outputs: Sequence[Slot], donates: bool = False
 ) -> tuple[GraphFunction, list[str]]:
     """Equal gradients are one tensor, and a cotangent that passes through is not copied."""
     graph, names = parts.backward(outputs)
+    if donates:
+        own = (x.attrs["name"] for x, slot in parts.saved.items() if slot in parts.private)
+        options = replace(options, donated=frozenset(own))
     cotangents = set(graph.inputs[len(parts.saved) :])
     results = [node for node in dict.fromkeys(graph.results) if node not in cotangents]
     returns = [
@@ -46,6 +49,7 @@ class Training:
             self.forward,
             self.backward,
             list(parts.saved.values()),
+            parts.private,
             list(parts.cotangents),
             joint.refusals,
         )
@@ -62,7 +66,7 @@ class Training:
 
     def explain(self, symbols: dict[str, int], target: str) -> str:
         """Both passes, for a cotangent of every output, and what the first saves for the second."""
-        backward, _ = self.backward(tuple(self.parts.cotangents))
+        backward, _ = self.backward(tuple(self.parts.cotangents), True)
         first, second = (
             f.traced.lower(symbols, target).explain() for f in (self.forward, backward)
         )

@@ -137,6 +137,8 @@ def _format_value(value: Value, names: Mapping[Value, str]) -> str:
                 arguments.append(f"factor={names[value.factor]}")
             if value.offsets:
                 arguments.append(f"offsets={names[value.offsets]}")
+            if value.k_range:
+                arguments.append(f"k={':'.join(names[bound] for bound in value.k_range)}")
     return f"{value.op}({', '.join(arguments)})"
 
 

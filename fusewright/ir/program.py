@@ -25,8 +25,9 @@ class Program:
 
     @property
     def temporaries(self) -> list[ir.Buffer]:
+        """Those that need room in the workspace, which a donated argument does not."""
         written = ir.buffers_of(store for kernel in self.kernels for store in kernel.stores)
-        return [buffer for buffer in written if buffer.role == "temporary"]
+        return [x for x in written if x.role == "temporary" and x not in self.arguments]
 
 
 if not TYPE_CHECKING:

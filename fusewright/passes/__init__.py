@@ -17,6 +17,7 @@ from fusewright.passes.defer_row_scale import defer_row_scale
 from fusewright.passes.fusion import fuse
 from fusewright.passes.pair_columns import pair_columns
 from fusewright.passes.plan_buffers import plan_buffers
+from fusewright.passes.reuse_donated import reuse_donated
 from fusewright.passes.scale_in_mma import scale_in_mma
 from fusewright.passes.schedule import schedule
 from fusewright.passes.share_tiles import share_tiles
@@ -33,6 +34,7 @@ PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "split_exponentials": (Graph, split_exponentials),
     "share_tiles": (Graph, share_tiles),
     "fuse": (Graph, fuse),
+    "reuse_donated": (Program, reuse_donated),
     "pair_columns": (Program, pair_columns),
     "split_reductions": (Program, split_reductions),
     "schedule": (Program, schedule),

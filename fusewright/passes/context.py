@@ -22,6 +22,8 @@ class Context:
     pinned: Mapping[str, object] = field(default_factory=dict)
     """Schedule fields to hold fixed, so that tests and benchmarks can reach every schedule."""
     reassociate: bool = False
+    donated: frozenset[str] = frozenset()
+    """The arguments that may be overwritten. Each is dense and aligned."""
 
     def template(self, kernel: Kernel) -> Template[Any]:
         return self.templates[type(kernel)](kernel, self.target)

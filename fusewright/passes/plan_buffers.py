@@ -12,9 +12,10 @@ from fusewright.passes.context import Context
 
 def plan_buffers(program: Program, context: Context) -> Program:
     lives: dict[Buffer, tuple[int, int]] = {}
+    temporaries = set(program.temporaries)
     for number, kernel in enumerate(program.kernels):
         for buffer in buffers_of(kernel.accesses):
-            if buffer.role == "temporary":
+            if buffer in temporaries:
                 lives[buffer] = lives.get(buffer, (number,))[0], number
 
     busy_until: dict[int, int] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Slot
+from fusewright.ir.kernels import ALIGNMENT
 
 
 @torch.library.custom_op("fusewright::no_gradient", mutates_args=())
@@ -92,10 +93,14 @@ class Passes:
     result_count: int
     forward: Callable[..., Sequence[torch.Tensor]]
     """Takes the arguments, and returns the results and then what only `backward` needs."""
-    backward: Callable[[tuple[Slot, ...]], tuple[Callable[..., Any], Sequence[str]]]
-    """For some outputs: a function of `saved` and their cotangents, and its gradients' names."""
+    backward: Callable[[tuple[Slot, ...], bool], tuple[Callable[..., Any], Sequence[str]]]
+    """For some outputs: a function of `saved` and their cotangents, and its gradients' names.
+
+    Given True, that function may overwrite what is `private`.
+    """
     saved: Sequence[Slot]
     """The first is an empty tensor, whose shape has the sizes of the call."""
+    private: Container[Slot]
     differentiable: Sequence[Slot]
     refusals: Mapping[Slot, str]
 
@@ -119,6 +124,17 @@ class Passes:
                 is_traced=is_traced and not is_result,
             )
         return results  # type: ignore[no-any-return]
+
+
+def _may_overwrite(saved: Iterable[torch.Tensor]) -> bool:
+    """Whether autograd frees these after this pass. A hook may have given them any layout."""
+    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    if is_traced or torch._C._autograd._get_current_graph_task_keep_graph():
+        return False
+    return all(
+        type(x) is torch.Tensor and x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
+        for x in saved
+    )
 
 
 class _Call(torch.autograd.Function):
@@ -148,7 +164,8 @@ class _Call(torch.autograd.Function):
             for output, cotangent in zip(outputs, cotangents, strict=True)
             if cotangent is not None and output in passes.differentiable
         }
-        function, names = passes.backward(tuple(given))
+        own = (x for x, slot in zip(saved, passes.saved, strict=True) if slot in passes.private)
+        function, names = passes.backward(tuple(given), _may_overwrite(own))
         with torch.no_grad():
             gradients = function(*saved, *given.values())
         if torch.is_grad_enabled():

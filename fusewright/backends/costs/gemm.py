@@ -48,10 +48,15 @@ class GemmWork:
         self.operands = [kernel.products[0].a, kernel.products[0].b]
         self.element = kernel.operand_dtype.size
         self.batched = [
-            self.grouped or kernel.varies_along(x.body, kernel.batch) for x in self.operands
+            bool(kernel.offsets or kernel.k_range) or kernel.varies_along(x.body, kernel.batch)
+            for x in self.operands
         ]
         self.instructions = sum(node.op in POINTWISE for node in kernel.body) + len(kernel.accesses)
         self._copies: dict[tuple[MemoryOp, int], bool] = {}
+
+    def of_one_matrix(self, at: Extents) -> Extents:
+        """A ragged K is taken to spread evenly over its groups."""
+        return at._replace(k=ceil_div(at.k, at.batch)) if self.kernel.k_range else at
 
     def layouts(self, variant: Variant) -> list[Layout | None]:
         """Those of A and B. A prologue has none, and is priced as threads that load elements."""
@@ -118,6 +123,7 @@ class GemmModel(GemmWork):
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
         schedule: Any = variant.schedule
+        at = self.of_one_matrix(at)
         tile_m, tile_n = schedule.tile
         loaded = STAGE_K_BYTES * (tile_m + tile_n)
         step = max(

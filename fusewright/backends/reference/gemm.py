@@ -86,6 +86,9 @@ class GemmTile(Tile[GemmKernel]):
                     elements = decoded(elements[0], scales.codes[0])
                     (factor,) = decoded(factor, scales.codes[1])
                 elements = [summable(x, node.dtype) * factor for x in elements]
+            if node.k_range:
+                k, (first, end) = self.flat[dim], (values[bound] for bound in node.k_range)
+                elements = [x.where((first <= k) & (k < end), 0) for x in elements]
             joined = torch.cat([self.along(summable(x, node.dtype), [dim]) for x in elements], dim)
             return joined.movedim(dim, 0)
 

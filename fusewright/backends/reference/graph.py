@@ -78,6 +78,9 @@ def _matmul(
     a, b = summable(a, node.dtype), summable(b, node.dtype)
     if offsets is None:
         return summed(a @ b, node.dtype)
+    if "ragged" in node.attrs:
+        ranges = (list(k) for _, k in segments(offsets.tolist(), len(b))[1:-1])
+        return summed(torch.stack([a[:, k] @ b[k] for k in ranges]), node.dtype)
     product = a.new_zeros(len(a), b.shape[-1])
     for group, rows in segments(offsets.tolist(), len(a))[1:-1]:
         product[rows.start : rows.stop] = a[rows.start : rows.stop] @ b[group]

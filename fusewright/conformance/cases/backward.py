@@ -1,12 +1,13 @@
 """Derived gradients. Whole numbers keep the cotangents of matmuls exact in 16 bits."""
 
+import math
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 import fusewright as fw
-from fusewright.conformance.case import Case, Data, Function, M, Value
+from fusewright.conformance.case import Case, Data, Function, M, Pinned, Value
 from fusewright.conformance.cases.common import BF16, F32
 from fusewright.conformance.cases.groups import grouped, offsets
 from fusewright.conformance.cases.weights import between
@@ -50,7 +51,7 @@ def _case(name: str, fn: Function, count: int, *args: Data, **options: Any) -> C
     """`args` start with the cotangent."""
     oracle, dtypes = options.pop("oracle", fn), [x.dtype for x in args[1 : count + 1]]
     functions = _derived(fn, count), _by_autograd(oracle, count)
-    return Case(f"backward-{name}", *functions, args, dtypes, sizes=(130, 1), **options)
+    return Case(f"backward-{name}", *functions, args, dtypes, **{"sizes": (130, 1), **options})
 
 
 def _signs(*shape: int | str) -> Data:
@@ -60,6 +61,34 @@ def _signs(*shape: int | str) -> Data:
 def gated(x: Value, first: Value, second: Value) -> Value:
     gate, up = (x @ first.T).chunk(2, dim=-1)
     return (gate.clamp(-2, 2) * up).to(x.dtype) @ second.T
+
+
+def _ragged_k(name: str, pinned: Pinned) -> Case:
+    """The gradient of grouped weights. The rows before and after all groups hold NaN."""
+    marks = torch.tensor([3, 3, 4, 68, 199, 290])
+
+    def rows(width: int) -> Data:
+        def fill(shape: list[int], source: torch.Generator) -> torch.Tensor:
+            signs = torch.randint(-1, 2, shape, generator=source).float()
+            signs[: marks[0]] = signs[marks[-1] :] = math.nan
+            return signs
+
+        return Data((M, width), fill=fill)
+
+    return _case(
+        f"ragged-k-{name}",
+        lambda w, x, marks: fw.grouped_matmul(x, w.mT, marks),
+        1,
+        *(
+            rows(200),
+            _signs(5, 200, 137),
+            rows(137),
+            Data((6,), torch.int32, fill=lambda *_: marks),
+        ),
+        oracle=lambda w, x, marks: grouped(x, w, marks)[0],
+        sizes=(300, 70),
+        pinned=pinned,
+    )
 
 
 CASES = [
@@ -91,6 +120,8 @@ CASES = [
         2,
         *(between(-1, 2, (M, 72), F32), _signs(M, 40), _signs(3, 72, 40), offsets(3)),
         oracle=lambda x, w, marks: grouped(x, w, marks)[0],
-        kernels=9,
+        kernels=3,
     ),
+    _ragged_k("clustered", {"tile": (128, 128), "cluster": (2, 1)}),
+    _ragged_k("split", {"swap_ab": True, "split_k": 2}),
 ]

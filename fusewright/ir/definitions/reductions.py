@@ -90,13 +90,26 @@ class Matmul(Op):
     """(..., M, K) by (..., K, N), summed in f32, or for plain i8 in i32. Leading axes broadcast.
 
     With offsets it is (M, K) by (G, K, N): rows from offsets[g] up to offsets[g + 1] meet b[g],
-    and all others give zeros. `online` says that A is the rounded exponentials of a softmax, and
-    that a kernel may round them around a running maximum.
+    and all others give zeros. With `ragged="k"` it is (M, K) by (K, N) instead, and gives a matrix
+    for each group, from that range of K alone. `online` says that A is the rounded exponentials of
+    a softmax, and that a kernel may round them around a running maximum.
     """
 
     def check(
-        self, node: Node, a: Node, b: Node, offsets: Node | None = None, *, online: Any = True
+        self,
+        node: Node,
+        a: Node,
+        b: Node,
+        offsets: Node | None = None,
+        *,
+        online: Any = True,
+        ragged: Any = None,
     ) -> None:
+        require(
+            ragged is None or (ragged == "k" and bool(offsets)),
+            '`ragged` is "k", with offsets',
+            node,
+        )
         require(online is True, "`online` is either True or left out", node)
         require(min(len(a.shape), len(b.shape)) >= 2, "takes matrices", node)
         require(a.shape[-1] == b.shape[-2], "the inner sizes must match", node)
@@ -104,9 +117,15 @@ class Matmul(Op):
         batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
         if offsets is not None:
             _check_offsets(node, offsets)
-            grouped = len(a.shape) == 2 and b.shape[:-2] == (offsets.shape[0] - 1,)
-            require(grouped, "with G + 1 offsets takes (M, K) and (G, K, N)", node)
-            batch = ()
+            groups = (offsets.shape[0] - 1,)
+            of_b, batch = ((), groups) if ragged else (groups, ())
+            grouped = len(a.shape) == 2 and b.shape[:-2] == of_b
+            require(
+                grouped,
+                f"with G + 1 offsets takes (M, K) and ({'' if ragged else 'G, '}K, N)",
+                node,
+            )
+            require(not ragged or a.dtype in (BF16, F16), "with a ragged K takes 16 bits", node)
         dtype = I32 if a.dtype == b.dtype == I8 else F32
         shaped = batch is not None and node.shape == (*batch, a.shape[-2], b.shape[-1])
         require(shaped and node.dtype == dtype, f"gives {dtype}[..., M, N]", node)
@@ -129,7 +148,7 @@ class Matmul(Op):
         return constant_like(node, 0) if node.operands[0].shape[-1] == 0 else None
 
     def first_version(self, node: Node) -> int:
-        return 3 if "online" in node.attrs else 1
+        return 3 if node.attrs else 1
 
 
 @defines("group_of_row")

@@ -14,7 +14,15 @@ from fusewright.ir.kernels.access import (
 )
 from fusewright.ir.kernels.attention import Attention, AttentionKernel, Scores, Statistic
 from fusewright.ir.kernels.dot import SIDES, Dot, Offsets, Operand, Product, Scales, Side
-from fusewright.ir.kernels.gemm import PROLOGUES, GemmKernel, Segment, TileAxes, Tiling, in_segment
+from fusewright.ir.kernels.gemm import (
+    PROLOGUES,
+    RAGGED_K,
+    GemmKernel,
+    Segment,
+    TileAxes,
+    Tiling,
+    in_segment,
+)
 from fusewright.ir.kernels.kernel import Count, Kernel, Layout, Schedule, Split, Variant
 from fusewright.ir.kernels.row import RowKernel, RowTiling, columns_after, columns_sharing
 from fusewright.ir.kernels.row_split import EACH_STEP
@@ -45,6 +53,7 @@ __all__ = [
     "ALIGNMENT",
     "EACH_STEP",
     "PROLOGUES",
+    "RAGGED_K",
     "SIDES",
     "UNBOUNDED",
     "Access",

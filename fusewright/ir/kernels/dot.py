@@ -57,7 +57,7 @@ class Scales(Load):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Offsets(Load):
-    """Makes M ragged: group g of the batch owns the rows from offsets[g] up to offsets[g + 1]."""
+    """Group g of the batch owns the range of M, or of K, from offsets[g] up to offsets[g + 1]."""
 
 
 class Operand(NamedTuple):
@@ -106,9 +106,11 @@ class Dot(Value):
     products: tuple[Product, ...]
     dtype: DType = field()
     offsets: Offsets | None = None
-    """With offsets, rows that belong to no group are zero."""
+    """With offsets M is ragged, and rows that belong to no group are zero."""
     factor: Value | None = None
     """A constant or a scalar argument that scales the first product, before others are added."""
+    k_range: tuple[Offsets, ...] = ()
+    """With a first and an end, K is ragged. Both are clamped to K, and only that range counts."""
     op: ClassVar[str] = "dot"
 
     @property
@@ -118,7 +120,7 @@ class Dot(Value):
     @property
     def _streamed(self) -> tuple[Value, ...]:
         values = [x for each in self.products for x in (each.a.body, each.b.body, *each.scales)]
-        return (*values, self.offsets) if self.offsets else tuple(values)
+        return *values, *filter(None, [self.offsets]), *self.k_range
 
     @property
     def loads(self) -> list[Load]:
@@ -133,7 +135,8 @@ class Dot(Value):
         products = tuple(Product(moved(a), moved(b), k) for a, b, k in self.products)
         offsets = self.offsets and cast(Offsets, new[self.offsets])
         factor = self.factor and new[self.factor]
-        return replace(self, products=products, offsets=offsets, factor=factor)
+        k_range = tuple(cast(Offsets, new[bound]) for bound in self.k_range)
+        return replace(self, products=products, offsets=offsets, factor=factor, k_range=k_range)
 
     @property
     def binds(self) -> Axes:

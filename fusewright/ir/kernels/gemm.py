@@ -43,6 +43,8 @@ from fusewright.ir.sizes import Shape, Size
 
 PROLOGUES = "prologues"
 """The feature of a mainloop that can compute or gather its operands, and widen 16-bit scales."""
+RAGGED_K = "ragged K"
+"""The feature of a mainloop that takes a dot's `k_range`."""
 
 
 class Segment(NamedTuple):
@@ -115,7 +117,8 @@ class GemmKernel(Kernel):
     @property
     def features(self) -> frozenset[str]:
         narrow = any(scales.dtype.size == 2 for scales in self.find(Scales))
-        return frozenset([PROLOGUES] if self.prologues or narrow else [])
+        needs = {PROLOGUES: self.prologues or narrow, RAGGED_K: self.k_range}
+        return frozenset(feature for feature, needed in needs.items() if needed)
 
     @property
     def k(self) -> Axes:
@@ -125,6 +128,10 @@ class GemmKernel(Kernel):
     @property
     def offsets(self) -> Offsets | None:
         return self.dots[0].offsets
+
+    @property
+    def k_range(self) -> tuple[Offsets, ...]:
+        return self.dots[0].k_range
 
     @property
     def m_extent(self) -> Size:
@@ -261,7 +268,7 @@ class GemmKernel(Kernel):
 
     @property
     def flops(self) -> Size:
-        matrices = 1 if self.offsets else extent_of(self.batch)
+        matrices = 1 if self.offsets or self.k_range else extent_of(self.batch)
         packed = any("e2m1x2" in (scales.codes or ()) for scales in self.find(Scales))
         k = 2 * self.k_extent if packed else self.k_extent
         return 2 * matrices * self.m_extent * self.n_extent * self.parts * k
@@ -350,7 +357,11 @@ class GemmKernel(Kernel):
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
         """Split-K. The ranges become a batch, so only an unbatched GEMM with a static K has it."""
         plain = len(self.products) == 1 and not self.batch and not any(d.factor for d in self.dots)
-        if not (plain and self.k) or self.has_segmented_b or not self._epilogue_fits_rows():
+        if (
+            not (plain and self.k and self._epilogue_fits_rows())
+            or self.has_segmented_b
+            or self.k_range
+        ):
             return None
         whole = self.k_extent
         if not isinstance(whole, int) or sizes.divide(self.k[0].extent, ranges) is None:
@@ -416,7 +427,9 @@ class GemmKernel(Kernel):
         return RowKernel(stores, self.m, (*self.n, *self.pair_axes))
 
     def violations(self) -> Iterator[str]:
-        shared = {(*((a, k) for a, _, k in dot.products), dot.offsets) for dot in self.dots}
+        shared = {
+            (*((a, k) for a, _, k in dot.products), dot.offsets, dot.k_range) for dot in self.dots
+        }
         if len(shared) != 1:
             yield "the dots of a GEMM must agree on each product's A and K, and on the offsets"
             return
@@ -428,6 +441,8 @@ class GemmKernel(Kernel):
         computed = reachable(operand.body for operand in self.prologues)
         if not all(type(value) in (Load, Pointwise, Const, Index) for value in computed):
             yield "a prologue can only load, gather and do pointwise work"
+        if self.k_range and (self.prologues or self.has_segmented_b):
+            yield "a GEMM with a ragged K reads one A and one B from memory"
         if any(dot.factor and self.varies[dot.factor] for dot in self.dots):
             yield "the factor of a product must be the same everywhere"
         if any(self.varies_along(store, self.k) for store in self.stores):

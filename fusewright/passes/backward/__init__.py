@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,8 @@ class Parted:
 
     The first is empty, and its shape has the value of each symbol.
     """
+    private: frozenset[Slot]
+    """The results that the caller never sees, and that are only one input of the backward pass."""
     cotangents: Mapping[Slot, Node]
     gradients: Mapping[str, Node]
 
@@ -90,9 +93,12 @@ def parted(joint: Joint) -> Parted:
 
     inputs = (*saved, *joint.cotangents.values())
     backward = Graph(forward.name, inputs, tuple(roots)).substituted(restored)
+    uses = Counter(saved.values())
+    own = (Slot("result", number) for number in range(len(forward.results), len(results)))
     return Parted(
         replace(forward, results=tuple(results)),
         dict(zip(backward.inputs, saved.values(), strict=False)),
+        frozenset(slot for slot in own if uses[slot] == 1),
         dict(zip(joint.cotangents, backward.inputs[len(saved) :], strict=True)),
         dict(zip(joint.gradients, backward.results, strict=True)),
     )

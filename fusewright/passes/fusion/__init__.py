@@ -30,6 +30,7 @@ from fusewright.passes.fusion.operands import (
     store_operands,
 )
 from fusewright.passes.fusion.order import in_order
+from fusewright.passes.fusion.ragged_k import with_ragged_k_decomposed
 from fusewright.passes.fusion.row.across_rows import needless_totals, reductions_across_rows
 from fusewright.passes.fusion.row.rule import RowRule, is_fill, with_fill
 from fusewright.passes.fusion.row.work import RowWork, waves
@@ -51,6 +52,7 @@ def _with_products(graph: Graph, context: Context) -> tuple[Graph, dict[Node, st
     Also returns the matmuls of those that it does not take, with its objection.
     """
     objection_to = functools.partial(objection_to_alone, context.declines)
+    graph = with_ragged_k_decomposed(graph, objection_to)
     graph, scores = with_attention(graph, context.reassociate, objection_to)
     graph, sums = with_matmul_sums(graph, objection_to)
     return graph, scores | sums

@@ -37,7 +37,7 @@ def _users(ops: Sequence[Sequence[MemoryOp]]) -> dict[Buffer, list[int]]:
     return found
 
 
-def _unsafe_in_place(kernel: Kernel) -> Iterator[Buffer]:
+def unsafe_in_place(kernel: Kernel) -> Iterator[Buffer]:
     """The buffers in which the kernel overwrites an element that another thread may still read."""
     loads: dict[Buffer, list[Load]] = {}
     for load in kernel.loads:
@@ -122,7 +122,7 @@ def in_order(
     for buffer in (buffer for buffer in writers if buffer.role != "argument"):
         needs.add_edges_from(itertools.product(writers[buffer], readers.get(buffer, ())))
 
-    hazards = {buffer for kernel in kernels for buffer in _unsafe_in_place(kernel)}
+    hazards = {buffer for kernel in kernels for buffer in unsafe_in_place(kernel)}
     for buffer in (buffer for buffer in writers if buffer.role == "argument"):
         for writer in writers[buffer]:
             others = [reader for reader in readers.get(buffer, ()) if reader != writer]

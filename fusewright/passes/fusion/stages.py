@@ -47,7 +47,7 @@ def operand_kinds(product: Node) -> Hashable:
         return elements_of(b).dtype, b.shape[:-1], *layout, varying
 
     offsets = product.operands[2:] if product.op == "matmul" else product.attrs.get("factor")
-    return offsets, *((a, kind(b)) for a, b in operand_pairs(product))
+    return offsets, product.attrs.get("ragged"), *((a, kind(b)) for a, b in operand_pairs(product))
 
 
 def in_stage_order(roots: Sequence[Node]) -> list[Node]:

@@ -228,6 +228,7 @@ class HopperModel(GemmWork):
         return markup + 0.3 * np.minimum(rows / 128, 1) if schedule.swap_ab else markup
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
+        at = self.of_one_matrix(at)
         busy = cycles(self.geometry(variant, at), self.rates, self.sm_count)
         if self.grouped:
             busy = busy * self._markup_of_groups(variant, at.m)

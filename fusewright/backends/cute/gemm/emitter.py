@@ -120,5 +120,7 @@ class GemmModule(EpilogueModule[GemmKernel]):
         ]
         if kernel.offsets:
             fields.append(f"offsets={self.memory(kernel.offsets)},")
+        if kernel.k_range:
+            fields += items("k_range=[", map(self.memory, kernel.k_range), "],")
         fields += [f"{field}," for field in self.mainloop()]
         return [*self.prologues, *epilogue, "return FusedGemm(", *indent(fields), ")"]

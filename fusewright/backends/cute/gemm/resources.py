@@ -22,6 +22,7 @@ from fusewright.ir.kernels import (
     SIDES,
     GemmKernel,
     Layout,
+    Offsets,
     Reduce,
     ReducingLoad,
     Store,
@@ -149,7 +150,7 @@ class Resources:
 
     def for_body(self) -> int:
         """A body with many tiles or outputs needs registers for a subtile of each."""
-        return 4 * min(self.full, 8) + (_GROUP_REGISTERS if self.kernel.offsets else 0)
+        return 4 * min(self.full, 8) + (_GROUP_REGISTERS if self.kernel.find(Offsets) else 0)
 
     def registers(self, schedule: Schedule) -> tuple[int, int]:
         """A thread's accumulators, and what else lives through the mainloop."""

@@ -13,6 +13,7 @@ from fusewright.backends.tiles import has_plain_scales
 from fusewright.ir.kernels import (
     ALIGNMENT,
     GemmKernel,
+    Offsets,
 )
 from fusewright.ir.sizes import ceil_div, round_up
 
@@ -78,7 +79,7 @@ class Sm100Resources(Resources):
 
     def in_registers(self, shape: Schedule, *, may_spill: bool) -> Schedule | None:
         sums, others = self.registers(shape)
-        usual = 208 if self.words else 224 if self.kernel.offsets else 232
+        usual = 208 if self.words else 224 if self.kernel.find(Offsets) else 232
         spare = (184 if shape.threaded else usual) - _RESERVED_REGISTERS
         return shape if sums + others <= spare or sums <= (128 if may_spill else 64) else None
 

@@ -21,13 +21,13 @@ from fusewright.backends.cute.gemm.variants import (
 from fusewright.ir.backend import CostModel, Estimator, Template
 from fusewright.ir.dtypes import I8
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.kernels import PROLOGUES, GemmKernel, Variant
+from fusewright.ir.kernels import PROLOGUES, RAGGED_K, GemmKernel, Variant
 
 
 class Sm90Gemm(Template[GemmKernel]):
     module: type[GemmModule] = GemmModule
     model: type[HopperModel] = HopperModel
-    features = frozenset([PROLOGUES])
+    features = frozenset([PROLOGUES, RAGGED_K])
 
     def declines(self) -> str | None:
         kernel = self.kernel
@@ -53,7 +53,7 @@ class Sm90Gemm(Template[GemmKernel]):
 
 class Sm100Gemm(Sm90Gemm):
     module, model = Sm100Module, Sm100Model
-    features = frozenset()
+    features = frozenset([RAGGED_K])
 
     def declines(self) -> str | None:
         return (

@@ -56,7 +56,7 @@ def _layout_choices(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
     if kernel.prologues:
         own, gathers = prologue_layouts(kernel), not all(a.is_bare for a, _, _ in kernel.products)
         return {"a" if gathers else "": tuple({**usual, **own}.values())}
-    if len(kernel.products) > 1 or kernel.has_segmented_b:
+    if len(kernel.products) > 1 or kernel.has_segmented_b or kernel.k_range:
         return {"": tuple(usual.values())}
     loose: dict[str, dict[object, Layout]] = {}
     for side in SIDES:

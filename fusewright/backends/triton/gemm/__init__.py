@@ -9,11 +9,11 @@ from fusewright.backends.triton import toolchain
 from fusewright.backends.triton.gemm.emitter import gemm_source
 from fusewright.backends.triton.gemm.schedule import declines, gemm_variants
 from fusewright.backends.triton.module import require_types
-from fusewright.ir.kernels import PROLOGUES, Variant
+from fusewright.ir.kernels import PROLOGUES, RAGGED_K, Variant
 
 
 class GemmTemplate(gemms.GemmTemplate):
-    features = frozenset([PROLOGUES])
+    features = frozenset([PROLOGUES, RAGGED_K])
 
     def declines(self) -> str | None:
         return declines(self.kernel)

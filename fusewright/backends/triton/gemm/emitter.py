@@ -17,7 +17,7 @@ from fusewright.backends.triton.module import module, store_once
 from fusewright.backends.triton.tile import Dim, Tile, filled, text
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32
-from fusewright.ir.kernels import Dot, GemmKernel, Operand, Variant, extent_of
+from fusewright.ir.kernels import SIDES, Dot, GemmKernel, Layout, Operand, Variant, extent_of
 from fusewright.ir.sizes import Size
 
 
@@ -44,7 +44,7 @@ def _multiply(
     a, _, k = kernel.products[number]
     lanes, length = STAGE_K_BYTES // a.dtype.size, extent_of(k)
 
-    def stage(step: Tile, operand: Operand, side: int, end: Size, vectors: bool) -> str:
+    def stage(step: Tile, operand: Operand, side: int, end: Size | str, vectors: bool) -> str:
         if not operand.is_bare:
             mn, along_k = spans[side], Span(k, lanes, "start", length)
             if is_k_major := runs_along_k(kernel, operand):
@@ -56,8 +56,14 @@ def _multiply(
             step.bind("along_k", k, 1 - side, lanes, "start", end)
         return step.load(operand.load, [(rows, cols)[side], step.dims["along_k"]], {}, vectors)
 
-    loops = [(f"0, {k_end}", length, True)]
-    if sizes.divide(length * a.dtype.size, VECTOR_BYTES) is None:
+    loops: list[tuple[str, Size | str, bool]] = [(f"0, {k_end}", length, True)]
+    if kernel.k_range:
+        for name, bound in zip(("k_first", "k_end"), map(tile.value, kernel.k_range), strict=True):
+            tile.lines.append(f"{name} = tl.minimum(tl.maximum({bound}.to(tl.int64), 0), {k_end})")
+        loads = (x.load for side in SIDES for x in kernel.operands(side))
+        k_major = any(tiles.is_k_major(kernel, x, cast(Layout, tile.layouts[x])) for x in loads)
+        loops = [("k_first, k_end", "k_end", not k_major)]
+    elif sizes.divide(length * a.dtype.size, VECTOR_BYTES) is None:
         whole = f"{text(k_end)} // {lanes} * {lanes}"
         loops = [(f"0, {whole}", lanes, True), (f"{whole}, {k_end}", length, False)]
     for bounds, end, vectors in loops:

@@ -175,7 +175,7 @@ def kernel_of(epilogue: Epilogue) -> GemmKernel:
         kernel = replace(kernel, batch=(group_axis(offsets),))
     elif kernel.find(Attention):
         kernel = attention_kernel(kernel)
-    else:
+    elif not kernel.k_range:
         kernel = _with_batch_in_m(kernel)
 
     if len({dot.products[0].a for dot in kernel.dots}) > 1:

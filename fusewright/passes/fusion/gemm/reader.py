@@ -59,7 +59,9 @@ class InGroup(Marked):
 
 
 def offsets_of(product: Node) -> Node | None:
-    return product.operands[2] if product.op == "matmul" and product.operands[2:] else None
+    """Those that make M ragged."""
+    is_grouped = product.op == "matmul" and product.operands[2:] and "ragged" not in product.attrs
+    return product.operands[2] if is_grouped else None
 
 
 def group_axis(offsets: Node) -> Axis:
@@ -160,6 +162,9 @@ class EpilogueReader(Reader):
         if node.op == "attention":
             return self._attention(node, index, products[0])
         dot = Dot(tuple(products), node.dtype, offsets, factor, origin=node.origin)
+        if "ragged" in node.attrs:
+            ends = (self._loaded(node.operands[2], (batch[0] + end,)) for end in range(2))
+            dot = replace(dot, k_range=tuple(Offsets(load.access) for load in ends))
         return Step((), lambda: Accumulator(node, index, dot))
 
     def _attention(self, node: Node, index: Shape, product: Product) -> Step:

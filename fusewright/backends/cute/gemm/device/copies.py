@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass import Int64
@@ -44,6 +45,7 @@ class Lines:
     first: Value
     end: Value
     """The end of the operand, or None if the tile is known to be whole."""
+    k_range: Sequence[Value] = ()
 
 
 class Copy:

@@ -23,6 +23,7 @@ from fusewright.backends.cute.gemm.device.scheduler import Tile
 from fusewright.backends.cute.gemm.device.tma_copies import (
     KMajorCopy,
     MnMajorCopy,
+    RaggedKCopy,
     SegmentedCopy,
     TmaCopy,
 )
@@ -69,16 +70,19 @@ class StagedOperand:
     def _tma_feed(self, part: Operand, group: Group, sharers: int) -> TmaCopy:
         gemm = self.gemm.in_items(self.parts[0]) if self.prologue else self.gemm
         if part.major == "mn":
-            return MnMajorCopy(gemm, part, group, self.held, sharers)
+            kind = RaggedKCopy if gemm.k_range else MnMajorCopy
+            return kind(gemm, part, group, self.held, sharers)
         pitch = self.held if self.mode else None if gemm.offsets else gemm.tile_m
         return KMajorCopy(gemm, part, group, self.held, sharers, pitch)
 
     def begin_tile(self, tile: Tile, thread: Value, rank: Value) -> None:
         if self.mode:
             whole = self.gemm.tiles_divide_n
-            lines = Lines(tile.batch, tile.n * self.each, None if whole else self.group.size)
+            lines = Lines(
+                tile.batch, tile.n * self.each, None if whole else self.group.size, tile.k_range
+            )
         else:
-            lines = Lines(tile.batch, tile.first_row, tile.row_end)
+            lines = Lines(tile.batch, tile.first_row, tile.row_end, tile.k_range)
         own = (
             replace(lines, first=lines.first + rank * self.held) if self.held < self.each else lines
         )

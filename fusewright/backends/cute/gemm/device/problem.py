@@ -92,6 +92,8 @@ class Gemm(Result):
     """An operand for each part of the tile, or one that holds two parts in paired columns."""
     offsets: Memory | None = None
     """With offsets, the batch counts groups, and each group has its own range of M."""
+    k_range: Sequence[Memory] = ()
+    """For each matrix of the batch, the first and the end of its own range of K."""
     later_products: Sequence[tuple[Group, Operand, Sequence[Operand]]] = ()
     """The K, the A and the B of each further product that the accumulators add."""
     factor: Value = None
@@ -113,7 +115,7 @@ class Gemm(Result):
         """The M of a tile. With swap-AB, the launch fits it to the problem."""
         self.tile_k = WIDEST_SWIZZLE * self.schedule.panels // self.a.memory.dtype.size
         known = isinstance(self.k.size, int) and self.schedule.split_k == 1 and not self.promotes
-        plain = not self.later_products and not self.b[0].prologue
+        plain = not (self.later_products or self.b[0].prologue or self.k_range)
         self.remainder = self.k.size % self.tile_k if known and plain else 0
         """The K of a short step that is taken first, and then needs fewer MMAs."""
         self.short_first = bool(self.schedule.threaded or self.remainder or self.block_scaled)
@@ -128,11 +130,16 @@ class Gemm(Result):
         return self.schedule.cluster[1]
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether the scheduler reads offsets from global memory."""
+        return bool(self.offsets or self.k_range)
+
+    @property
     def whole_steps(self) -> bool:
         """Whether every step of every tile is known to lie within K."""
         size, step = self.k.size, self.tile_k
         even = isinstance(size, int) and size % step == 0 and size >= step * self.schedule.split_k
-        return even and not self.offsets
+        return even and not self.is_ragged
 
     def in_items(self, b: Operand) -> Gemm:
         """This GEMM with a K that counts the items of packed weights."""

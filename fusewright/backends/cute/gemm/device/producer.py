@@ -84,7 +84,7 @@ class Producer:
     def _load_tiles(self, scheduler: Scheduler, role: _Role, lent: int) -> None:
         """All that comes before the first load overlaps the previous kernel."""
         pipeline, rank, is_first = self.pipeline, scheduler.rank(), Variable(Boolean(True))
-        reads_first = self.gemm.offsets or any(x.gemm.a.position for x in self.products)
+        reads_first = self.gemm.is_ragged or any(x.gemm.a.position for x in self.products)
         if reads_first:
             cute.arch.griddepcontrol_wait()
         for tile in scheduler.tiles():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import cutlass.cute as cute
@@ -20,6 +20,7 @@ from fusewright.backends.cute.device.control import (
     loop,
     select,
     udivmod,
+    uniform,
 )
 from fusewright.backends.cute.gemm.device.problem import Gemm
 
@@ -41,6 +42,8 @@ class Tile:
     n: Value
     k_steps: list[Steps]
     """The steps of each product."""
+    k_range: Sequence[Value] = ()
+    """With a ragged K, its first and its end. The steps then count from the first."""
 
     @property
     def steps(self) -> Value:
@@ -121,6 +124,10 @@ class Scheduler:
         first = start + m * self.gemm.tile_m
         if self.schedule.swap_ab:
             end = first + imin(end - first, self.gemm.tile_m)
+        if self.gemm.k_range:
+            bounds = (x.at(self.gemm.batch.point(batch)).load() for x in self.gemm.k_range)
+            low, high = (uniform(imin(imax(bound, 0), self.gemm.k.size)) for bound in bounds)
+            return Tile(batch, first, end, n, [self._steps(imax(high - low, 0), True)], (low, high))
         steps = [self._steps(product.k.size, multiplies) for product in self.gemm.products()]
         return Tile(batch, first, end, n, steps)
 

@@ -47,7 +47,7 @@ class Kernel(GemmKernel):
             return [112, 32]
         if self.gemm.block_scaled:
             return [88]
-        return [56 if self.gemm.offsets or self.gemm.schedule.swap_ab else 40]
+        return [56 if self.gemm.is_ragged or self.gemm.schedule.swap_ab else 40]
 
     def run(self) -> None:
         """The roles part at once, since ptxas spills values that are live across `setmaxnreg`."""

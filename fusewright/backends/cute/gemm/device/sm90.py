@@ -43,7 +43,7 @@ class _Kernel(GemmKernel):
     def _registers(self) -> tuple[int, int]:
         """The registers of a producer thread and of a consumer thread, for `setmaxnreg`."""
         gemm, producer, groups = self.gemm, self.producer, self.groups + 1
-        busy = producer.copiers or gemm.offsets or self.schedule.swap_ab
+        busy = producer.copiers or gemm.is_ragged or self.schedule.swap_ab
         kept = 104 if producer.threaded else 40 if busy else 24
         return kept, (_REGISTERS // groups // 8 * 8 * groups - kept) // self.groups // 8 * 8
 

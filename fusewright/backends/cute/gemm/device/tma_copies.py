@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
+from fusewright.backends.cute.conventions import ALIGNMENT
 from fusewright.backends.cute.device.control import (
     Value,
     at_least_one,
@@ -60,11 +61,14 @@ class TmaCopy(Copy):
         super().__init__(gemm, operand, group, extent)
         self.sharers = sharers
 
+    def _position(self, box: _Box, k: Value) -> tuple[Value, ...]:
+        position = (k + box.k, box.line) if self.operand.major == "k" else (box.line, k + box.k)
+        return *position, self.lines.batch
+
     def _requests(self, k: Value) -> Iterator[tuple[_Box, tuple[Value, ...]]]:
         for box in self.boxes:
-            position = (k + box.k, box.line) if self.operand.major == "k" else (box.line, k + box.k)
             with when(box.wanted):
-                yield box, (*position, self.lines.batch)
+                yield box, self._position(box, k)
 
     def load(self, address: Value, k: Value, barrier: cute.Pointer) -> None:
         """One thread calls this."""
@@ -154,6 +158,30 @@ class MnMajorCopy(TmaCopy):
             _Box((panel * k_size + k) * self.width, lines.first + panel * each, k, panels > panel)
             for panel in range(most)
         ]
+
+
+class RaggedKCopy(MnMajorCopy):
+    """Its tensor map has K twice: an axis within a step, and one for where the step starts.
+
+    A last step that is short gets a negative position on the first, so TMA fills it up with zeros
+    and never reads the next group.
+    """
+
+    def __init__(
+        self, gemm: Gemm, operand: Operand, group: Group, extent: int, sharers: int
+    ) -> None:
+        super().__init__(gemm, operand, group, extent, sharers)
+        memory = operand.memory
+        pitch = memory.pitch(gemm.k) if gemm.k.extents else ALIGNMENT
+        twice, step = (
+            replace(memory, strides={**memory.strides, "step": pitch}),
+            Group(step=gemm.tile_k),
+        )
+        self.maps = [TensorMap(twice, group, step, [gemm.k], self.width, self.share)]
+
+    def _position(self, box: _Box, k: Value) -> tuple[Value, ...]:
+        first, end = self.lines.k_range
+        return box.line, box.k + imin(end - first - k - self.gemm.tile_k, 0), first + k
 
 
 class SegmentedCopy(TmaCopy):

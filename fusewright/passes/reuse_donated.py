@@ -1,0 +1,47 @@
+"""Put temporaries in the memory of donated arguments, as a gradient replaces what was saved for it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fusewright.ir.kernels import Buffer, Kernel, MemoryOp, Value, buffers_of, rebuild
+from fusewright.ir.program import Program
+from fusewright.passes.context import Context
+from fusewright.passes.fusion.order import unsafe_in_place
+
+
+def _moved(kernel: Kernel, old: tuple[Buffer, Buffer], new: Buffer) -> Kernel:
+    def rule(value: Value) -> Value:
+        if isinstance(value, MemoryOp) and value.buffer in old:
+            return replace(value, access=replace(value.access, buffer=new))
+        return value
+
+    return replace(kernel, stores=rebuild(kernel.stores, rule))
+
+
+def _sharing(program: Program, donor: Buffer, temporary: Buffer) -> Program | None:
+    """The donor's layout is then known, so it takes a temporary's role under its own name."""
+    shared = replace(temporary, name=donor.name)
+    if replace(donor, role="temporary") != shared or donor.strides != shared.strides:
+        return None
+    first = next(n for n, k in enumerate(program.kernels) if temporary in buffers_of(k.stores))
+    if any(donor in buffers_of(kernel.loads) for kernel in program.kernels[first + 1 :]):
+        return None
+    kernels = tuple(_moved(kernel, (donor, temporary), shared) for kernel in program.kernels)
+    if shared in unsafe_in_place(kernels[first]):
+        return None
+    return replace(
+        program,
+        arguments=tuple(shared if x == donor else x for x in program.arguments),
+        kernels=kernels,
+        reasons={
+            donor.name if x == temporary.name else x: why for x, why in program.reasons.items()
+        },
+    )
+
+
+def reuse_donated(program: Program, context: Context) -> Program:
+    for donor in [x for x in program.arguments if x.name in context.donated]:
+        options = (_sharing(program, donor, temporary) for temporary in program.temporaries)
+        program = next(filter(None, options), program)
+    return program
