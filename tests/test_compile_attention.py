@@ -68,6 +68,27 @@ def test_what_stays_with_pytorch(fn, width, reason):
     assert fast(q).equal(fn(q)) and not taken(report) and reason in str(report)
 
 
+def test_a_mask_that_repeats_along_the_keys_is_made_dense_for_pytorchs_kernels():
+    strides = []
+
+    def attend(q, k, v, attn_mask):
+        strides.append(attn_mask.stride(-1))
+        return sdpa(q, k, v, attn_mask)
+
+    def backend(graph, inputs):
+        attention.spread_masks_over_keys(graph)
+        (call,) = graph.graph.find_nodes(op="call_function", target=sdpa)
+        call.target = attend
+        return torch.fx.Interpreter(graph).run
+
+    def fn(q):
+        return sdpa(q, q, q, attn_mask=(q[:, :1, :, :1] > -9).expand(-1, -1, -1, 40))
+
+    (q,) = heads(2)
+    assert_like_eager(torch.compile(fn, backend=backend)(q), sdpa(q, q, q))
+    assert strides == [1]
+
+
 def test_training_stays_with_pytorch():
     (q,), (fast, report) = heads(2), compiled(lambda q: sdpa(q, q, q))
     fast(q.requires_grad_()).sum().backward()

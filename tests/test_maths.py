@@ -32,6 +32,17 @@ def test_functions_of_one_argument_over_all_floats(run):
         assert_within_ulps(got, getattr(x.double(), name)(), 2 if name in UNARY[:4] else 0)
 
 
+def test_an_erf_beside_a_constant_is_exact_to_the_digits_of_that_constant(run):
+    x = torch.cat(
+        [SPECIAL, torch.linspace(-7, 7, 8191), every_float([1, 256], torch.default_generator)[0]]
+    )
+    got = run(lambda x: (0.5 + 0.5 * x.erf(), x.erf() - 1, x.erf() + 1e-9), x)
+    exact = x.double().erf()
+    for own, want in zip(got, (0.5 + 0.5 * exact, exact - 1), strict=False):
+        torch.testing.assert_close(own.double(), want, rtol=0, atol=2**-21, equal_nan=True)
+    assert_within_ulps(got[2][x > 0], exact[x > 0] + 1e-9, 4)
+
+
 def test_sines_next_to_multiples_of_a_right_angle(run):
     # No float is nearer to a multiple of pi / 2 than the first of these.
     hardest = 16367173 * 2.0 ** torch.arange(72.0, 80)

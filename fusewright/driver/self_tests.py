@@ -90,9 +90,7 @@ class _Allocator:
         dtype = op.dtype.name
         if isinstance(op, Offsets):
             (dot, *_), extents = self.kernel.find(Dot), self.kernel.extents
-            rows = sizes.evaluate(
-                extents.k if dot.k_range else extents.m, self.symbols
-            )
+            rows = sizes.evaluate(extents.k if dot.k_range else extents.m, self.symbols)
             return Region(dtype, length, "rising", step=rows // length + 1)
         if isinstance(op, Scales):
             return Region(op.codes[1] if op.codes else dtype, length, "scales")

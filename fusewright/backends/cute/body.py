@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -20,6 +22,14 @@ def type_name(node: Value) -> str:
     return f"dtypes.{node.dtype.name.upper()}"
 
 
+def _with_constant(node: Value, op: str, otherwise: float) -> tuple[float, Value]:
+    """The constant and the other operand, if `node` is such an `op`."""
+    for constant, other in itertools.permutations(node.operands if node.op == op else (), 2):
+        if isinstance(constant, Const):
+            return constant.value, other
+    return otherwise, node
+
+
 class Scope(body.Scope):
     expressions = body.op_table("ops.")
 
@@ -29,8 +39,16 @@ class Scope(body.Scope):
         target: Target,
         numbers: Iterator[int] | None = None,
     ) -> None:
-        super().__init__(leaf, numbers)
+        super().__init__(lambda node, scope: leaf(node, scope) or self._offset_erf(node), numbers)
         self.target = target
+
+    def _offset_erf(self, node: Value) -> str | None:
+        """In `c + s * erf(x)`, as in a GELU, the sum rounds away the digits of a small erf."""
+        offset, term = _with_constant(node, "add", 0.0)
+        scale, erf = _with_constant(term, "mul", 1.0)
+        if erf.op != "erf" or not 0 < abs(scale) <= abs(offset) < math.inf:
+            return None
+        return f"{offset} + {scale} * ops.erf_fixed_point({self.value(*erf.operands)})"
 
     def constant(self, node: Const) -> str:
         return f"{_REGISTERS[node.dtype]}({body.python_literal(node.value)})"

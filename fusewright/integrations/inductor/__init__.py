@@ -17,6 +17,7 @@ from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
+from fusewright.integrations.inductor.attention import spread_masks_over_keys
 from fusewright.integrations.inductor.rewrite import Report, TakeRegions
 
 __all__ = ["backend", "explain"]
@@ -40,6 +41,7 @@ def backend(
         **settings,
         "post_grad_custom_pre_pass": TakeRegions(reassociate),
     }
+    spread_masks_over_keys(graph)
     return compile_fx(graph, inputs, config_patches=patches)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.nn.functional import scaled_dot_product_attention
 
 from fusewright.integrations.inductor.nodes import HALVES, aten, value
 from fusewright.runtime.custom_op import size_hint
@@ -16,6 +18,25 @@ KERNELS = [
     aten._scaled_dot_product_flash_attention.default,
 ]
 _FEW_QUERIES = 16
+
+
+def is_among(nodes: Iterable[Node]) -> bool:
+    return any(node.target in KERNELS for node in nodes)
+
+
+def spread_masks_over_keys(graph: GraphModule) -> None:
+    """In Dynamo's graph, copy each mask that repeats one element for all keys.
+
+    PyTorch's fused kernels refuse such a mask, and its fallback stores the scores in fp32. Some
+    versions of `transformers` make one for encoders, and only while they are being compiled.
+    """
+    for node in graph.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        mask = node.kwargs.get("attn_mask") or next(iter(node.args[3:]), None)
+        example = mask.meta.get("example_value") if mask else None
+        if example is not None and example.ndim and statically_known_true(example.stride(-1) == 0):
+            with graph.graph.inserting_before(node):
+                node.replace_input_with(mask, graph.graph.call_method("contiguous", (mask,)))
+    graph.recompile()
 
 
 class Call(NamedTuple):

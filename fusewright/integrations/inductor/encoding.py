@@ -74,32 +74,49 @@ def _with_sources(members: Sequence[Node]) -> list[Node]:
     return list(found)
 
 
+def _order(node: Node) -> Sequence[int] | None:
+    example = meta_example(value(node))
+    return axis_order(example.shape, example.stride())
+
+
+def _permuted(shape: Sequence[Any], order: Sequence[int] | None) -> Sequence[Any]:
+    return [shape[axis] for axis in order] if order else shape
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
 class Encoded:
     """A region's text, the nodes that its operator takes, and those that it stands for."""
 
     def __init__(self, members: Sequence[Node], reassociate: bool) -> None:
-        self.attends = any(x.target in attention.KERNELS for x in members)
+        self.attends = attention.is_among(members)
         self._reassociate, self.device = reassociate, device_of(members[-1])
         inside, nodes = set(members), _with_sources(members)
         inputs = [x for x in nodes if x not in inside and role(x) is not Role.FREE]
-        self.tensors = [x for x in inputs if isinstance(value(x), torch.Tensor)]
+        self.tensors = {x: _order(x) for x in inputs if isinstance(value(x), torch.Tensor)}
+        """Each input, and the order of its axes in memory, in which the region takes it."""
+        self._shapes = [_permuted(value(x).shape, order) for x, order in self.tensors.items()]
         self.sizes: list[Node] = []
         self._references: dict[Node, Any] = {x: {"value": i} for i, x in enumerate(self.tensors)}
         self._dynamic = [
-            [axis for axis, size in enumerate(value(x).shape) if not is_concrete_int(size)]
-            for x in self.tensors
+            [axis for axis, size in enumerate(shape) if not is_concrete_int(size)]
+            for shape in self._shapes
         ]
         self._equal: list[Any] = []
         self._add_sizes([x for x in inputs if x not in self._references])
 
         self._steps: list[Any] = []
+        for x, order in self.tensors.items():
+            if order:
+                self._references[x] = self._step(aten.permute.default, x, inverse(order))
         for node in nodes:
             if node not in self._references:
                 self._references[node] = self._computed(node)
 
-        examples = {x: meta_example(value(x)) for x in members if _leaves_region(x, inside)}
-        self.outputs = {x: axis_order(t.shape, t.stride()) for x, t in examples.items()}
-        """Each output, and the order of its axes in memory, in which the region returns it."""
+        self.outputs = {x: _order(x) for x in members if _leaves_region(x, inside)}
+        """Likewise for each output."""
         results = [
             self._step(aten.permute.default, x, order) if order else self._encoded(x)
             for x, order in self.outputs.items()
@@ -109,12 +126,17 @@ class Encoded:
             {**parts, "results": results, "reassociate": reassociate}, separators=(",", ":")
         )
 
+    def examples(self) -> list[torch.Tensor]:
+        """The tensors as the operator gets them, on the meta device."""
+        given = ((meta_example(value(x)), order) for x, order in self.tensors.items())
+        return [x.permute(order) if order else x for x, order in given]
+
     def _add_sizes(self, sizes: Sequence[Node]) -> None:
         """A symbolic size is read from an input that has it, or else becomes an input."""
         places: dict[str, list[int]] = {}
-        for number, x in enumerate(self.tensors):
+        for number, shape in enumerate(self._shapes):
             for axis in self._dynamic[number]:
-                first = places.setdefault(str(value(x).shape[axis]), [number, axis])
+                first = places.setdefault(str(shape[axis]), [number, axis])
                 self._equal.append([{"size": first}, {"size": [number, axis]}])
         for node in sizes:
             size = value(node)

@@ -20,12 +20,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fusewright import __version__
 from fusewright.driver.lowered import Lowered
 from fusewright.integrations.inductor import attention, region
-from fusewright.integrations.inductor.encoding import Encoded
+from fusewright.integrations.inductor.encoding import Encoded, inverse
 from fusewright.integrations.inductor.nodes import aten, device_of, prims, value
 from fusewright.integrations.inductor.partition import Partition
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.kernels import AttentionKernel
-from fusewright.runtime.custom_op import meta_example, size_hint
+from fusewright.runtime.custom_op import size_hint
 from fusewright.runtime.loader import target_name
 
 
@@ -61,10 +61,7 @@ def _lowered(encoded: Encoded) -> Lowered | str:
     fused, device = region.from_text(encoded.text).fused, encoded.device
     if fused is None:
         raise FusewrightError("It failed when it last ran.")
-    inputs = region.with_sizes(
-        [meta_example(value(x)) for x in encoded.tensors],
-        [size_hint(value(x)) for x in encoded.sizes],
-    )
+    inputs = region.with_sizes(encoded.examples(), [size_hint(value(x)) for x in encoded.sizes])
     with warnings.catch_warnings():
         # A symbolic axis that the trace fixes would compile again for each size.
         warnings.filterwarnings("error", "`dynamic=` names")
@@ -87,20 +84,21 @@ def _replace(graph: Graph, members: Sequence[Node], encoded: Encoded) -> None:
 
     def add(op: Any, *args: Any) -> Node:
         node = graph.call_function(op, args)
-        with value(encoded.tensors[0]).fake_mode:
+        with value(next(iter(encoded.tensors))).fake_mode:
             node.meta["val"] = op(*map_arg(args, value))
         return node
 
+    def given(x: Node, order: Sequence[int] | None) -> Node:
+        x = x if device_of(x) == device else add(prims.device_put.default, x, device, True)
+        return add(aten.permute.default, x, list(order)) if order else x
+
     with graph.inserting_before(max(members).next):
-        tensors = [
-            x if device_of(x) == device else add(prims.device_put.default, x, device, True)
-            for x in encoded.tensors
-        ]
+        tensors = [given(x, order) for x, order in encoded.tensors.items()]
         call = add(region.OPERATOR, tensors, encoded.sizes, encoded.text)
         for number, (output, order) in enumerate(encoded.outputs.items()):
             result = add(operator.getitem, call, number)
             if order:
-                result = add(aten.permute.default, result, [*map(order.index, range(len(order)))])
+                result = add(aten.permute.default, result, inverse(order))
             output.replace_all_uses_with(result)
     stable_topological_sort(graph)
     graph.eliminate_dead_code()
@@ -122,12 +120,12 @@ class TakeRegions(CustomGraphPass):
         left = partition.left()
         for members in partition.regions():
             work = list(filter(_computes, members))
-            if len(work) < 2 and not any(x.target in attention.KERNELS for x in work):
+            if len(work) < 2 and not attention.is_among(members):
                 left |= dict.fromkeys(members, "there is nothing to fuse it with")
                 continue
             with _disable_current_modes():
                 encoded = Encoded(members, self.reassociate)
-                key = f"{encoded.text}{[meta_example(value(x)) for x in encoded.tensors]}"
+                key = f"{encoded.text}{encoded.examples()}"
                 if key not in outcomes:
                     outcomes[key] = self._attempt(encoded)
             if isinstance(outcome := outcomes[key], str):

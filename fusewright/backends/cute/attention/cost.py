@@ -41,7 +41,7 @@ _FEW_ELEMENTS_PER_CYCLE = {1: 12, 2: 24}
 _FEW_AT_ONCE = 2
 """How many such CTAs run on an SM before they slow each other."""
 _CELL_ENDS = {
-    "m": (16, 32, 64, 128, 192, 256, 512, 1024),
+    "m": (16, 32, 64, 128, 192, 256, 512, 1024, 2048),
     "k": (128, 256, 512, 1024, 2048, 4096, 8192),
     "batch": (2, 4, 8, 12, 16, 24, 33, 48, 66, 96, 132, 192, 264),
 }
@@ -94,7 +94,9 @@ class AttentionModel:
     def cycles(self, variant: Variant, at: Extents) -> Any:
         schedule, keys = variant.schedule, at.k / self.ranges
         assert isinstance(schedule, Schedule)
-        each = np.ceil(at.batch * np.ceil(at.m / schedule.tile[0]) / self.sm_count)
+        each = at.batch * np.ceil(at.m / schedule.tile[0]) / self.sm_count
+        # A cell of many queries is too wide to know how full its last wave is.
+        each = np.where(at.m > _CELL_ENDS["m"][-1], np.maximum(each + 0.5, 1), np.ceil(each))
         working = self._working(schedule, each, np.ceil(keys / schedule.keys))
         working = working * np.where(at.m + WGMMA_M <= schedule.tile[0], _WITH_IDLE_ROWS, 1)
         streaming = at.batch * keys * self.key_bytes / (DRAM_BYTES_PER_CYCLE * self.sm_count)
