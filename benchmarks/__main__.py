@@ -7,12 +7,14 @@ import contextlib
 import datetime
 import importlib.metadata
 import json
+import math
 import random
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,15 @@ from benchmarks.measure import PeerFault, gain_of_tuning, measure
 from benchmarks.report import RESULTS, VERSION, as_json, tables
 from benchmarks.suite import DRAWN_ROWS, LISTED_ROWS, ROWS, Job, workloads
 from benchmarks.timing_process import TimingProcess
-from benchmarks.warm_up import lower_all, share_cores, warm_ours, warm_peers
+from benchmarks.warm_up import CORES, compile_model, lower_all, share_cores, warm_ours, warm_peers
 from fusewright.conformance.suite import gpu_target
 from fusewright.ir.target import TARGETS
 
 _DRAWN_SECONDS, _LISTED_SECONDS = 60, 900
 """The time limits of a workload. QuACK tunes itself for minutes in some listed rows."""
 _FAILURES_TO_GIVE_UP = 3
+_MOST_MODELS = 11
+"""So many fit the memory of an H100 together."""
 _PACKAGES = (
     "torch",
     "triton",
@@ -37,6 +41,7 @@ _PACKAGES = (
     "quack-kernels",
     "sgl-deep-gemm",
     "flash-attn-4",
+    "transformers",
     "nvidia-cutlass-dsl",
 )
 _START = time.monotonic()
@@ -100,20 +105,40 @@ def _outcome(job: Job, process: TimingProcess, options: argparse.Namespace) -> A
             skipped += fault.args
 
 
+def _with_own_processes(
+    jobs: Sequence[Job], options: argparse.Namespace
+) -> Iterator[tuple[Job, TimingProcess]]:
+    """Models compile side by side, each in the process that then times it alone."""
+    waves = math.ceil(len(jobs) / min(CORES, _MOST_MODELS))
+    for wave in range(waves):
+        own = {job: TimingProcess() for job in jobs[wave::waves]}
+        with contextlib.ExitStack() as stack:
+            with ThreadPoolExecutor(len(own)) as threads:
+                for job, process in own.items():
+                    stack.callback(process.close)
+                    threads.submit(process.call, _LISTED_SECONDS, compile_model, job, options.skip)
+            for job, process in own.items():
+                yield job, process
+                process.close()
+
+
 def _outcomes(
     jobs: Sequence[Job], process: TimingProcess, options: argparse.Namespace
 ) -> dict[Job, Any]:
     """Of the jobs that finish."""
     found, failures = {}, 0
-    for job in jobs:
+    are_models = any(job.workload.is_model for job in jobs)
+    for job, own in (
+        _with_own_processes(jobs, options) if are_models else ((x, process) for x in jobs)
+    ):
         try:
-            found[job] = _outcome(job, process, options)
+            found[job] = _outcome(job, own, options)
         except Exception as problem:
             _say(f"FAILED: {job.row}, {job.workload.label}: {problem!r}")
             failures += 1
             if failures == _FAILURES_TO_GIVE_UP:
                 break
-    return found
+    return {job: found[job] for job in jobs if job in found}
 
 
 def _figures(row: str, found: dict[Job, Any], options: argparse.Namespace) -> tuple[str, Any]:

@@ -1,10 +1,12 @@
-"""The README's charts: the mean ratio of each listed row, and each case's ratio against M."""
+"""The manual's charts, as SVG."""
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -30,8 +32,8 @@ _TITLES = {
 }
 _NOT_RIVALS = ("Fusewright", "our ", "copy", "cuBLAS, GEMM alone")
 _WIDTH, _LINE, _TOP = 760, 19, 58
-_PEER, _EVEN, _PER_DOUBLING = 200, 420, 130
-"""Where peers' names start, where a ratio of 1 is, and the scale, in pixels."""
+_PEER, _EVEN, _LONGEST_BAR = 200, 420, 260
+"""Where peers' names start, where a ratio of 1 is, and how far the last tick is, in pixels."""
 _BLUE, _ORANGE = "#1f6fb2", "#c8561b"
 _RATIO_TICKS = (0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 4, 6, 8)
 
@@ -53,16 +55,30 @@ def _text(x: float, y: float, words: str, more: str = "") -> str:
 
 def chart(results: Mapping[str, Any]) -> str:
     """For each row and each library, the geometric mean of its time over ours."""
-    bars = list(_bars(results))
-    height = _TOP + _LINE * len(bars)
     title = f"How many times as fast Fusewright is, on an {results['card']}"
+    return _bar_chart(title, list(_bars(results)), (1, 2, 4))
+
+
+def models_chart(results: Mapping[str, Any]) -> str:
+    """A bar for each case of `models`."""
+    bars = []
+    for model, cases in itertools.groupby(results["drawn"]["models"]["cases"], lambda c: c["kind"]):
+        for number, case in enumerate(cases):
+            if ratio := scores.ratio(case):
+                bars.append(("" if number else model, case["label"].removeprefix(model), ratio))
+    title = f"How many times as fast as Inductor the backend is, on an {results['card']}"
+    return _bar_chart(title, bars, (1, 1.5, 2, 3))
+
+
+def _bar_chart(title: str, bars: Sequence[tuple[str, str, float]], ticks: Sequence[float]) -> str:
+    height, per_doubling = _TOP + _LINE * len(bars), _LONGEST_BAR / math.log2(ticks[-1])
     parts = []
-    for tick in (1, 2, 4):
-        x, colour = _EVEN + _PER_DOUBLING * math.log2(tick), "#222" if tick == 1 else "#ddd"
+    for tick in ticks:
+        x, colour = _EVEN + per_doubling * math.log2(tick), "#222" if tick == 1 else "#ddd"
         parts.append(f'<path d="M{x:.0f} {_TOP - 16}V{height - 8}" stroke="{colour}"/>')
         parts.append(_text(x, _TOP - 20, str(tick), ' text-anchor="middle" fill="#666"'))
     for number, (work, peer, ratio) in enumerate(bars):
-        y, length = _TOP + _LINE * number, _PER_DOUBLING * math.log2(ratio)
+        y, length = _TOP + _LINE * number, per_doubling * math.log2(ratio)
         colour = _BLUE if length >= 0 else _ORANGE
         parts += [
             _text(10, y, work),
@@ -133,3 +149,29 @@ def scatter(results: Mapping[str, Any]) -> str:
     ]
     title = f"How many times as fast as cuBLAS, in {len(pairs)} BF16 GEMMs on an {results['card']}"
     return _svg(height, title, parts)
+
+
+def _curves(left: int, name: str, curves: Mapping[str, Sequence[float]]) -> Iterator[str]:
+    """One plot of lines over the steps, by their colours."""
+    values = [value for curve in curves.values() for value in curve]
+    low, high, top, bottom, width = min(values), max(values), 80, 260, 290
+    yield _text(left, top - 12, name)
+    yield f'<path d="M{left} {top}V{bottom}h{width}" fill="none" stroke="#222"/>'
+    for y, value in (top + 4, high), (bottom, low):
+        yield _text(left - 5, y, f"{value:.2g}", ' text-anchor="end" fill="#666"')
+    for colour, curve in curves.items():
+        xs = (left + width * step / (len(curve) - 1) for step in range(len(curve)))
+        ys = (bottom - (bottom - top) * (value - low) / (high - low) for value in curve)
+        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+        yield f'<polyline points="{points}" fill="none" stroke="{colour}"/>'
+    yield _text(left + width, bottom + 17, f"step {len(curve)}", ' text-anchor="end" fill="#666"')
+
+
+def loss_chart(losses: Mapping[str, Any]) -> str:
+    """The three losses, which lie on top of each other, and their distances from eager's."""
+    colours = {"eager": "#222", "Inductor": _ORANGE, "Fusewright": _BLUE}
+    curves = {colour: losses[name] for name, colour in colours.items()}
+    gaps = {c: [*map(operator.sub, curve, losses["eager"])] for c, curve in curves.items()}
+    names = (_text(10 + 90 * n, 42, x, f' fill="{colours[x]}"') for n, x in enumerate(colours))
+    plots = *_curves(50, "loss", curves), *_curves(440, "loss minus eager's", gaps)
+    return _svg(290, f"Training a small Llama on an {losses['card']}", [*names, *plots])

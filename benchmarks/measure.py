@@ -16,7 +16,7 @@ from benchmarks.programs import Program
 from benchmarks.report import OURS
 from benchmarks.scores import COPIED_FROM
 from benchmarks.shapes import Case
-from benchmarks.suite import Job, estimated_seconds, lowered
+from benchmarks.suite import Job, estimated_seconds, lowered, with_passes_built
 from benchmarks.workload import Function, Peer, Workload, with_gradients
 from fusewright.driver.benchmark_inputs import BenchmarkInputs
 from fusewright.runtime.timing import race, sets_to_exceed_cache
@@ -163,11 +163,22 @@ def _drawn_entry(
     }
 
 
+def _peak_bytes(contenders: Mapping[str, Function], args: Sequence[Any]) -> dict[str, int]:
+    """The most that each allocates during a call, its results included."""
+    peaks = {}
+    for name, run in contenders.items():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run(*args)
+        peaks[name] = torch.cuda.max_memory_allocated() - before
+    return peaks
+
+
 def _ours(job: Job) -> Any:
     workload = job.workload
     if workload.lowers_ahead:
         return lowered(job).compile()
-    return workload.ours.load() if workload.is_model else with_gradients(workload.ours)
+    return workload.ours.load() if workload.is_model else with_gradients(with_passes_built(job))
 
 
 def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
@@ -192,6 +203,7 @@ def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
             "us": medians[OURS],
             "error": error,
             "peers": {name: medians.get(name) for name in peers},
+            **({"peak_bytes": _peak_bytes(contenders, inputs[0])} if workload.trains else {}),
         }
     others = [name for name in dict.fromkeys([*peers, *contenders]) if name != OURS]
     return {

@@ -128,19 +128,20 @@ def workload(row: str, model: Architecture, step: str, batch: int, tokens: int) 
             return [normal(device, batch, 3, config.image_size, config.image_size)]
         return [torch.randint(config.vocab_size, (batch, tokens), device=device)]
 
+    shared = functools.cache(model.built)
+
     def compiled(**options: Any) -> Peer:
-        def load() -> Function:
-            @functools.cache
-            def on(device: torch.device) -> Function:
-                own = model.built(str(device))
-                return STEPS[step](own, torch.compile(own, dynamic=False, **options), device)
+        """It compiles once in a process. All contenders have the same weights."""
 
-            return lambda batch: on(batch.device)(batch)
+        @functools.cache
+        def on(device: torch.device) -> Function:
+            own = shared(str(device))
+            return STEPS[step](own, torch.compile(own, dynamic=False, **options), device)
 
-        return Peer(load)
+        return Peer(lambda: lambda batch: on(batch.device)(batch))
 
+    @functools.cache
     def ours() -> Function:
-        torch.compiler.reset()
         backend = importlib.import_module("fusewright.integrations.inductor").backend
         return compiled(backend=backend).load()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import scores
-from benchmarks.chart import chart, scatter
+from benchmarks.chart import chart, loss_chart, models_chart, scatter
 
 VERSION = 1
 OURS = "Fusewright"
@@ -113,7 +113,7 @@ def _score_lines(row: str, cases: Sequence[scores.Measured]) -> Iterator[list[st
 
 
 def _programs(row: str, cases: Sequence[scores.Measured]) -> Iterator[str]:
-    """The tables that only a row of programs has: by kind, against a copy and against the model."""
+    """The tables that only a row of programs has: by kind, and each of its other scores."""
     kinds: dict[str, list[scores.Measured]] = {}
     for case in (case for case in cases if "kind" in case):
         kinds.setdefault(case["kind"], []).append(case)
@@ -124,6 +124,9 @@ def _programs(row: str, cases: Sequence[scores.Measured]) -> Iterator[str]:
         heading = [f"`{row}`", "Geometric mean", "Worst", f"Under {scores.SLOW_SHARE}"]
         name = f"Share of a copy, over {scores.COPIED_FROM // 10**6} MB"
         yield from _table(heading, [[name, *_score_cells(*share)]])
+    if memory := scores.memory(cases, OURS):
+        heading = [f"`{row}`", "Geometric mean", "Worst", "Under 1"]
+        yield from _table(heading, [["The peer's peak memory over ours", *_score_cells(*memory)]])
     if prediction := scores.prediction(cases):
         heading = [f"`{row}`", "Geometric mean", "Farthest", f"Off by over {scores.NEAR} times"]
         yield from _table(heading, [["The model's time over ours", *_score_cells(*prediction)]])
@@ -171,6 +174,10 @@ def current_charts() -> dict[Path, str]:
     charts = {PAGE.with_name("speed.svg"): chart(results)}
     if "any-m" in results.get("drawn", {}):
         charts[PAGE.with_name("any-m.svg")] = scatter(results)
+    if "models" in results.get("drawn", {}):
+        charts[PAGE.with_name("models.svg")] = models_chart(results)
+    for path in RESULTS.glob("losses/*.json"):
+        charts[PAGE.with_name("losses.svg")] = loss_chart(json.loads(path.read_bytes()))
     return charts
 
 

@@ -64,6 +64,13 @@ def share_of_copy(cases: Iterable[Measured]) -> Score | None:
     return _summary(_over_ours(cases, "copy_us"), SLOW_SHARE)
 
 
+def memory(cases: Iterable[Measured], ours: str) -> Score | None:
+    """The leanest peer's peak memory over ours, for the cases that record it."""
+    peaks = ((dict(case.get("peak_bytes", {})), case) for case in cases)
+    own = ((each.pop(ours), each.values(), case) for each, case in peaks if len(each) > 1)
+    return _summary([(min(theirs) / peak, case) for peak, theirs, case in own], 1)
+
+
 class Prediction(NamedTuple):
     """Each ratio is the model's time over the measured one."""
 

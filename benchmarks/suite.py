@@ -30,6 +30,7 @@ from benchmarks.workload import Peer, Workload
 from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
 from fusewright.ir.kernels import Kernel
+from fusewright.runtime.call import Call
 from fusewright.runtime.compiled import Compiled
 
 TRITON = "our Triton backend"
@@ -76,12 +77,16 @@ def with_only_launched_gemms(lowered: Lowered) -> Lowered:
     return lowered
 
 
+def _untraced(workload: Workload, backend: str | None = None) -> Fused:
+    """A new function, so that no trace of an earlier workload is used again."""
+    options = workload.ours._options
+    return Fused(workload.ours._fn, replace(options, backend=backend or options.backend))
+
+
 def lower_for_one_call(
     workload: Workload, target: str | None, backend: str | None = None
 ) -> Lowered:
-    # A new function, so that no trace of an earlier workload is used again.
-    options = workload.ours._options
-    function = Fused(workload.ours._fn, replace(options, backend=backend or options.backend))
+    function = _untraced(workload, backend)
     return with_only_launched_gemms(function.lower(*workload.inputs("meta"), target=target))
 
 
@@ -112,6 +117,20 @@ class Job(NamedTuple):
 @functools.cache
 def lowered(job: Job) -> Lowered:
     return lower_for_one_call(job.workload, job.target)
+
+
+def with_passes_built(job: Job) -> Fused:
+    """Our function, with the kernels that both passes of the workload's call launch."""
+    function, (_, *given) = _untraced(job.workload), job.workload.inputs("meta")
+    args = [x.requires_grad_(x.is_floating_point()) for x in given]
+    call, target = Call(function._name, function._signature, args, {}), job.target or "sm90"
+    trace, symbols = function._trace(call, call.needing_gradients())
+    training = trace.training
+    assert training is not None
+    backward, _ = training.backward(tuple(training.parts.cotangents), True)
+    for traced in training.forward.traced, backward.traced:
+        traced.compiled[target] = with_only_launched_gemms(traced.lower(symbols, target)).compile()
+    return function
 
 
 def estimated_seconds(job: Job) -> float | None:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from benchmarks import gemm, measure
-from benchmarks.suite import Job, lowered
+from benchmarks.suite import Job, lowered, with_passes_built
 from fusewright.driver.lowered import Lowered
 
-_CORES = len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0))
 
 
 def share_cores() -> None:
@@ -24,7 +24,7 @@ def share_cores() -> None:
     # Inductor would otherwise start a pool of its own in each process of the warm-up.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = "1"
-    os.environ.setdefault("QUACK_COMPILE_WORKERS", str(_CORES))
+    os.environ.setdefault("QUACK_COMPILE_WORKERS", str(CORES))
 
 
 def _whole(job: Job) -> Lowered:
@@ -33,6 +33,9 @@ def _whole(job: Job) -> Lowered:
 
 
 def _build(job: Job) -> None:
+    if job.workload.trains:
+        with_passes_built(job)
+        return
     lowered(job).compile()
     if job.row == "gated" and job.number == len(gemm.GATED) - 1:
         # `latency` times a first call of this function that finds every variant in the cache.
@@ -53,10 +56,19 @@ def _call_peer(job: Job, name: str) -> None:
         torch.cuda.empty_cache()
 
 
+def compile_model(job: Job, skipped: Collection[str]) -> None:
+    """Dynamo's work is not cached, so the process that is to time a model must call this."""
+    args = job.workload.inputs(measure.DEVICE)
+    peers = (peer for name, peer in job.peers().items() if peer.warm and name not in skipped)
+    for contender in (job.workload.ours, *peers):
+        contender.load()(*args)
+        torch.cuda.empty_cache()
+
+
 def _in_parallel(function: Callable[..., None], tasks: Sequence[tuple[Any, ...]]) -> int:
     """Each task is a job and any further arguments. Returns how many failed."""
     failures = 0
-    with ProcessPoolExecutor(_CORES, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
         # Listed workloads take the longest to build, so they go first.
         ordered = sorted(tasks, key=lambda task: task[0].workload.case is not None)
         jobs = {pool.submit(function, *task): task[0] for task in ordered}
@@ -68,8 +80,8 @@ def _in_parallel(function: Callable[..., None], tasks: Sequence[tuple[Any, ...]]
 
 
 def warm_ours(jobs: Sequence[Job], tune: bool) -> int:
-    """This needs no GPU. Returns how many builds failed. Models and gradients build as they run."""
-    tasks = [(job,) for job in jobs if job.workload.lowers_ahead]
+    """This needs no GPU. Returns how many builds failed. Models build as they run."""
+    tasks = [(job,) for job in jobs if not job.workload.is_model]
     return _in_parallel(_build_candidates if tune else _build, tasks)
 
 
@@ -79,7 +91,7 @@ def warm_peers(jobs: Sequence[Job], skipped: Collection[str]) -> None:
         (job, name)
         for job in jobs
         for name, peer in job.peers().items()
-        if peer.warm and name not in skipped
+        if peer.warm and name not in skipped and not job.workload.is_model
     ]
     _in_parallel(_call_peer, tasks)
 

@@ -49,6 +49,14 @@ def test_a_narrow_cache_is_read_in_whole_vectors(name):
         assert [layout.alignment for layout in lines.layouts.values()] == [16]
 
 
+@pytest.mark.parametrize("name", ["paged-bf16", "paged-long-e5m2"])
+def test_a_few_queries_take_the_kernel_whose_warps_divide_the_keys(name):
+    low = CASES[name].lower("sm90")
+    (kernel,) = low._program.kernels
+    assert kernel.untuned(kernel.extents_at(low._symbols)).schedule.few_queries
+    assert all(lines.stored for lines in Operands(kernel, raw_cache=True).cache)
+
+
 def test_a_rounding_of_the_cache_is_kept():
     def fn(q, k):
         return sdpa(q, q, k[fw.arange(40)].to(torch.float8_e4m3fn).to(q.dtype))

@@ -291,6 +291,10 @@ def benchmark(monkeypatch, tmp_path):
         (torch.cuda, "is_available", lambda: True),
         (torch.cuda, "get_device_name", lambda: "Card"),
         (torch.cuda, "synchronize", lambda: None),
+        (torch.cuda, "reset_peak_memory_stats", lambda: None),
+        (torch.cuda, "memory_allocated", lambda: 100),
+        (torch.cuda, "max_memory_allocated", lambda: 300),
+        (measure, "with_passes_built", lambda job: job.workload.ours),
         (measure, "DEVICE", "cpu"),
         (measure, "sets_to_exceed_cache", lambda length: 2),
         (measure, "race", race),
@@ -364,6 +368,14 @@ def test_the_model_is_scored_by_its_error_in_either_direction():
     cases = [{"label": label, "us": 10.0, "model_us": us} for label, us in times.items()]
     mean, *others = scores.prediction(cases)
     assert mean == pytest.approx(0.55 ** (1 / 3)) and others == [0.25, "under", 2 / 3]
+
+
+def test_memory_is_scored_against_the_leanest_peer():
+    peaks = {"lean": {"ours": 1, "a": 8, "b": 9}, "fat": {"ours": 4, "a": 2}, "alone": {"ours": 1}}
+    cases = [{"label": label, "peak_bytes": each} for label, each in peaks.items()]
+    assert scores.memory([*cases, {"label": "inference"}], "ours") == pytest.approx(
+        (2, 0.5, "fat", 0.5)
+    )
 
 
 def test_a_row_without_cases_is_reported_as_missing():

@@ -1,4 +1,4 @@
-"""Put temporaries in the memory of donated arguments, as a gradient replaces what was saved for it."""
+"""Put temporaries in the memory of donated arguments, as a gradient replaces a saved value."""
 
 from __future__ import annotations
 

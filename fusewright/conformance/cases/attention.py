@@ -149,7 +149,7 @@ def paged_exactly(q: Value, keys: Value, values: Value, table: Value, lengths: V
     return torch.stack([*map(one, q, table, lengths)])
 
 
-def _paged(name: str, page: int, dtype: torch.dtype, ranges: int) -> Case:
+def _paged(name: str, page: int, dtype: torch.dtype, ranges: int, width: int = 64) -> Case:
     """Every slot that no sequence uses holds NaN."""
     lengths = _PAGES_OF_EACH * page, 1, 0, 2 * page + 3
     table = (torch.arange(4 * _PAGES_OF_EACH) * 7 % _PAGES).view(4, -1)
@@ -161,8 +161,8 @@ def _paged(name: str, page: int, dtype: torch.dtype, ranges: int) -> Case:
         pages.flatten(0, 1)[used] = torch.randn(len(used), *shape[2:], generator=source).round()
         return pages
 
-    pages = Data((_PAGES, page, 2, 64), dtype, fill=cache)
-    args = [_queries(4, 2, 4, 64), pages, pages, _given(*table.tolist()), _given(*lengths)]
+    pages = Data((_PAGES, page, 2, width), dtype, fill=cache)
+    args = [_queries(4, 2, 4, width), pages, pages, _given(*table.tolist()), _given(*lengths)]
     pinned = {SPLIT_PIN: ranges}
     return _case(f"paged-{name}", paged, paged_exactly, args, sizes=(1,), pinned=pinned)
 
@@ -208,6 +208,7 @@ CASES = [
     _sdpa("causal", _qkv(128, 128, dtype=F16), is_causal=True),
     _sdpa("grouped-queries", _qkv(32, 32, (6, 2)), is_causal=True, enable_gqa=True),
     _sdpa("odd-heads", _qkv(72, 41, (1, 1), (37, M))),
+    _sdpa("many-steps", _qkv(heads=(1, 1), lengths=(M, 1100))),
     _sdpa("wide-heads", _qkv(256, 256, (1, 1), (M, 70)), is_causal=True),
     _sdpa(
         "boolean-mask", [*_qkv(lengths=(M, 100)), Data((2, 1, 1, 100), torch.bool, plant={0: 0})]
@@ -286,4 +287,5 @@ CASES = [
     _paged("bf16", 16, BF16, 1),
     _paged("odd-pages", 13, BF16, 1),
     _paged("fp8-split", 64, E4M3, 4),
+    _paged("long-e5m2", 300, torch.float8_e5m2, 1, width=80),
 ]

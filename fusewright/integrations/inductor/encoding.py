@@ -129,7 +129,7 @@ class Encoded:
     def examples(self) -> list[torch.Tensor]:
         """The tensors as the operator gets them, on the meta device."""
         given = ((meta_example(value(x)), order) for x, order in self.tensors.items())
-        return [x.permute(order) if order else x for x, order in given]
+        return [x.permute(*order) if order else x for x, order in given]
 
     def _add_sizes(self, sizes: Sequence[Node]) -> None:
         """A symbolic size is read from an input that has it, or else becomes an input."""

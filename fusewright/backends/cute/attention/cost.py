@@ -28,18 +28,17 @@ _SCORES_PER_CYCLE = 10
 _AT_THE_POWER_LIMIT = 1.25
 _UNORDERED = 1.15
 """How much longer two CTAs of an SM take than two warpgroups that take turns."""
-_WITH_IDLE_ROWS = 1.25
-"""Steers few queries away from tiles in which a whole warpgroup has none."""
+_WITH_IDLE_ROWS = 1.35
+"""Steers few queries away from tiles in which most rows, or a whole warpgroup, have none."""
 _COMPUTING, _COMPUTING_A_KEY, _COMPUTED_PER_CYCLE = 700, 18, 26
 """A step of a producer that computes keys or values."""
 _TILE = {1: 2500, 2: 4000}
 """What a tile takes besides its steps, by the CTAs on an SM. One alone is persistent."""
-_FEW_TILE, _FEW_STEP = 5000, 700
-"""With few queries, what a tile takes besides its steps, and a step besides its elements."""
-_FEW_ELEMENTS_PER_CYCLE = {1: 12, 2: 24}
-"""Those of a CTA that has an SM to itself, by their size."""
-_FEW_AT_ONCE = 2
-"""How many such CTAs run on an SM before they slow each other."""
+_FEW_TILE, _FEW_TILE_FOR_A_FEATURE = 2000, 8
+_FEW_STEP, _FEW_ELEMENTS_PER_CYCLE = 520, 15.4
+"""With few queries: a tile besides its steps, and a step, in a CTA that has an SM to itself."""
+_FOR_ANOTHER_CTA = 0.47
+"""The share by which each further such CTA on an SM slows the others."""
 _CELL_ENDS = {
     "m": (16, 32, 64, 128, 192, 256, 512, 1024, 2048),
     "k": (128, 256, 512, 1024, 2048, 4096, 8192),
@@ -53,7 +52,6 @@ class AttentionModel:
     def __init__(self, kernel: AttentionKernel, operands: Operands, target: Target) -> None:
         self.ranges, self.sm_count = kernel.ranges, target.sm_count
         self.features = sum(padded(lines.width) for lines in operands.cache)
-        self.width = sum(lines.width for lines in operands.cache)
         self.computed = sum(lines.width for lines in operands.cache if not lines.stored)
         self.key_bytes = sum(lines.bytes_read for lines in operands.cache)
 
@@ -85,11 +83,9 @@ class AttentionModel:
         if not schedule.few_queries:
             tile = _TILE[schedule.ctas_per_sm] + steps * self._step(schedule, ctas)
             return np.ceil(tiles / ctas) * tile
-        rate = _FEW_ELEMENTS_PER_CYCLE[1 if self.key_bytes < 2 * self.width else 2]
-        step = _FEW_STEP + schedule.keys * self.features / rate
-        return np.ceil(tiles / ctas) * (
-            _FEW_TILE + steps * step * np.maximum(ctas / _FEW_AT_ONCE, 1)
-        )
+        step = _FEW_STEP + schedule.keys * self.features / _FEW_ELEMENTS_PER_CYCLE
+        alone = _FEW_TILE + _FEW_TILE_FOR_A_FEATURE * self.features + steps * step
+        return alone * (_FOR_ANOTHER_CTA * tiles + (1 - _FOR_ANOTHER_CTA) * np.ceil(tiles / ctas))
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
         schedule, keys = variant.schedule, at.k / self.ranges
@@ -98,6 +94,7 @@ class AttentionModel:
         # A cell of many queries is too wide to know how full its last wave is.
         each = np.where(at.m > _CELL_ENDS["m"][-1], np.maximum(each + 0.5, 1), np.ceil(each))
         working = self._working(schedule, each, np.ceil(keys / schedule.keys))
-        working = working * np.where(at.m + WGMMA_M <= schedule.tile[0], _WITH_IDLE_ROWS, 1)
+        idle = schedule.tile[0] - at.m >= (WGMMA_M if schedule.pingpong else WGMMA_M // 2)
+        working = working * np.where(idle, _WITH_IDLE_ROWS, 1)
         streaming = at.batch * keys * self.key_bytes / (DRAM_BYTES_PER_CYCLE * self.sm_count)
         return LAUNCH + smooth_max(working, _TILE[1] + streaming, sharpness=8)

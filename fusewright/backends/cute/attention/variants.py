@@ -111,9 +111,9 @@ class Resources:
 class FewQueries(Resources):
     """For the kernel whose warps divide the keys. It only takes a cache that it can copy."""
 
-    shapes = (16, 128, 3), (16, 128, 2), (16, 64, 4), (16, 64, 3), (16, 64, 2), (16, 64, 1)
+    shapes = (16, 128, 3), (16, 128, 2), (16, 64, 4), (16, 64, 2), (16, 64, 1)
     raw_cache = True
-    beside_accumulators = 48
+    beside_accumulators = 51
 
     def registers(self, schedule: Schedule) -> None:
         return None

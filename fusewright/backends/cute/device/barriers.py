@@ -43,6 +43,10 @@ class Barriers:
         with when(cute.arch.lane_idx() == 0):
             cute.arch.mbarrier_arrive(self[index])
 
+    def arrive_for(self, index: Value, warps: int) -> None:
+        """One thread arrives for so many warps."""
+        ptx(f"mbarrier.arrive.shared.b64 _, [%0], {warps};", (), Int32(self[index].toint()))
+
     def wait(self, index: Value, parity: Value) -> None:
         cute.arch.mbarrier_wait(self[index], parity)
 

@@ -18,7 +18,7 @@ Value: TypeAlias = Any
 WARP = 32
 WARPGROUP = 128
 
-GROUP_BARRIER, ORDER_BARRIER, EPILOGUE_BARRIER = 1, 3, 6
+GROUP_BARRIER, ORDER_BARRIER, EPILOGUE_BARRIER, PRODUCER_BARRIER = 1, 3, 6, 7
 """Named barriers. Each of the first two is followed by those of the other warpgroups."""
 
 

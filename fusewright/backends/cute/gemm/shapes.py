@@ -35,8 +35,8 @@ _DECODING_TILES = (
     *((m, n) for m in (96, 128) for n in (64, 128, 256)),
     *((m, 128) for m in (192, 256)),
 )
-_MOST_DECODING_LINES = 256
-"""The rows of A in a stage, over all its panels."""
+_MOST_DECODING_ROWS = {1: 256, 2: 256, 4: 64}
+"""By the panels of a stage."""
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 _WIDE_CLUSTERS = ((4, 1), (1, 4))
 """These cannot use all of an H100's SMs, so they only pay where the L2 is the limit."""
@@ -104,7 +104,7 @@ def decoding_shapes(kernel: GemmKernel, panel_choices: Sequence[int]) -> Iterato
     Each width of MMA is a copy of the decoder too, so a tile has only one or two.
     """
     for panels in panel_choices:
-        most = max(_MOST_DECODING_LINES // panels, 64)
+        most = _MOST_DECODING_ROWS[panels]
         for shape in swap_ab_shapes(kernel, [x for x in _DECODING_TILES if x[0] <= most], panels):
             m, n = shape.tile
             step = max(shape.row_step, 32) if m > 64 else shape.row_step

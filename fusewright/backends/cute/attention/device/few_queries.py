@@ -7,8 +7,8 @@ memory, and the first warp combines those in a fixed order and runs the epilogue
 
 from __future__ import annotations
 
-import functools
 import itertools
+import operator
 from collections.abc import Sequence
 
 import cutlass.cute as cute
@@ -75,8 +75,7 @@ class _Exchange:
 
     def read(self, subtile: Subtile, part: int) -> Values:
         def total(factors: Sequence[Value], terms: Sequence[Value]) -> Value:
-            pairs = zip(factors, terms, strict=True)
-            return functools.reduce(lambda so_far, x: ops.fma(*x, so_far), pairs, Float32(0))
+            return ops.reduce("sum", map(operator.mul, factors, terms))
 
         starts = [FRAGMENT.col(0, number) for number in subtile.columns[:: FRAGMENT.run]]
         return [

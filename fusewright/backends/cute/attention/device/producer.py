@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,11 +16,13 @@ from fusewright.backends.cute.attention.device.scheduler import Scheduler, keys_
 from fusewright.backends.cute.attention.schedule import TILE_NOTE_BYTES
 from fusewright.backends.cute.device.barriers import Pipeline, PipelineState
 from fusewright.backends.cute.device.control import (
+    PRODUCER_BARRIER,
     WARP,
     WARPGROUP,
     Value,
     at_least_one,
     ceil_div,
+    imax,
     loop,
     select,
     udivmod,
@@ -32,6 +34,8 @@ from fusewright.ir.dtypes import I32
 
 _STEPS_AHEAD = 4
 """How far the prefetch to the L2 runs ahead of the loads that threads wait for."""
+_FIRST_INNER = 2
+"""The first step in which neither the keys nor the values may be a tile's last ones."""
 
 
 class TileNote(NamedTuple):
@@ -105,6 +109,15 @@ class Stream:
                 for each in self.by_tma:
                     each.request(targets[each], lines, full[stage])
 
+    def fill_alone(self, lines: Lines) -> None:
+        """One warp has TMA fill a whole stage, and arrives for the others."""
+        full, stage = self.pipeline.full, self.await_empty()
+        with cute.arch.elect_one():
+            full.arrive_for(stage, Producer.warps - 1)
+            full.expect(stage, self.pitch)
+            for copy, offset in zip(self.by_tma, self.offsets, strict=True):
+                copy.request(self.address + stage * self.pitch + offset, lines, full[stage])
+
 
 class Producer:
     warps = WARPGROUP // WARP
@@ -148,8 +161,18 @@ class Producer:
         seen, point = keys_of_tile(problem, batch, first_row), problem.batch.point(batch)
         last = udivmod(seen.first, count)[0]
         note = TileNote(batch, first_row, last, at_least_one(ceil_div(seen.end, count) - last))
-        for step in loop(0, note.steps + 1):
-            lines = Lines(point, problem.k, note.start(step, count), seen)
+
+        def lines_of(step: Value) -> Lines:
+            return Lines(point, problem.k, note.start(step, count), seen)
+
+        by_tma = all(stream.by_tma == stream.copies for stream in (self.keys, self.values))
+        inner = imax(note.steps - 1 - _FIRST_INNER, 0) if by_tma else 0
+        for turn in loop(0, note.steps + 1 - inner):
+            if by_tma:
+                with when((turn == _FIRST_INNER) & (inner > 0)):
+                    self._load_inner_steps(inner, lines_of, thread)
+            step = select(turn < _FIRST_INNER, turn, turn + inner)
+            lines = lines_of(step)
             ahead = replace(lines, start=lines.start - _STEPS_AHEAD * count)
             for number, copy in enumerate((*self.keys.copies, *self.values.copies)):
                 # With few keys in a step, each copy has its own warps for this.
@@ -163,5 +186,21 @@ class Producer:
                 rows = Lines(point, problem.m, first_row, (0, problem.m.size))
                 self.queries.fill(stage, rows, thread)
             with when(step > 0):
-                earlier = replace(lines, start=lines.start + count)
-                self.values.fill(self.values.await_empty(), earlier, thread)
+                self.values.fill(self.values.await_empty(), lines_of(step - 1), thread)
+
+    def _load_inner_steps(
+        self, count: Value, lines_of: Callable[[Value], Lines], thread: Value
+    ) -> None:
+        """Their keys and values are whole, so one warp will do. The others would slow the softmax.
+
+        Those wait for it, or they might take an earlier phase of a stage for the one they need.
+        """
+        leads = uniform(thread) < WARP
+        with when(leads):
+            for step in loop(_FIRST_INNER, _FIRST_INNER + count):
+                self.keys.fill_alone(lines_of(step))
+                self.values.fill_alone(lines_of(step - 1))
+        with when(leads ^ True):
+            for stream in self.keys, self.values:
+                stream.state.skip(count)
+        cute.arch.barrier(barrier_id=PRODUCER_BARRIER, number_of_threads=WARPGROUP)

@@ -134,7 +134,7 @@ class OnlineSoftmax:
         return weights, factors
 
     def combine(self, row: int, tops: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
-        """Take the statistics of several warps for a row, and give the factor of each one's sums."""
+        """Take several warps' statistics of a row, and give the factor of each one's sums."""
         query, top = self.queries[row], ops.reduce("max", tops)
         shift = select(top == -math.inf, 0, top)
         factors = [ops.exp2((own - shift) * self.to_exponent) for own in tops]

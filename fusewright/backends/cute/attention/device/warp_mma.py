@@ -103,7 +103,7 @@ class WarpLines:
                 _multiply(tile, a, b, dtype)
 
     def runs(self, sums: Sequence[Variable], row: int) -> Iterator[tuple[Value, list[Value]]]:
-        """Each run of neighbouring features that a thread has in one of its rows, with its start."""
+        """Each run of neighbouring features that a thread has in a row, with its start."""
         tiles = iter(_in_fours(sums))
         for chunk in self.chunks:
             own = [*itertools.islice(tiles, self.each // 2)]

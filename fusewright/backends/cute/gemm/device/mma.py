@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cutlass.cute as cute
 from cutlass.cute.nvgpu import warpgroup
@@ -107,6 +107,18 @@ class Mma:
         self._fence()
         self._commit(sums, stage, lines)
 
+    def add(
+        self,
+        sums: Sequence[Variable],
+        stage: Value,
+        strips: Sequence[int],
+        release: Callable[[], None],
+    ) -> None:
+        """Start one stage's MMAs, and `release` the stage before as soon as its own are done."""
+        self.start(sums, stage, strips, 0, first=False)
+        warpgroup.wait_group(1)
+        release()
+
 
 class DecodingMma(Mma):
     """Takes its rows from a decoder. Each batch is decoded while the one before it multiplies."""
@@ -121,6 +133,16 @@ class DecodingMma(Mma):
     def begin_step(self) -> None:
         self.decoder.begin_step()
 
+    def add(
+        self,
+        sums: Sequence[Variable],
+        stage: Value,
+        strips: Sequence[int],
+        release: Callable[[], None],
+    ) -> None:
+        self.start(sums, stage, strips, 0, first=False, release=release)
+        warpgroup.wait_group(1)
+
     def start(
         self,
         sums: Sequence[Variable],
@@ -129,6 +151,7 @@ class DecodingMma(Mma):
         col: int,
         *,
         first: bool,
+        release: Callable[[], None] = lambda: None,
     ) -> None:
         """A step has two batches or more, so no registers are rewritten under their own MMAs."""
         (right,), count = self.matrices, len(sums) // len(strips)
@@ -137,6 +160,8 @@ class DecodingMma(Mma):
         for batch in (along_k[at : at + each] for at in along_k[::each]):
             if batch[0]:
                 warpgroup.wait_group(1)
+            if batch[0] == each:
+                release()
             mmas, lines = list(itertools.product(batch, strips)), []
             for number, (k, strip) in enumerate(mmas):
                 rows, own = listed(len(sums) + 1 + 4 * number, 4), strips.index(strip) * count

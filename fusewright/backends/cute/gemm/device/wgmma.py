@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -107,6 +108,11 @@ class Accumulating(_Warpgroup):
         self.begin_tile(tile, self.zero)
         peeled, in_flight = not self.gemm.schedule.swap_ab, Variable(Int32(0))
         strips = range(self.strips)
+
+        def release_if(follows_a_step: Value) -> None:
+            with when(follows_a_step):
+                pipeline.release(in_flight.get())
+
         if peeled:
             in_flight.set(pipeline.await_full(state))
             sums = self._sums(self.right.extent)
@@ -116,10 +122,8 @@ class Accumulating(_Warpgroup):
                 for step in loop(1 if peeled and number == 0 else 0, steps.count):
                     mma.begin_step()
                     stage = pipeline.await_full(state)
-                    mma.start(self._sums(width), stage, strips, 0, first=False)
-                    warpgroup.wait_group(1)
-                    with when(peeled or number > 0 or step > 0):
-                        pipeline.release(in_flight.get())
+                    release = functools.partial(release_if, peeled or number > 0 or step > 0)
+                    mma.add(self._sums(width), stage, strips, release)
                     in_flight.set(stage)
                 if number == 0 and self.gemm.factor is not None:
                     self._scale(width)
