@@ -49,6 +49,8 @@ _STEPS = (8, 256, 8), (256, 512, 16), (512, 2048, 32), (2048, 4096, 64), (4096, 
 _FINE = _cells((size for steps in _STEPS for size in range(*steps)), 65536)
 """These have a cell for about every size at which a tile or a wave is added."""
 OCTAVES = _cells((1 << n for n in range(4, 16)), 65536)
+_GROUP_ROWS = _cells(sorted([*(1 << n for n in range(4, 16)), 48, 96, 192, 384]), 65536)
+"""Groups that just fill a tile need a taller one than those a little smaller."""
 _COARSE = _cells((64, 256, 1024, 4096), 16384)
 _BATCHES = _cells((1, 4, 16, 64), 256)
 
@@ -84,8 +86,8 @@ class HopperModel(GemmWork):
         """The more sizes vary, the fewer cells each gets."""
         cells = {name: _BATCHES if name == "batch" else _COARSE for name in dynamic}
         for name in dynamic[:1]:
-            waves_matter = name in ("m", "n") and len(dynamic) <= 2 and not self.grouped
-            cells[name] = _FINE if waves_matter else OCTAVES
+            waves_matter = name in ("m", "n") and len(dynamic) <= 2
+            cells[name] = _GROUP_ROWS if self.grouped else _FINE if waves_matter else OCTAVES
         return cells
 
     def order_of_sums(self, variant: Variant) -> Hashable:
