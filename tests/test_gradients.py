@@ -209,6 +209,25 @@ def test_groups_that_are_empty_long_or_leave_rows_out(offsets):
     check(lambda *a: fw.grouped_matmul(*a), *args, oracle=grouped, error=ROUNDED)
 
 
+@WAYS
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "offsets"),
+    [
+        (1, 8, 8, [0, 1, 1]),
+        (70, 1, 9, [2, 69]),
+        (70, 9, 1, [-5, 30, 99]),
+        (129, 33, 7, [0, 65, 129]),
+    ],
+)
+def test_grouped_weights_with_sizes_of_one_or_odd_ones(rows, k, n, offsets, backend):
+    args = bf16(rows, k), bf16(len(offsets) - 1, k, n), torch.tensor(offsets, dtype=torch.int32)
+
+    def exactly(x, w, marks):
+        return grouped(x, w, marks.clamp(0, rows))
+
+    check(lambda *a: fw.grouped_matmul(*a), *args, oracle=exactly, error=ROUNDED, backend=backend)
+
+
 @pytest.mark.parametrize(
     "body",
     [
