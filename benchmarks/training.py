@@ -1,4 +1,4 @@
-"""The rows that time a forward and a backward pass together. All contenders run one function."""
+"""The rows that time a forward and a backward pass together. Inductor compiles our function."""
 
 from __future__ import annotations
 
@@ -46,6 +46,33 @@ KINDS: dict[str, Function] = {
 }
 
 
+def _quack(kind: str, tuned: bool) -> Function:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+    from quack.mlp import mlp_func
+    from quack.rmsnorm import rmsnorm
+
+    def mlp(x: Any, gain: Any, *weights: Any) -> Any:
+        normed = rmsnorm(x, gain, eps=_EPS)
+        return x + mlp_func(normed, *weights, "swiglu", tuned=tuned, concat_layout=True)
+
+    functions: dict[str, Function] = {
+        "MLP": mlp,
+        "RMSNorm": functools.partial(rmsnorm, eps=_EPS),
+        "head": functools.partial(chunked_linear_cross_entropy, tuned=tuned),
+    }
+    return with_gradients(functions[kind])
+
+
+def _peers(kind: str) -> dict[str, Peer]:
+    """QuACK's LayerNorm is not an autograd function, and its norms have nothing to tune."""
+    peers = {"Inductor": Peer(lambda: with_gradients(inductor(KINDS[kind]).load()))}
+    if kind != "LayerNorm":
+        peers["QuACK, untuned"] = Peer(functools.partial(_quack, kind, False))
+    if kind in ("MLP", "head"):
+        peers["QuACK"] = Peer(functools.partial(_quack, kind, True), warm=False)
+    return peers
+
+
 def workload(row: str, kind: str, model: Model, tokens: int) -> Workload:
     """The first input is the result's cotangent."""
     hidden, function = model.hidden, KINDS[kind]
@@ -64,9 +91,8 @@ def workload(row: str, kind: str, model: Model, tokens: int) -> Workload:
         labels = torch.randint(model.vocabulary, (tokens,), device=device)
         return [torch.ones((), device=device), x, *weights, labels]
 
-    peers = {"Inductor": Peer(lambda: with_gradients(inductor(function).load()))}
     case, oracle = Program(kind, (tokens, hidden), model.name), with_gradients(function)
-    ours = fw.fuse(function)
+    ours, peers = fw.fuse(function), _peers(kind)
     return Workload(
         row, str(case), inputs, ours, oracle, peers, _GRADIENT_ERROR, case=case, trains=True
     )
