@@ -3,6 +3,7 @@
 Inductor's C++ takes long to build, so most tests run what the pass leaves eagerly.
 """
 
+import re
 import tomllib
 from importlib.metadata import EntryPoint
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 from support import DOWNLOADS, ROOT, bf16, output_of, python, real_model
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
@@ -20,6 +22,7 @@ from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
 from fusewright.integrations import inductor
 from fusewright.integrations.inductor import region, rewrite
+from fusewright.integrations.inductor.nodes import element_count
 from fusewright.integrations.inductor.rewrite import Report, TakeRegions
 
 
@@ -102,6 +105,77 @@ def test_equal_layers_are_one_region(texts):
 
     compiled(fn)[0](bf16(4, 64), bf16(64), [bf16(64, 64) for _ in range(3)])
     assert len(texts) == 1
+
+
+@pytest.fixture
+def stored(monkeypatch):
+    """The type and the element count of each result of a region."""
+    found, lowered = set(), rewrite._lowered
+
+    def record(encoded):
+        found.update((x.meta["val"].dtype, element_count(x)) for x in encoded.outputs)
+        return lowered(encoded)
+
+    monkeypatch.setattr(rewrite, "_lowered", record)
+    return found
+
+
+PICKS = {
+    "cross-entropy": lambda y, labels: functional.cross_entropy(y.float(), labels),
+    "soft cap": lambda y, labels: functional.cross_entropy((y / 3).tanh().float() * 3, labels),
+    "index": lambda y, labels: y.float().log_softmax(-1)[torch.arange(len(y)), labels],
+    "gather": lambda y, labels: y.float().softmax(-1).gather(1, labels[:, None]),
+    "half a row": lambda y, labels: (y * y).float().chunk(2, -1)[1].gather(1, labels[:, None]),
+    "shifted": lambda y, labels: functional.cross_entropy(y.float()[:-1], labels[1:]),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_what_a_gather_picks_from_is_not_stored_in_fp32(name, stored):
+    def fn(x, w, labels):
+        return PICKS[name]((x * 2) @ w.T, labels)
+
+    x, w, labels = bf16(7, 32), (bf16(96, 32) / 8).requires_grad_(), torch.randint(48, (7,))
+    got, want = compiled(fn, fullgraph=True)[0](x, w, labels), fn(x, w, labels)
+    assert_like_eager(got, want)
+    assert_like_eager(*(torch.autograd.grad(y.sum(), w)[0] for y in (got, want)))
+    assert stored and not any(dtype == torch.float32 and count > 7 for dtype, count in stored)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", PICKS)
+@torch.no_grad()
+def test_inductor_computes_only_what_a_gather_picks(name, as_programs):
+    def fn(x, w, labels):
+        return PICKS[name]((x * 2) @ w.T, labels)
+
+    args = bf16(7, 32), bf16(96, 32) / 8, torch.randint(48, (7,))
+    got, (code,) = run_and_get_code(torch.compile(fn, backend=inductor.backend), *args)
+    assert_like_eager(got, fn(*args))
+    assert "fusewright.region" in code and not re.search(r"\([67], 96\).*float32", code)
+
+
+@pytest.mark.parametrize("dim", [(), (1,), ((0, 1), True)])
+@torch.no_grad()
+def test_any_joins_a_region(dim):
+    """Inductor puts one into every softmax whose operand is scaled."""
+
+    def fn(x, w):
+        return ((x @ w) > 3).any(*dim), (x @ w).relu().any(*dim)
+
+    x, w = bf16(40, 32).round(), torch.eye(32, 3).bfloat16() * 2
+    fast, report = compiled(fn)
+    assert all(map(torch.equal, fast(x, w), fn(x, w))) and not report.left, report
+
+
+@torch.no_grad()
+def test_a_gather_copies_no_work_that_reads_more_than_it_writes(stored):
+    def fn(x, gate, up, rows):
+        return ((x @ gate).float().exp() * (x @ up).float())[rows]
+
+    args = bf16(8, 32), bf16(32, 96) / 8, bf16(32, 96), torch.tensor([5, 1])
+    assert_like_eager(compiled(fn)[0](*args), fn(*args))
+    assert stored == {(torch.float32, 8 * 96)}
 
 
 @pytest.mark.parametrize("by_row", [False, True])

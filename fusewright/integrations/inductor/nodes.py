@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fusewright.frontend.aten import table
@@ -24,7 +25,7 @@ HALVES = torch.float16, torch.bfloat16
 _TYPES = {theirs for ours, theirs in TO_TORCH.items() if ours.kind != "bits"}
 _MATMULS = aten.mm.default, aten.addmm.default, aten._int_mm.default
 _STATISTICS = aten.mean.dim, aten.var.correction, aten.var_mean.correction
-_REDUCTIONS = aten.sum, aten.mean, aten.amax, aten.amin
+_REDUCTIONS = aten.sum, aten.mean, aten.amax, aten.amin, aten.any
 _FREE = aten.clone, aten.full, aten.scalar_tensor, prims.iota
 _DIVISIONS = aten.remainder, aten.fmod, aten.floor_divide
 
@@ -43,6 +44,26 @@ def value(node: Any) -> Any:
 def device_of(node: Node) -> torch.device:
     device: torch.device = leaves(value(node))[0].device
     return device
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """Its results, with a hint in the place of each symbolic size."""
+    return [meta_example(x) for x in leaves(value(node)) if isinstance(x, torch.Tensor)]
+
+
+def element_count(node: Node) -> int:
+    """Of its largest tensor."""
+    return max((x.numel() for x in tensors_of(node)), default=0)
+
+
+def before_writes(graph: Graph) -> list[Node]:
+    """Writes to arguments come last. Nothing may move past one."""
+
+    def is_pure(node: Node) -> bool:
+        op = node.target
+        return not (isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable)
+
+    return list(itertools.takewhile(is_pure, graph.nodes))
 
 
 def _is_narrow(dtype: torch.dtype) -> bool:

@@ -8,36 +8,32 @@ between one attention and the next, and equal layers give equal regions.
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
+from collections.abc import Collection
 from typing import TypeAlias
 
 import torch
 from torch.fx import Graph, Node
 
 from fusewright.integrations.inductor import attention
-from fusewright.integrations.inductor.nodes import Role, device_of, role, value
-from fusewright.pytrees import leaves
-from fusewright.runtime.custom_op import meta_example
+from fusewright.integrations.inductor.nodes import (
+    Role,
+    before_writes,
+    device_of,
+    element_count,
+    role,
+)
 
 _Home: TypeAlias = tuple[int, torch.device]
 
 
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _count(node: Node) -> int:
-    """The elements of its largest tensor."""
-    tensors = (x for x in leaves(value(node)) if isinstance(x, torch.Tensor))
-    return max((meta_example(x).numel() for x in tensors), default=0)
-
-
 class Partition:
-    def __init__(self, graph: Graph) -> None:
-        # Writes to arguments come last. Nothing may move past one.
-        nodes = list(itertools.takewhile(lambda node: not _writes(node), graph.nodes))
-        self.roles = {node: role(node) for node in nodes}
+    def __init__(self, graph: Graph, gathered: Collection[Node]) -> None:
+        nodes = before_writes(graph)
+        self.roles = {
+            node: "a gather needs few of its elements" if node in gathered else role(node)
+            for node in nodes
+        }
         self._homes: dict[Node, _Home] = {}
         self._grow_from_seeds(nodes)
         self._take_attention(nodes)
@@ -72,7 +68,7 @@ class Partition:
     @staticmethod
     def _expands(node: Node) -> bool:
         """An outer product is better computed where it is used."""
-        return _count(node) > sum(map(_count, node.all_input_nodes))
+        return element_count(node) > sum(map(element_count, node.all_input_nodes))
 
     def _sink_into_users(self, nodes: list[Node]) -> None:
         wanted: dict[Node, set[_Home | None]] = {}

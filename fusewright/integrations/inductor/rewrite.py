@@ -21,6 +21,7 @@ from fusewright import __version__
 from fusewright.driver.lowered import Lowered
 from fusewright.integrations.inductor import attention, region
 from fusewright.integrations.inductor.encoding import Encoded, inverse
+from fusewright.integrations.inductor.gathers import copy_work_for_gathers
 from fusewright.integrations.inductor.nodes import aten, device_of, prims, value
 from fusewright.integrations.inductor.partition import Partition
 from fusewright.ir.errors import FusewrightError
@@ -116,7 +117,7 @@ class TakeRegions(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         report, outcomes = self.report or Report(), dict[str, Lowered | str]()
         with _disable_current_modes():
-            partition = Partition(graph)
+            partition = Partition(graph, copy_work_for_gathers(graph))
         left = partition.left()
         for members in partition.regions():
             work = list(filter(_computes, members))
