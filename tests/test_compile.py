@@ -122,7 +122,7 @@ def stored(monkeypatch):
 
 PICKS = {
     "cross-entropy": lambda y, labels: functional.cross_entropy(y.float(), labels),
-    "soft cap": lambda y, labels: functional.cross_entropy((y / 3).tanh().float() * 3, labels),
+    "scaled": lambda y, labels: functional.cross_entropy(y.relu().float() * 3, labels),
     "index": lambda y, labels: y.float().log_softmax(-1)[torch.arange(len(y)), labels],
     "gather": lambda y, labels: y.float().softmax(-1).gather(1, labels[:, None]),
     "half a row": lambda y, labels: (y * y).float().chunk(2, -1)[1].gather(1, labels[:, None]),
