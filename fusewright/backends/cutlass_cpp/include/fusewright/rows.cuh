@@ -153,7 +153,7 @@ class ThreadGroup {
     constexpr int kLanes = least(Size, kWarp), kShares = Size / kLanes;
     own = reduce_lanes<Kind, 1, kLanes>(own);
     if constexpr (kShares > 1) {
-      __shared__ T shares[kThreads / kWarp];
+      static __shared__ T shares[kThreads / kWarp];
       if (threadIdx.x % kWarp == 0) shares[threadIdx.x / kWarp] = own;
       __syncthreads();
       const int first = threadIdx.x / Size * kShares;
@@ -173,7 +173,7 @@ class ThreadGroup {
   template <class Kind, class X>
   FW_DEVICE X total_of_rows(const X& partials) const {
     const auto across = [&](ElementOf<X> own) {
-      __shared__ ElementOf<X> shares[kRows][kSize];
+      static __shared__ ElementOf<X> shares[kRows][kSize];
       shares[number][member] = own;
       __syncthreads();
       own = reduce_terms<Kind>(kRows, [&](i64 i) { return shares[i][member]; });

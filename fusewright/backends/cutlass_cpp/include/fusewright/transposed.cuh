@@ -122,7 +122,7 @@ class TileThreads {
   static FW_DEVICE void* scratch() {
     constexpr int kTileBytes = Schedule::kSteps * Schedule::kCrossedBytes;
     constexpr int kEach = greatest(kTileBytes + ceil_div(kTileBytes, 8), int(sizeof(u64)));
-    __shared__ Words<16> words[Grid::kThreads * Rows::kEach * kEach / 16];
+    static __shared__ Words<16> words[Grid::kThreads * Rows::kEach * kEach / 16];
     return words;
   }
 
