@@ -120,6 +120,70 @@ def stored(monkeypatch):
     return found
 
 
+@pytest.fixture
+def given(monkeypatch):
+    """For each region, the type and the shape of each input, with its axes in memory order."""
+    found, lowered = [], rewrite._lowered
+
+    def record(encoded):
+        found.append([(x.dtype, *x.shape) for x in encoded.examples()])
+        return lowered(encoded)
+
+    monkeypatch.setattr(rewrite, "_lowered", record)
+    return found
+
+
+@torch.no_grad()
+def test_a_region_widens_for_itself_what_inductor_widens_too(given):
+    def fn(x):
+        wide = x.float()
+        return wide * wide.square().mean(-1, keepdim=True).rsqrt(), wide.cumsum(0)
+
+    x = bf16(5, 64)
+    for got, want in zip(compiled(fn)[0](x), fn(x), strict=True):
+        assert_like_eager(got, want)
+    assert given == [[(torch.bfloat16, 5, 64)]]
+
+
+@torch.no_grad()
+def test_a_gains_gradient_is_summed_where_its_terms_are_read():
+    def fn(dy, x, w):
+        dx = dy * x - (dy * x).mean(-1, keepdim=True)
+        return dx @ w, (dy * x).sum((0, 1)), dy.sum(0)
+
+    args, (fast, report) = (bf16(3, 5, 64), bf16(3, 5, 64), bf16(64, 32)), compiled(fn)
+    for got, want in zip(fast(*args), fn(*args), strict=True):
+        assert_like_eager(got, want)
+    (left,) = (node for nodes in report.left.values() for node in nodes)
+    assert left.args[1] == [0] and report.taken.total() == 1, report
+
+
+def test_the_gradient_of_rope_reaches_its_gemms_as_one_dense_tensor(given):
+    """Inductor would otherwise store each half padded with zeros, for us to add and transpose."""
+
+    def fn(x, w, cos):
+        q = (x @ w).view(3, 5, 2, 32).transpose(1, 2)
+        return q * cos + torch.cat([-q[..., 16:], q[..., :16]], -1) * cos.flip(0)
+
+    x, w, cos = bf16(3, 5, 48).requires_grad_(), bf16(48, 64).requires_grad_(), bf16(5, 32)
+    dy = bf16(3, 2, 5, 32)
+    ours, theirs = (torch.autograd.grad(f(x, w, cos), (x, w), dy) for f in (compiled(fn)[0], fn))
+    for got, want in zip(ours, theirs, strict=True):
+        assert_like_eager(got, want)
+    assert [each[1:] for each in given[-1] if len(each) == 5] == [(3, 5, 2, 32)]
+
+
+@torch.no_grad()
+def test_embeddings_are_added_before_they_are_stored(given):
+    def fn(words, places, ids):
+        rows = functional.embedding(ids, words) * 8 + functional.embedding(ids // 2, places)
+        return functional.layer_norm(rows, (64,))
+
+    args = bf16(9, 64), bf16(5, 64), torch.randint(9, (3, 5))
+    assert_like_eager(compiled(fn)[0](*args), fn(*args))
+    assert given == [[(torch.bfloat16, 3, 5, 64)]]
+
+
 PICKS = {
     "cross-entropy": lambda y, labels: functional.cross_entropy(y.float(), labels),
     "scaled": lambda y, labels: functional.cross_entropy(y.relu().float() * 3, labels),
@@ -249,8 +313,8 @@ def test_inputs_share_the_symbols_that_dynamo_gave_them():
         return bf16(batch, length, 64), bf16(batch, 4, length, 16), w
 
     w, (fast, report) = nn.Parameter(bf16(64, 64)), compiled(fn)
-    for given in (args(2, 5), args(3, 7), args(5, 6)):
-        assert_like_eager(fast(*given), fn(*given))
+    for each in (args(2, 5), args(3, 7), args(5, 6)):
+        assert_like_eager(fast(*each), fn(*each))
     assert report.taken.total() == 2 and not report.left
 
 

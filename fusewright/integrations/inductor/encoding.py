@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Node
@@ -23,6 +23,8 @@ from fusewright.integrations.inductor.nodes import (
     value,
 )
 from fusewright.runtime.custom_op import meta_example
+
+_Test: TypeAlias = Callable[[Node], bool]
 
 _RESHAPES = aten.view.default, aten.reshape.default
 
@@ -48,14 +50,14 @@ def _is_between_products(node: Node) -> bool:
     return all(_is(x, aten.mul.Tensor) for x in (source, *node.users))
 
 
-def _leaves_region(node: Node, members: set[Node]) -> bool:
+def _leaves_region(node: Node, members: set[Node], is_free: _Test) -> bool:
     return any(
-        _leaves_region(user, members) if role(user) is Role.FREE else user not in members
+        _leaves_region(user, members, is_free) if is_free(user) else user not in members
         for user in node.users
     )
 
 
-def _with_sources(members: Sequence[Node]) -> list[Node]:
+def _with_sources(members: Sequence[Node], is_free: _Test) -> list[Node]:
     """The members, each after the views, constants and inputs that it is the first to use.
 
     So the order does not depend on the graph around them, and equal layers get equal texts.
@@ -64,7 +66,7 @@ def _with_sources(members: Sequence[Node]) -> list[Node]:
 
     def visit(node: Node) -> None:
         for source in node.all_input_nodes:
-            if source not in found and role(source) is Role.FREE:
+            if source not in found and is_free(source):
                 visit(source)
             found.setdefault(source)
         found[node] = None
@@ -90,11 +92,11 @@ def inverse(order: Sequence[int]) -> list[int]:
 class Encoded:
     """A region's text, the nodes that its operator takes, and those that it stands for."""
 
-    def __init__(self, members: Sequence[Node], reassociate: bool) -> None:
+    def __init__(self, members: Sequence[Node], is_free: _Test, reassociate: bool) -> None:
         self.attends = attention.is_among(members)
         self._reassociate, self.device = reassociate, device_of(members[-1])
-        inside, nodes = set(members), _with_sources(members)
-        inputs = [x for x in nodes if x not in inside and role(x) is not Role.FREE]
+        inside, nodes = set(members), _with_sources(members, is_free)
+        inputs = [x for x in nodes if x not in inside and not is_free(x)]
         self.tensors = {x: _order(x) for x in inputs if isinstance(value(x), torch.Tensor)}
         """Each input, and the order of its axes in memory, in which the region takes it."""
         self._shapes = [_permuted(value(x).shape, order) for x, order in self.tensors.items()]
@@ -115,7 +117,7 @@ class Encoded:
             if node not in self._references:
                 self._references[node] = self._computed(node)
 
-        self.outputs = {x: _order(x) for x in members if _leaves_region(x, inside)}
+        self.outputs = {x: _order(x) for x in members if _leaves_region(x, inside, is_free)}
         """Likewise for each output."""
         results = [
             self._step(aten.permute.default, x, order) if order else self._encoded(x)

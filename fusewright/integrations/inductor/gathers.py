@@ -7,28 +7,17 @@ and computes that for the picked elements alone.
 
 from __future__ import annotations
 
-import torch
 from torch.fx import Graph, Node
 
 from fusewright.integrations.inductor.nodes import (
-    Role,
     aten,
     before_writes,
+    byte_count,
     element_count,
-    role,
-    tensors_of,
+    is_elementwise,
 )
 
 _GATHERS = aten.gather.default, aten.index.Tensor
-
-
-def _bytes(node: Node) -> int:
-    return sum(x.nbytes for x in tensors_of(node))
-
-
-def _is_elementwise(node: Node) -> bool:
-    kind, tags = role(node), getattr(node.target, "tags", ())
-    return kind is Role.FREE or (kind is Role.WORK and torch.Tag.pointwise in tags)
 
 
 def _worth_copying(table: Node) -> list[Node]:
@@ -36,12 +25,13 @@ def _worth_copying(table: Node) -> list[Node]:
     work, sources, pending = set[Node](), set[Node](), [table]
     while pending:
         node = pending.pop()
-        if not _is_elementwise(node) or _bytes(node) < _bytes(table):
+        if not is_elementwise(node) or byte_count(node) < byte_count(table):
             sources.add(node)
         elif node not in work:
             work.add(node)
             pending += node.all_input_nodes
-    return sorted(work) if sum(map(_bytes, sources)) < max(map(_bytes, work), default=0) else []
+    is_smaller = sum(map(byte_count, sources)) < max(map(byte_count, work), default=0)
+    return sorted(work) if is_smaller else []
 
 
 def _copy_for(gather: Node, work: list[Node]) -> list[Node]:

@@ -31,7 +31,7 @@ _DIVISIONS = aten.remainder, aten.fmod, aten.floor_divide
 
 
 class Role(enum.Enum):
-    SEED = "A matmul, a norm's statistic or a quantising cast, around which a region grows."
+    SEED = "A matmul, a norm's statistic, a column sum or a quantiser, around which a region grows."
     WORK = "A computation that may join a region."
     FREE = "A view or a constant. Each region that uses it has a copy of its own."
 
@@ -54,6 +54,10 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 def element_count(node: Node) -> int:
     """Of its largest tensor."""
     return max((x.numel() for x in tensors_of(node)), default=0)
+
+
+def byte_count(node: Node) -> int:
+    return sum(x.nbytes for x in tensors_of(node))
 
 
 def before_writes(graph: Graph) -> list[Node]:
@@ -123,6 +127,18 @@ def _is_last_axis(node: Node, dims: Any) -> bool:
     return rank > 0 and [dim % rank for dim in leaves(dims or ())] == [rank - 1]
 
 
+def _are_leading_axes(node: Node, dims: Any) -> bool:
+    """Whether `dims` are all axes but the last, as in the gradient of a bias or a gain."""
+    rank = value(node.all_input_nodes[0]).ndim
+    return rank > 1 and sorted(dim % rank for dim in leaves(dims or ())) == [*range(rank - 1)]
+
+
+def widens(node: Node) -> bool:
+    """Whether it is a cast from 16 to 32 bits, which is cheaper to repeat than to store."""
+    types = (value(x).dtype for x in (*node.all_input_nodes, node))
+    return node.target is CONVERT and next(types) in HALVES and next(types) == torch.float32
+
+
 def _of_scaled_mm(node: Node) -> Role | str:
     if not are_row_scales(*(meta_example(value(scale)).shape for scale in node.args[2:4])):
         return "its scales are in blocks"
@@ -138,6 +154,8 @@ def _of_operator(node: Node, op: Any) -> Role | str:
         return _of_scaled_mm(node)
     if op in _STATISTICS and _is_last_axis(node, second):
         return Role.SEED
+    if op is aten.sum.dim_IntList and _are_leading_axes(node, second):
+        return Role.SEED if value(node).is_floating_point() else Role.WORK
     if op is aten.view.dtype or packet in _DIVISIONS or node.kwargs.get("rounding_mode"):
         return "only some of its forms have a primitive"
     if packet in _FREE or table.find(op, table.VIEWS):
@@ -159,3 +177,8 @@ def role(node: Node) -> Role | str:
     if not isinstance(node.target, torch._ops.OpOverload):
         return "it is no ATen operator"
     return _misfit(node) or _of_operator(node, node.target)
+
+
+def is_elementwise(node: Node) -> bool:
+    kind, tags = role(node), getattr(node.target, "tags", ())
+    return kind is Role.FREE or (kind is Role.WORK and torch.Tag.pointwise in tags)

@@ -18,13 +18,26 @@ from torch.fx import Graph, Node
 from fusewright.integrations.inductor import attention
 from fusewright.integrations.inductor.nodes import (
     Role,
+    aten,
     before_writes,
+    byte_count,
     device_of,
     element_count,
+    is_elementwise,
     role,
+    widens,
 )
 
 _Home: TypeAlias = tuple[int, torch.device]
+
+_MOVEMENTS = (
+    aten.embedding.default,
+    aten.gather.default,
+    aten.index.Tensor,
+    aten.constant_pad_nd.default,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+)
 
 
 class Partition:
@@ -37,6 +50,7 @@ class Partition:
         self._homes: dict[Node, _Home] = {}
         self._grow_from_seeds(nodes)
         self._take_attention(nodes)
+        self._leave_work_on_moved_elements(nodes)
         self._sink_into_users(nodes)
 
     def _grow_from_seeds(self, nodes: list[Node]) -> None:
@@ -65,6 +79,17 @@ class Partition:
             else:
                 self._homes |= dict.fromkeys((node, *node.users), (-1 - number, device_of(node)))
 
+    def _leave_work_on_moved_elements(self, nodes: list[Node]) -> None:
+        """Inductor's kernel for a gather or a padding does the work that follows it for free."""
+        unstored: set[Node] = set()
+        for node in (node for node in nodes if node not in self._homes):
+            sources = unstored.intersection(node.all_input_nodes)
+            fuses = any(byte_count(node) <= byte_count(x) for x in sources) and is_elementwise(node)
+            if fuses and (self.roles[node] is Role.WORK or node.target is aten.clone.default):
+                self.roles[node] = "Inductor fuses it with the gather or the padding before it"
+            if (fuses or node.target in _MOVEMENTS) and len(node.users) == 1:
+                unstored.add(node)
+
     @staticmethod
     def _expands(node: Node) -> bool:
         """An outer product is better computed where it is used."""
@@ -75,9 +100,16 @@ class Partition:
         """The regions that use each value, with None for Inductor."""
         for node in reversed(nodes):
             users = {home for user in node.users for home in wanted.get(user, {None})}
-            if self.roles[node] is Role.WORK and len(users) == 1 and (home := next(iter(users))):
-                self._homes.setdefault(node, home)
+            if self.roles[node] is Role.WORK and node not in self._homes:
+                if len(users) == 1 and (home := next(iter(users))):
+                    self._homes[node] = home
+                elif len(users) > 1 and widens(node):
+                    self.roles[node] = Role.FREE
             wanted[node] = users if self.roles[node] is Role.FREE else {self._homes.get(node)}
+
+    def is_free(self, node: Node) -> bool:
+        """Whether each region that uses it has a copy. It may be newer than the partition."""
+        return (self.roles.get(node) or role(node)) is Role.FREE
 
     def regions(self) -> list[list[Node]]:
         """The members of each region, in the graph's order. Views and constants are not listed."""

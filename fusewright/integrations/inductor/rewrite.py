@@ -125,7 +125,7 @@ class TakeRegions(CustomGraphPass):
                 left |= dict.fromkeys(members, "there is nothing to fuse it with")
                 continue
             with _disable_current_modes():
-                encoded = Encoded(members, self.reassociate)
+                encoded = Encoded(members, partition.is_free, self.reassociate)
                 key = f"{encoded.text}{encoded.examples()}"
                 if key not in outcomes:
                     outcomes[key] = self._attempt(encoded)
