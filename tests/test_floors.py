@@ -38,12 +38,31 @@ def test_programs_are_near_their_floor(kind):
         ("x.square().sum()", (8, 2048, 4099), 2),
         ("x.amax(-1)", (2, 30_000_001), 2),
         ("fw.softmax(x).to(x.dtype)", (2048, 50257), 4),
+        ("x.mean((1, 2))", (32, 224, 224, 3), 2),
     ],
 )
 def test_other_ranks_and_spellings_are_near_their_floor(body, shape, bytes_each):
     x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
     times = fw.fuse(function(f"return {body}")).lower(x, target="sm90")._forecast().times
     assert times.seconds <= MOST * h100.floor(bytes_each * x.numel())
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("shape", [(4000, 16, 80), (16, 56, 56, 96), (32, 12, 197, 197)])
+@pytest.mark.parametrize(
+    "body", ["fw.rms_norm(x).to(x.dtype)", "(x * 2 + 1).to(x.dtype)", "x.abs().amax(-1)"]
+)
+def test_inner_axes_cost_little_more_than_one_axis_of_rows(body, shape, is_static):
+    def seconds(x):
+        def fn(x):
+            for size in x.shape[0 if is_static else 1 :]:
+                int(size)
+            return function(f"return {body}")(x)
+
+        return fw.fuse(fn).lower(x, target="sm90")._forecast().times.seconds
+
+    x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    assert seconds(x) < 1.25 * seconds(x.flatten(0, -2))
 
 
 @pytest.mark.parametrize("width", [2, 3])

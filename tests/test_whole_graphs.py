@@ -151,3 +151,14 @@ def test_a_norm_after_a_gemm_finishes_its_own_sums_at_fixed_sizes_too():
     args = bf16(140, 64), bf16(512, 64)
     assert len(fw.fuse(fn).lower(*args).kernels) == 2
     like_pytorch(fn, *args)
+
+
+def test_a_norm_that_also_returns_its_statistic_finishes_its_own_sums():
+    def fn(x, w):
+        y = (x @ w.T).view(2, 70, 512)
+        scale = y.square().mean(-1, keepdim=True).rsqrt()
+        return y * scale, scale
+
+    args = bf16(140, 64), bf16(512, 64)
+    assert len(fw.fuse(fn).lower(*args).kernels) == 2
+    like_pytorch(fn, *args)

@@ -17,6 +17,7 @@ from fusewright.ir.regions import Extents
 _LONGEST_CHUNK = 32
 _ROW_RANGES, _SHORTEST_RANGE = (16, 128, 1024), 4096
 _LEADING_RANGES, _SHORTEST_LEADING_RANGE = (8, 32, 128, 512, 4096), 4
+_LONGEST_OF_SEVERAL = 256
 _FEWEST_PARTIALS, _MOST_PARTIALS = 1 << 12, 1 << 17
 
 
@@ -52,7 +53,10 @@ class RowTemplate(Template[RowKernel]):
         if kernel.cols and kernel.leading_axes == kernel.cols:
             rows = math.prod(axis.extent for axis in kernel.rows if isinstance(axis.extent, int))
             filling = (n for n in _LEADING_RANGES if _FEWEST_PARTIALS <= n * rows <= _MOST_PARTIALS)
-            return [n for n in filling if not sizes.at_most(width, n * _SHORTEST_LEADING_RANGE)]
+            found = [n for n in filling if not sizes.at_most(width, n * _SHORTEST_LEADING_RANGE)]
+            # So many ranges are more than any one of several axes is likely to be long.
+            too_many = kernel.cols[1:] and min(found, default=0) > _LONGEST_OF_SEVERAL
+            return [*found, EACH_STEP] if too_many else found
         if isinstance(width, int):
             return [n for n in _ROW_RANGES if width >= n * _SHORTEST_RANGE]
         return [*_ROW_RANGES[1:], EACH_STEP] if not kernel.rows or kernel.leading_axes else []

@@ -15,6 +15,7 @@ from fusewright.passes.canonicalize import canonicalize
 from fusewright.passes.context import Context
 from fusewright.passes.defer_row_scale import defer_row_scale
 from fusewright.passes.fusion import fuse
+from fusewright.passes.map_axes import map_axes
 from fusewright.passes.pair_columns import pair_columns
 from fusewright.passes.plan_buffers import plan_buffers
 from fusewright.passes.reuse_donated import reuse_donated
@@ -37,6 +38,7 @@ PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "reuse_donated": (Program, reuse_donated),
     "pair_columns": (Program, pair_columns),
     "split_reductions": (Program, split_reductions),
+    "map_axes": (Program, map_axes),
     "schedule": (Program, schedule),
     "plan_buffers": (Program, plan_buffers),
 }

@@ -47,6 +47,17 @@ def to_channels_last(x: Value) -> Any:
     return (x.permute(0, 2, 3, 1) * 2).contiguous()
 
 
+def norm_of_heads(x: Value, gain: Value) -> Any:
+    heads = x.unflatten(-1, (5, 80))
+    largest = heads.abs().amax(-1, keepdim=True) + 1
+    return heads / largest * gain, largest
+
+
+def shifted_pixels(x: Value, shift: Value) -> Any:
+    x.copy_(x * 2)
+    return x.unflatten(-1, (9, 197)) + shift
+
+
 def positive_total(x: Value, y: Value) -> Any:
     return ((x * y).abs() + 1).sum()
 
@@ -122,6 +133,15 @@ CASES = [
         over_pixels,
         [Data((3, M, 5, 72))],
         sizes=(40, 1, 0),
+        pinned=ranges(EACH_STEP),
+    ),
+    same("heads-as-rows", norm_of_heads, [Data((M, 400)), Data((80,))], 2),
+    same("odd-lines-as-rows", shifted_pixels, [Data((M, 1773)), Data((9, 1))], sizes=(77, 1)),
+    same(
+        "colours-in-steps",
+        lambda x: (x.abs() + 1).sum((1, 2)),
+        [Data((3, M, 57, 3))],
+        sizes=(40, 1),
         pinned=ranges(EACH_STEP),
     ),
     same("transposed-channels", to_channels_last, [Data((M, 24, 7, 9))], sizes=(5, 1)),

@@ -305,6 +305,10 @@ class Kernel(ABC):
         """This kernel reducing partials in place of those loads, if it would seldom repeat that."""
         return None
 
+    def remappings(self) -> Iterator[Kernel]:
+        """The same body with its axes in other groups of the domain."""
+        return iter(())
+
     def extents_at(self, symbols: Mapping[str, int]) -> Extents:
         return evaluate_extents(self.extents, self.group_count, symbols)
 

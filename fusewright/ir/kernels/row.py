@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol, Self, cast
 
+from fusewright.ir import sizes
 from fusewright.ir.kernels.access import Axes, Axis, extent_of, names_of
 from fusewright.ir.kernels.kernel import Count, Kernel, Schedule, Variant
 from fusewright.ir.kernels.row_split import EACH_STEP, Row
@@ -186,7 +187,8 @@ class RowKernel(Kernel):
         """
         kernel, every = self, (*self.rows, *self.cols)
         count = max(len(self.rows), *(len(self.strided(load)) for load in totals))
-        if all(self.strided(op) == every for op in self.stores) and not self.find(Reduce):
+        by_element = (op for op in self.stores if self.varies[op] != names_of(every[:count]))
+        if all(self.strided(op) == every for op in by_element) and not self.find(Reduce):
             kernel = replace(self, rows=every[:count], cols=every[count:])
         allowed = (kernel.rows, ()) if few else (kernel.rows,)
         if any(kernel.strided(load) not in allowed or load.access.mask for load in totals):
@@ -195,6 +197,26 @@ class RowKernel(Kernel):
             return None
         new: dict[Value, Value] = dict(totals.items())
         return replace(kernel, stores=rebuild(kernel.stores, lambda value: new.get(value, value)))
+
+    def remappings(self) -> Iterator[Kernel]:
+        """Leading axes of the columns may join the rows, if nothing is shared along them.
+
+        That gains nothing where the inner axes are powers of two, which any vector cuts evenly.
+        """
+        inner = extent_of(self.cols[1:])
+        if isinstance(inner, int) and inner.bit_count() == 1:
+            return
+        if self.row_reductions or self.column_reductions or self.inner_loops:
+            return
+        tied = {axis for node in self.find(Reduce) for axis in node.over}
+        tied.update(node.axis for node in self.body if isinstance(node, Pair | Unpair))
+        masked = sizes.symbols(*(bound for op in self.accesses for bound in op.access.mask))
+        stores = [store for store in self.stores if not self.once_per_launch(store)]
+        for count, axis in enumerate(self.cols[:-1], 1):
+            shared = not all(self.varies_along(store, (axis,)) for store in stores)
+            if shared or axis in tied or axis.name in masked:
+                return
+            yield replace(self, rows=(*self.rows, *self.cols[:count]), cols=self.cols[count:])
 
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
         """This needs that no reduction along the row needs another, and no write is in place."""
