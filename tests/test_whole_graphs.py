@@ -162,3 +162,23 @@ def test_a_norm_that_also_returns_its_statistic_finishes_its_own_sums():
     args = bf16(140, 64), bf16(512, 64)
     assert len(fw.fuse(fn).lower(*args).kernels) == 2
     like_pytorch(fn, *args)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda y: y.unflatten(-1, (-1, 192)).chunk(3, -1),
+        lambda y: y.view(-1, 4, 3, 64).unbind(2),
+        lambda y: y.view(-1, 2, 6, 64).split([4, 1, 1], 2),
+    ],
+)
+def test_weights_that_alternate_by_head_are_not_copied(parts):
+    def fn(x, w):
+        q, k, v = parts(x @ w.T)
+        return q * 0.125, k + 1, v.relu()
+
+    args = bf16(5, 64), bf16(768, 64)
+    lowered = fw.fuse(fn).lower(*args, target="sm90")
+    assert [kernel.skeleton for kernel in lowered._program.kernels].count("gemm") == 1
+    assert "copies" not in lowered.explain()
+    like_pytorch(fn, *args)

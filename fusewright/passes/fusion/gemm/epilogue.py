@@ -93,6 +93,16 @@ class Epilogue:
     def columns(self) -> list[Size]:
         return list(dict.fromkeys(read.column for read in self.accumulators))
 
+    @property
+    def skips_columns(self) -> bool:
+        """Whether its columns are unevenly spaced, like a part of each head. B would be copied."""
+
+        def is_even(column: Size) -> bool:
+            step = sizes.coefficient(column, self.n[-1].name)
+            return not sizes.symbols(column - step * position(self.n)) & names_of(self.n)
+
+        return bool(self.n) and not all(map(is_even, self.columns))
+
     @cached_property
     def footprints(self) -> list[Footprint]:
         """What each accumulator covers of its product, up to the true ends."""

@@ -84,20 +84,20 @@ class Membership:
     def shrink(self, refusal: Refusal, statements: Sequence[Statement]) -> None:
         """Give up the least work that may be at fault. The last resort is to store the products."""
         reason = refusal.reason
-        if self.memory.close(refusal.nodes, reason) or self._evict(refusal.nodes, reason):
+        if self.memory.close(refusal.nodes, reason) or self.evict(refusal.nodes, reason):
             return
         if len(statements) <= MOST_STATEMENTS and self._evict_culprits(statements, reason):
             return
         cone = self._cone(_roots(statements))
         blocks = [node for node in self.members if node in cone and self._works_on_blocks(node)]
-        if self._evict(blocks[len(blocks) // 2 :], reason):
+        if self.evict(blocks[len(blocks) // 2 :], reason):
             return
         if not self.memory.close((x for x in self.stage.products if x in cone), reason):
             assert self.declines is not _accepts_all, f"a bare product was refused: {reason}"
             # If the backend cannot run a bare product, scheduling says so.
             self.declines = _accepts_all
 
-    def _evict(self, nodes: Iterable[Node], reason: str) -> bool:
+    def evict(self, nodes: Iterable[Node], reason: str) -> bool:
         leaving = [node for node in nodes if node in self.members and node.op not in PRODUCTS]
         self.evicted |= dict.fromkeys(leaving, reason)
         return bool(leaving)
@@ -125,7 +125,7 @@ class Membership:
         """Find the statements that are at fault, and take out only what is theirs."""
         shapes = {s: self._refusal([s], _accepts_all) for s in statements}
         totals = (s for s in statements if isinstance(shapes[s], PartialsRefusal))
-        if self._evict(_roots(totals), reason):
+        if self.evict(_roots(totals), reason):
             return True
         if misshapen := [statement for statement in statements if shapes[statement]]:
             return self._evict_misfits(misshapen, reason)
@@ -158,4 +158,4 @@ class Membership:
             return node.op not in ("reduce", "pad")
 
         views = [node for node in self._cone(roots) if node not in others and reshapes(node)]
-        return self._evict([*roots, *views], reason)
+        return self.evict([*roots, *views], reason)

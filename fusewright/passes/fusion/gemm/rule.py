@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from fusewright.ir import sizes
 from fusewright.ir.graph import Node
 from fusewright.ir.kernels import GemmKernel, Unpair
 from fusewright.passes.fusion.axes import AxisPool
@@ -33,6 +34,7 @@ from fusewright.passes.fusion.traffic import cheapest_to_store
 
 _PARTIALS = "a reduction across tiles is complete only at the end"
 _TOO_LATE = "its user also needs something that comes after this GEMM"
+_UNEVEN = "its users take unevenly spaced columns, for which the weights would be copied"
 
 
 @dataclass
@@ -48,6 +50,13 @@ class GemmGroup:
     leftovers: list[Statement]
     """Parts of its outputs that use no accumulator, and go to row kernels."""
     exports: Mapping[Node, str] = field(default_factory=dict)
+
+
+def _copies_much_of_b(group: GemmGroup, product: Node) -> bool:
+    """Then it is better to store the whole product. Fewer columns are worth their copy."""
+    skipping = (c.kernel for c in group.components if any(e.skips_columns for e in c.epilogues))
+    columns = sizes.total(kernel.n_extent * kernel.parts for kernel in skipping)
+    return 2 * sizes.estimate(columns) > sizes.estimate(product.shape[-1])
 
 
 def _cost(group: GemmGroup) -> tuple[int, int, int]:
@@ -146,7 +155,10 @@ class _Offer:
                         failure = refusal
         if failure and not groups:
             raise failure
-        best = min(groups, key=_cost)
+        best = min(groups, key=lambda group: (_copies_much_of_b(group, self.product), _cost(group)))
+        slices = (node for node in self.work.members if node.op == "slice")
+        if _copies_much_of_b(best, self.product) and self.work.evict(slices, _UNEVEN):
+            return self._attempt()
         return replace(best, components=groups[-1].components, exports=exports)
 
     def accepted(self) -> GemmGroup:
