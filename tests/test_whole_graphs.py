@@ -177,8 +177,31 @@ def test_weights_that_alternate_by_head_are_not_copied(parts):
         q, k, v = parts(x @ w.T)
         return q * 0.125, k + 1, v.relu()
 
-    args = bf16(5, 64), bf16(768, 64)
+    args = bf16(5, 2048), bf16(768, 2048) / 32
     lowered = fw.fuse(fn).lower(*args, target="sm90")
     assert [kernel.skeleton for kernel in lowered._program.kernels].count("gemm") == 1
     assert "copies" not in lowered.explain()
+    like_pytorch(fn, *args)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape", "n", "is_batched"),
+    [
+        (lambda x: x.transpose(0, 1), (2, 9, 64), 2048, False),
+        (lambda x: x[:, :-1], (9, 3, 64), 2048, False),
+        (lambda x: x[:, -2:], (9, 5, 64), 32, False),
+        (lambda x: x.transpose(1, 2).flatten(2), (9, 2, 3, 32), 32, False),
+        (lambda x: x[:, :-1], (9, 3, 64), 32, True),
+        (lambda x: x.expand(3, *x.shape), (9, 64), 2048, True),
+    ],
+)
+def test_uneven_rows_read_the_weights_once_where_a_copy_is_cheap(
+    rows, shape, n, is_batched
+):
+    def fn(x, w):
+        return rows(x) @ w.T + 1
+
+    args = bf16(*shape), bf16(n, 64)
+    (kernel,) = fw.fuse(fn).lower(*args)._program.kernels
+    assert bool(kernel.batch) == is_batched
     like_pytorch(fn, *args)

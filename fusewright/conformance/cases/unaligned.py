@@ -6,7 +6,7 @@ import torch
 
 import fusewright as fw
 from fusewright.conformance.case import Case, Data, Function, M, Pinned, Value
-from fusewright.conformance.cases.common import BF16, COOPERATIVE, F32, MANY_TILES, SWAPPED
+from fusewright.conformance.cases.common import BF16, COOPERATIVE, F32, MANY_TILES, SWAPPED, same
 from fusewright.conformance.cases.mainloops import offset_by_one
 from fusewright.conformance.cases.scaled import Side, product
 from fusewright.conformance.quantization import Quantization
@@ -69,6 +69,18 @@ CASES = [
         lambda x, w, before: rotated(x, w, before, torch.stack),
         [Data((M, 72)), Data((72, 154)), Data((M, 154), F32)],
         pinned=by_threads((128, 128), "b"),
+    ),
+    same(
+        "unaligned-sequence-first",
+        lambda x, w, r: (x.transpose(0, 1)[1:] @ w.T).transpose(0, 1) + r,
+        [Data((5, M, 72)), Data((2056, 72)), Data((5, 1, 2056))],
+        sizes=(67, 2),
+    ),
+    same(
+        "unaligned-merged-heads",
+        lambda x, w: x.transpose(1, 2).flatten(2) @ w.T,
+        [Data((M, 3, 5, 64)), Data((72, 192))],
+        sizes=(67, 1),
     ),
     groupwise(300, by_threads((128, 128))),
     groupwise(259, {**SWAPPED, "threaded": "ab"}),

@@ -19,6 +19,7 @@ from fusewright.ir.kernels import (
     BlockReduce,
     Dot,
     GemmKernel,
+    Operand,
     Pointwise,
     Reduce,
     Store,
@@ -40,6 +41,9 @@ from fusewright.passes.fusion.statements import Masked, renamed, substituted
 
 _K_LETTERS = "kjih"
 _GROUP_NAMES = "batch", "rows", "columns"
+_FEW_ROWS = 256
+_WIDE_N = 2048
+"""From this N on, a copy of A adds less than a quarter to the time of a GEMM."""
 
 
 def _in_parts(wide: Epilogue, gated: Epilogue) -> list[Epilogue]:
@@ -148,13 +152,25 @@ def _with_dots(epilogue: Epilogue) -> tuple[Store, ...]:
 
 
 def _with_batch_in_m(kernel: GemmKernel) -> GemmKernel:
-    """With one B for the whole batch, the batch is just more rows."""
+    """With one B for the whole batch, the batch is just more rows.
+
+    If those are unevenly spaced, A must be copied. But without that, a batch of a few rows each
+    would read all of B for each of them.
+    """
     m = (*kernel.batch, *kernel.m)
+    short = sizes.at_most(kernel.m_extent, _FEW_ROWS)
+    unknown = not isinstance(kernel.m_extent, int)
+    may_copy = short or (unknown and sizes.estimate(kernel.n_extent) >= _WIDE_N)
+
+    def takes_any_rows(a: Operand, k: Axes) -> bool:
+        if not a.is_bare or (access := a.load.access).stride(m) is not None:
+            return True
+        return access.among(m) == m and (may_copy or access.stride(k) is None)
+
     shared = all(
-        (not a.is_bare or a.load.access.stride(m) is not None)
-        and not kernel.varies_along(b.body, kernel.batch)
+        takes_any_rows(a, k) and not kernel.varies_along(b.body, kernel.batch)
         for dot in kernel.find(Dot)
-        for a, b, _ in dot.products
+        for a, b, k in dot.products
     )
     whole = all(len({axis in total.over for axis in m}) <= 1 for total in kernel.find(Reduce))
     if not (shared and whole and kernel.m_extent == extent_of(kernel.m)):

@@ -35,6 +35,8 @@ from fusewright.passes.fusion.traffic import cheapest_to_store
 _PARTIALS = "a reduction across tiles is complete only at the end"
 _TOO_LATE = "its user also needs something that comes after this GEMM"
 _UNEVEN = "its users take unevenly spaced columns, for which the weights would be copied"
+_LONG_K = 2048
+"""From this K on, storing a product adds less than half to the time of computing it."""
 
 
 @dataclass
@@ -53,9 +55,10 @@ class GemmGroup:
 
 
 def _copies_much_of_b(group: GemmGroup, product: Node) -> bool:
-    """Then it is better to store the whole product. Fewer columns are worth their copy."""
+    """Then it is better to store the product. Fewer or shorter columns are worth their copy."""
     skipping = (c.kernel for c in group.components if any(e.skips_columns for e in c.epilogues))
-    columns = sizes.total(kernel.n_extent * kernel.parts for kernel in skipping)
+    long = (kernel for kernel in skipping if sizes.estimate(kernel.extents.k) >= _LONG_K)
+    columns = sizes.total(kernel.n_extent * kernel.parts for kernel in long)
     return 2 * sizes.estimate(columns) > sizes.estimate(product.shape[-1])
 
 
