@@ -75,6 +75,15 @@ def test_adding_in_place_to_a_long_table_moves_only_the_named_rows():
     assert moved < table.nbytes / 10
 
 
+def test_a_long_table_is_read_once_and_gets_the_bits_of_a_short_one():
+    table, index, source = torch.randn(90, 8), torch.randint(6, (40,)), torch.randn(40, 8)
+    fused = [fw.fuse(with_fixed_count(index_add)) for _ in range(2)]
+    long, short = fused[0](table, index, source), fused[1](table[:6], index, source)
+    assert long.equal(torch.cat([short, table[6:]]))
+    *_, last = fused[0].lower(table, index, source)._program.kernels
+    assert not last.loops
+
+
 def test_later_reads_and_writes_see_an_addition_in_place():
     def read(table, index, source):
         before = table.sum(0)

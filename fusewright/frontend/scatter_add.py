@@ -114,8 +114,14 @@ class IndexAdd:
         )
         self._order = None if empty else SortedIds(solver, self._index, table.shape[axis])
 
-    def _added(self, order: SortedIds, old: Node, ends: Node) -> Node:
-        totals = _running_totals(self._solver, order, self._rows, ends)
+    def _has_few_ids(self, order: SortedIds) -> bool:
+        """Whether in this call most slices of the table stay as they are."""
+        return 2 * self._solver.hint(order.count) < self._solver.hint(self._table.shape[0])
+
+    def _totals_at_each_place(self, order: SortedIds) -> Node:
+        return _running_totals(self._solver, order, self._rows, numbers(order.count))
+
+    def _added(self, old: Node, totals: Node) -> Node:
         if self._alpha:
             totals = compute(self._solver, "mul", totals, self._alpha)
         return compute(self._solver, "add", old, totals)
@@ -129,7 +135,11 @@ class IndexAdd:
             offsets = build.gather(order.offsets(), make("add", targets, 1))
             ends = make("max", make("sub", offsets, 1), 0)
             named = _by_row(solver, make("eq", order.at(ends)[0], targets), table)
-            table = make("select", named, self._added(order, table, ends), table)
+            if self._has_few_ids(order):
+                totals = build.gather(self._totals_at_each_place(order), ends)
+            else:
+                totals = _running_totals(solver, order, self._rows, ends)
+            table = make("select", named, self._added(table, totals), table)
         table = with_edges(
             build.cast(table, build.common_type([self._table.dtype])), *self._edges()
         )
@@ -156,8 +166,7 @@ class IndexAdd:
         """A write of only the slices that change, if in this call that moves less than `whole`."""
         solver, table, make = self._solver, self._table, functools.partial(compute, self._solver)
         order, length = self._order, table.shape[0]
-        few = order and 2 * solver.hint(order.count) < solver.hint(length)
-        if not (order and few and solver.at_most(1, length)):
+        if not (order and self._has_few_ids(order) and solver.at_most(1, length)):
             return None
         places = numbers(order.count)
         last_place, last_row = (
@@ -168,7 +177,8 @@ class IndexAdd:
         )
         ends_run = make("bitor", make("ne", ids, following), make("eq", places, last_place))
         targets = make("select", make("bitand", ends_run, make("le", ids, last_row)), ids, -1)
-        new = self._added(order, build.gather(table, make("min", ids, last_row)), places)
+        old = build.gather(table, make("min", ids, last_row))
+        new = self._added(old, self._totals_at_each_place(order))
         operands = targets, build.cast(build.cast(new, table.dtype.wide), table.dtype)
         return table, build.node("scatter", operands, table.dtype, table.shape)
 
