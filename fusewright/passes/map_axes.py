@@ -7,12 +7,14 @@ Such a kernel is faster with more and shorter rows.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 
 from fusewright.ir import sizes
 from fusewright.ir.kernels import Kernel, Reduce
 from fusewright.ir.program import Program
+from fusewright.ir.regions import Extents
 from fusewright.passes.context import Context
 
 _LEAST_GAIN = 0.2
@@ -21,28 +23,28 @@ _TYPICAL = 1 << 24
 """Kernels are compared with their symbols set to give about so many elements."""
 
 
-def _typical_symbols(kernel: Kernel) -> dict[str, int]:
-    elements = kernel.extents.m * kernel.extents.n
-    names = sizes.symbols(elements)
-    each = (_TYPICAL / max(1, sizes.estimate(elements, 1))) ** (1 / max(1, len(names)))
-    return dict.fromkeys(names, max(2, round(each)))
+def _typical_symbol(kernel: Kernel) -> int:
+    elements = sizes.product(kernel.extents)
+    values = (1 << power for power in range(_TYPICAL.bit_length()))
+    return next((n for n in values if sizes.estimate(elements, n) >= _TYPICAL), _TYPICAL)
 
 
-def _cycles(kernel: Kernel, context: Context, symbols: dict[str, int]) -> float:
-    template, at = context.template(kernel), kernel.extents_at(symbols)
+def _cycles(kernel: Kernel, context: Context, symbol: int) -> float:
+    at = Extents(*(max(1, sizes.estimate(extent, symbol)) for extent in kernel.extents))
+    template = context.template(kernel)
     model = template.cost_model()
-    return min((float(model.cycles(v, at)) for v in template.candidates()), default=float("inf"))
+    return min((float(model.cycles(v, at)) for v in template.candidates()), default=math.inf)
 
 
 def _best(kernel: Kernel, others: list[Kernel], context: Context) -> int | None:
     """The number of the one among `others` that is to replace `kernel`."""
-    symbols = _typical_symbols(kernel)
+    symbol = _typical_symbol(kernel)
     cycles = {
-        number: _cycles(other, context, symbols)
+        number: _cycles(other, context, symbol)
         for number, other in enumerate(others)
         if not any(other.violations()) and not context.declines(other)
     }
-    limit = (1 - _LEAST_GAIN) * _cycles(kernel, context, symbols)
+    limit = (1 - _LEAST_GAIN) * _cycles(kernel, context, symbol)
     return min((n for n in cycles if cycles[n] < limit), key=cycles.__getitem__, default=None)
 
 
