@@ -179,6 +179,23 @@ def test_a_head_with_large_and_confident_logits(vocabulary, backend):
     check(head, x, w, bias, targets, error=ROUNDED if vocabulary > 40 else 2**-5, backend=backend)
 
 
+LOSSES_OF_SEQUENCES = {
+    "flattened": lambda y, t: functional.cross_entropy(y.flatten(0, 1), t.flatten()),
+    "classes second": lambda y, t: functional.cross_entropy(y.mT, t, reduction="none"),
+    "logsumexp": lambda y, t: y.logsumexp(-1) - y.gather(-1, t[..., None])[..., 0],
+}
+
+
+@pytest.mark.parametrize("backend", ["program", "triton"], indirect=True)
+@pytest.mark.parametrize("name", LOSSES_OF_SEQUENCES)
+def test_a_head_over_sequences(name, backend):
+    def head(x, w, targets):
+        return LOSSES_OF_SEQUENCES[name](x @ w.T, targets)
+
+    args = bf16(2, 3, 64), bf16(264, 64) / 4, torch.randint(264, (2, 3))
+    check(head, *args, error=ROUNDED, backend=backend)
+
+
 def test_a_maximum_of_a_product_is_found_again():
     check(lambda x, w: (x @ w.T).amax(-1), bf16(9, 64), bf16(300, 64), error=ROUNDED)
 

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from support import ROOT, bf16
-from test_gradients import ROUNDED, mlp, mlp_arguments
+from test_gradients import LOSSES_OF_SEQUENCES, ROUNDED, mlp, mlp_arguments
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -133,6 +133,14 @@ def test_a_head_takes_three_gemms_and_holds_no_fp32_logits(loss, vocabulary):
     assert len(gemms(forward) + gemms(backward)) == 3
     buffers = (*saved, *forward.temporaries, *backward.temporaries)
     assert {b.dtype.name for b in buffers if b.shape[-1:] == (vocabulary,)} == {"bf16"}
+
+
+@pytest.mark.parametrize("loss", LOSSES_OF_SEQUENCES.values())
+def test_a_head_over_sequences_holds_one_16_bit_copy_of_its_logits(loss):
+    args = meta(4, 500, 768), meta(32000, 768), meta(4, 500, dtype=torch.int64)
+    forward, backward, saved = passes(lambda x, w, t: loss(x @ w.T, t), *args)
+    buffers = (*saved, *forward.temporaries, *backward.temporaries)
+    assert [b.dtype.name for b in buffers if 32000 in b.shape] == ["bf16"]
 
 
 def test_only_the_gradients_that_are_needed_are_computed():

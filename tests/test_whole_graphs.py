@@ -195,9 +195,7 @@ def test_weights_that_alternate_by_head_are_not_copied(parts):
         (lambda x: x.expand(3, *x.shape), (9, 64), 2048, True),
     ],
 )
-def test_uneven_rows_read_the_weights_once_where_a_copy_is_cheap(
-    rows, shape, n, is_batched
-):
+def test_uneven_rows_read_the_weights_once_where_a_copy_is_cheap(rows, shape, n, is_batched):
     def fn(x, w):
         return rows(x) @ w.T + 1
 

@@ -32,12 +32,18 @@ def scaled_exponentials(solver: Solver, x: Node, shift: Node, factor: Node) -> N
     A GEMM's epilogue does not know a row's shift. It can store 16-bit exponentials around the
     maximum of each block, though, in which the largest are the most exact.
     """
+    make, last = functools.partial(compute, solver), len(x.shape) - 1
+    lengths = enumerate(map(solver.resolve, x.shape))
+    long = [i for i, n in lengths if shift.shape[i] == 1 and isinstance(n, int) and n > 2 * _BLOCK]
+    if not (long and _is_product(x)):
+        return make("mul", make("exp", make("sub", x, shift)), factor)
+    along_last = (build.moved(each, long[-1:], last) for each in (x, shift, factor))
+    return build.moved(_by_blocks(solver, *along_last), [last], long[-1])
+
+
+def _by_blocks(solver: Solver, x: Node, shift: Node, factor: Node) -> Node:
     make = functools.partial(compute, solver)
     *rows, width = map(solver.resolve, x.shape)
-    is_long = isinstance(width, int) and width > 2 * _BLOCK and shift.shape[-1] == 1
-    if not (is_long and _is_product(x)):
-        return make("mul", make("exp", make("sub", x, shift)), factor)
-
     count = sizes.blocks(width, _BLOCK)
     padded = build.node("pad", [x], F32, (*rows, count * _BLOCK))
     if count * _BLOCK != width:

@@ -121,6 +121,7 @@ _ALONG_AXES: Rules = {
     **_each(aten.min.default, aten.min.dim, rule=Tensor.min),
     aten.var_mean.correction: structured.var_mean,
     aten.var.correction: lambda *args, **kwargs: structured.var_mean(*args, **kwargs)[0],
+    aten.logsumexp: fw.logsumexp,
     aten._softmax: lambda x, dim, half_to_float: structured.softmax(x, dim),
     aten._log_softmax: lambda x, dim, half_to_float: structured.log_softmax(x, dim),
 }
