@@ -184,6 +184,16 @@ def test_weights_that_alternate_by_head_are_not_copied(parts):
     like_pytorch(fn, *args)
 
 
+def test_heads_that_share_their_keys_are_rows_of_one_matrix():
+    def fn(q, k):
+        return q @ k.repeat_interleave(4, 1).mT
+
+    args = bf16(2, 8, 3, 32), bf16(2, 2, 40, 32)
+    lowered = fw.fuse(fn).lower(*args)
+    assert len(lowered.kernels) == 1 and "copies" not in lowered.explain()
+    like_pytorch(fn, *args)
+
+
 @pytest.mark.parametrize(
     ("rows", "shape", "n", "is_batched"),
     [

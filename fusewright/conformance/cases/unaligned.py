@@ -82,6 +82,12 @@ CASES = [
         [Data((M, 3, 5, 64)), Data((72, 192))],
         sizes=(67, 1),
     ),
+    same(
+        "unaligned-heads-share-b",
+        lambda q, k, bias: q.permute(0, 2, 3, 1, 4) @ k[:, :, None].mT + bias,
+        [Data((2, M, 3, 4, 64)), Data((2, 3, 136, 64)), Data((3, 4, 1, 136))],
+        sizes=(67, 1),
+    ),
     groupwise(300, by_threads((128, 128))),
     groupwise(259, {**SWAPPED, "threaded": "ab"}),
     Case(

@@ -152,31 +152,31 @@ def _with_dots(epilogue: Epilogue) -> tuple[Store, ...]:
 
 
 def _with_batch_in_m(kernel: GemmKernel) -> GemmKernel:
-    """With one B for the whole batch, the batch is just more rows.
+    """The last axes of the batch are just more rows if they have one B, as heads share keys.
 
-    If those are unevenly spaced, A must be copied. But without that, a batch of a few rows each
-    would read all of B for each of them.
+    If those rows are unevenly spaced, A must be copied. But without that, each matrix of a few rows
+    would read all of B, and a B that only a part of the batch shares would be copied for each.
     """
-    m = (*kernel.batch, *kernel.m)
+    products = [product for dot in kernel.find(Dot) for product in dot.products]
+    batch = kernel.batch
+    while batch and not any(kernel.varies_along(x.b.body, batch[-1:]) for x in products):
+        batch = batch[:-1]
+    m = (*kernel.batch[len(batch) :], *kernel.m)
     short = sizes.at_most(kernel.m_extent, _FEW_ROWS)
     unknown = not isinstance(kernel.m_extent, int)
-    may_copy = short or (unknown and sizes.estimate(kernel.n_extent) >= _WIDE_N)
+    may_copy = bool(batch) or short or (unknown and sizes.estimate(kernel.n_extent) >= _WIDE_N)
 
     def takes_any_rows(a: Operand, k: Axes) -> bool:
         if not a.is_bare or (access := a.load.access).stride(m) is not None:
             return True
         return access.among(m) == m and (may_copy or access.stride(k) is None)
 
-    shared = all(
-        takes_any_rows(a, k) and not kernel.varies_along(b.body, kernel.batch)
-        for dot in kernel.find(Dot)
-        for a, b, k in dot.products
-    )
+    shared = all(takes_any_rows(a, k) for a, _, k in products)
     whole = all(len({axis in total.over for axis in m}) <= 1 for total in kernel.find(Reduce))
     if not (shared and whole and kernel.m_extent == extent_of(kernel.m)):
         return kernel
     unpadded = kernel.unpadded and (extent_of(m), kernel.n_extent)
-    return replace(kernel, batch=(), m=m, unpadded=unpadded)
+    return replace(kernel, batch=batch, m=m, unpadded=unpadded)
 
 
 def kernel_of(epilogue: Epilogue) -> GemmKernel:
