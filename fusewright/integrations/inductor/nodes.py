@@ -154,8 +154,9 @@ def _of_operator(node: Node, op: Any) -> Role | str:
         return _of_scaled_mm(node)
     if op in _STATISTICS and _is_last_axis(node, second):
         return Role.SEED
-    if op is aten.sum.dim_IntList and _are_leading_axes(node, second):
-        return Role.SEED if value(node).is_floating_point() else Role.WORK
+    sums_floats = op is aten.sum.dim_IntList and value(node).is_floating_point()
+    if sums_floats and _are_leading_axes(node, second):
+        return Role.SEED
     if op is aten.view.dtype or packet in _DIVISIONS or node.kwargs.get("rounding_mode"):
         return "only some of its forms have a primitive"
     if packet in _FREE or table.find(op, table.VIEWS):
