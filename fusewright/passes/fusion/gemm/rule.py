@@ -57,7 +57,8 @@ class GemmGroup:
 def _copies_much_of_b(group: GemmGroup, product: Node) -> bool:
     """Then it is better to store the product. Fewer or shorter columns are worth their copy."""
     skipping = (c.kernel for c in group.components if any(e.skips_columns for e in c.epilogues))
-    long = (kernel for kernel in skipping if sizes.estimate(kernel.extents.k) >= _LONG_K)
+    copying = (kernel for kernel in skipping if all(b.is_bare for b in kernel.operands("b")))
+    long = (kernel for kernel in copying if sizes.estimate(kernel.extents.k) >= _LONG_K)
     columns = sizes.total(kernel.n_extent * kernel.parts for kernel in long)
     return 2 * sizes.estimate(columns) > sizes.estimate(product.shape[-1])
 
