@@ -35,11 +35,16 @@ def fresh(caplog):
     assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "fusewright"]
 
 
+def before_lowering(monkeypatch, record):
+    lowered = rewrite._lowered
+    monkeypatch.setattr(rewrite, "_lowered", lambda each: record(each) or lowered(each))
+
+
 @pytest.fixture
 def texts(monkeypatch):
     """The different regions that get lowered."""
-    found, lowered = set(), rewrite._lowered
-    monkeypatch.setattr(rewrite, "_lowered", lambda each: found.add(each.text) or lowered(each))
+    found = set()
+    before_lowering(monkeypatch, lambda each: found.add(each.text))
     return found
 
 
@@ -110,26 +115,24 @@ def test_equal_layers_are_one_region(texts):
 @pytest.fixture
 def stored(monkeypatch):
     """The type and the element count of each result of a region."""
-    found, lowered = set(), rewrite._lowered
+    found = set()
 
     def record(encoded):
         found.update((x.meta["val"].dtype, element_count(x)) for x in encoded.outputs)
-        return lowered(encoded)
 
-    monkeypatch.setattr(rewrite, "_lowered", record)
+    before_lowering(monkeypatch, record)
     return found
 
 
 @pytest.fixture
 def given(monkeypatch):
     """For each region, the type and the shape of each input, with its axes in memory order."""
-    found, lowered = [], rewrite._lowered
+    found = []
 
     def record(encoded):
         found.append([(x.dtype, *x.shape) for x in encoded.examples()])
-        return lowered(encoded)
 
-    monkeypatch.setattr(rewrite, "_lowered", record)
+    before_lowering(monkeypatch, record)
     return found
 
 

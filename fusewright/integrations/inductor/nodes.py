@@ -135,8 +135,9 @@ def _are_leading_axes(node: Node, dims: Any) -> bool:
 
 def widens(node: Node) -> bool:
     """Whether it is a cast from 16 to 32 bits, which is cheaper to repeat than to store."""
-    types = (value(x).dtype for x in (*node.all_input_nodes, node))
-    return node.target is CONVERT and next(types) in HALVES and next(types) == torch.float32
+    if node.target is not CONVERT:
+        return False
+    return value(node.args[0]).dtype in HALVES and value(node).dtype == torch.float32
 
 
 def _of_scaled_mm(node: Node) -> Role | str:
