@@ -47,6 +47,24 @@ def test_other_ranks_and_spellings_are_near_their_floor(body, shape, bytes_each)
     assert times.seconds <= MOST * h100.floor(bytes_each * x.numel())
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "(y[place] * p.softmax(-1)[..., None]).sum(1)",
+        "(y[place] * (p / p.sum(-1, keepdim=True))[..., None]).sum(1)",
+        "(y[place] * p[..., None]).sum(1) / p.sum(-1, keepdim=True)",
+        "(y[place[:, 1:]] * (p / p.sum(-1, keepdim=True))[:, 1:, None]).sum(1) + y[place[:, 0]]",
+    ],
+)
+def test_a_sum_of_experts_may_normalise_its_weights(body):
+    tokens, chosen, width = 4096, 6, 2880
+    y = torch.empty(tokens * chosen, width, dtype=torch.bfloat16, device="meta")
+    p = torch.empty(tokens, chosen, device="meta")
+    fused = fw.fuse(function(f"return ({body}).to(y.dtype)", "y, place, p"))
+    times = fused.lower(y, p.int(), p, target="sm90")._forecast().times
+    assert times.seconds <= 2 * h100.floor(2 * width * tokens * (chosen + 1))
+
+
 @pytest.mark.parametrize("is_static", [False, True])
 @pytest.mark.parametrize("shape", [(4000, 16, 80), (16, 56, 56, 96), (32, 12, 197, 197)])
 @pytest.mark.parametrize(

@@ -14,6 +14,10 @@ def experts_sum(y: Value, place: Value, weight: Value) -> Any:
     return (y[place] * weight).sum(1)
 
 
+def normalised_experts_sum(y: Value, place: Value, logits: Value) -> Any:
+    return (y[place] * logits.softmax(-1)[..., None]).sum(1)
+
+
 def over_the_middle(x: Value) -> Any:
     # The offsets make terms past the end count, unless they are masked.
     return (x.abs() + 1).sum(1), (-x.abs() - 1).amax(1)

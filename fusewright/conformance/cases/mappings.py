@@ -6,7 +6,12 @@ import torch
 
 from fusewright.conformance.case import Data, M, Value
 from fusewright.conformance.cases.common import F32, same
-from fusewright.conformance.cases.leading_axes import down_the_columns, experts_sum, over_the_middle
+from fusewright.conformance.cases.leading_axes import (
+    down_the_columns,
+    experts_sum,
+    normalised_experts_sum,
+    over_the_middle,
+)
 from fusewright.conformance.cases.rows import row_numbers
 from fusewright.conformance.cases.splits import ranges
 from fusewright.ir.kernels import EACH_STEP
@@ -76,6 +81,12 @@ CASES = [
         [Data((50, 72)), Data((9, M), torch.int64, fill=row_numbers), Data((9, M, 1), F32)],
         sizes=(8, 3, 70),
         pinned=_ACROSS,
+    ),
+    same(
+        "vectors-of-rows-with-a-shared-softmax",
+        normalised_experts_sum,
+        [Data((50, 72)), Data((M, 6), torch.int64, fill=row_numbers), Data((M, 6), F32)],
+        sizes=(70, 1),
     ),
     same(
         "vectors-of-rows-in-ranges",

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node, postorder
-from fusewright.ir.kernels import Axes, Load, Value, extent_of, reachable
+from fusewright.ir.kernels import Axes, Axis, Load, Value, extent_of, reachable
+from fusewright.ir.sizes import Size
 from fusewright.passes.fusion.memory import Refusal
 from fusewright.passes.fusion.reader import Loop
 from fusewright.passes.fusion.row.columns import Member, Nest
@@ -71,11 +72,29 @@ class Nests:
                 raise Refusal("it needs a reduction that is not within one of its rows")
             return [Member(nest, nest.across, axes[len(nest.across) :])]
         axes = tuple(sorted(axes, key=lambda axis: sum(axis not in kept for kept in chain)))
-        splits = _splits(axes, free, len(chain[0])) if chain else _elementwise_splits(nest)
+        splits = (
+            _splits(axes, free, self._kept(nest, chain)) if chain else _elementwise_splits(nest)
+        )
         return [Member(nest, axes[:split], axes[split:]) for split in dict.fromkeys(splits)]
 
+    def _kept(self, nest: Nest, chain: Sequence[frozenset[Axis]]) -> int:
+        """How many axes the rows have. Inner reductions are usually blocks of the outermost's row.
 
-def _at_most(axes: Axes, most: int) -> bool:
+        The terms of one over a middle axis are too far apart for that. It gets rows of its own, and
+        each of those repeats the outer reductions, such as the sum that normalises its weights.
+        """
+        inner = [loop for loop in nest.loops if nest.free(loop) == chain[-1]]
+        if len(chain) == 1 or any(loop.along_last_axis for loop in inner):
+            return len(chain[0])
+        length = extent_of(inner[0].over)
+        outer = (loop for loop in nest.loops if nest.free(loop) in chain[:-1])
+        if long := [loop for loop in outer if not _at_most(loop.over, length)]:
+            reason = "its user reduces a middle axis, and each of those rows would repeat it"
+            raise Refusal(reason, *self.reductions(nest.stores, long))
+        return len(chain[-1])
+
+
+def _at_most(axes: Axes, most: Size) -> bool:
     return sizes.at_most(extent_of(axes), most)
 
 
