@@ -4,6 +4,7 @@ Inductor's C++ takes long to build, so most tests run what the pass leaves eager
 """
 
 import re
+import threading
 import tomllib
 from importlib.metadata import EntryPoint
 
@@ -282,6 +283,20 @@ def test_a_scalar_on_the_cpu_is_copied_to_the_regions_gpu(monkeypatch):
         "fusewright.region.default",
     ]
     assert len(calls) == 3 and calls[2].meta["val"].is_cuda
+
+
+def test_regions_for_a_gpu_are_built_side_by_side(monkeypatch):
+    def fn(x, w):
+        return ((x @ w).relu().flip(0).sort().values @ w).tanh()
+
+    with FakeTensorMode():
+        x = torch.empty(64, 64, dtype=torch.bfloat16, device="cuda")
+        graph = make_fx(fn)(x, torch.empty_like(x)).graph
+    both = threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(rewrite, "target_name", lambda device: "sm90")
+    monkeypatch.setattr(Lowered, "compile", lambda self: both.wait())
+    TakeRegions(False)(graph)
+    assert sum(node.target is region.OPERATOR for node in graph.nodes) == 2
 
 
 class Block(nn.Module):

@@ -93,7 +93,7 @@ class Encoded:
     """A region's text, the nodes that its operator takes, and those that it stands for."""
 
     def __init__(self, members: Sequence[Node], is_free: _Test, reassociate: bool) -> None:
-        self.attends = attention.is_among(members)
+        self.members, self.attends = members, attention.is_among(members)
         self._reassociate, self.device = reassociate, device_of(members[-1])
         inside, nodes = set(members), _with_sources(members, is_free)
         inputs = [x for x in nodes if x not in inside and not is_free(x)]

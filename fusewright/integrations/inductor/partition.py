@@ -108,7 +108,7 @@ class Partition:
             wanted[node] = users if self.roles[node] is Role.FREE else {self._homes.get(node)}
 
     def is_free(self, node: Node) -> bool:
-        """Whether each region that uses it has a copy. It may be newer than the partition."""
+        """Whether each region that uses it has a copy."""
         return (self.roles.get(node) or role(node)) is Role.FREE
 
     def regions(self) -> list[list[Node]]:

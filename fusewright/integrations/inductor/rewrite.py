@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,6 @@ class Report:
 
 
 def _lowered(encoded: Encoded) -> Lowered | str:
-    """On a GPU this also builds the kernels, so that a failure to build is known in time."""
     fused, device = region.from_text(encoded.text).fused, encoded.device
     if fused is None:
         raise FusewrightError("It failed when it last ran.")
@@ -75,13 +75,44 @@ def _lowered(encoded: Encoded) -> Lowered | str:
         isinstance(k, AttentionKernel) for k in lowered._program.kernels
     ):
         return "here our attention would store its scores"
-    if device.type == "cuda":
-        lowered.compile()
     return lowered
 
 
-def _replace(graph: Graph, members: Sequence[Node], encoded: Encoded) -> None:
-    device = encoded.device
+def _built(lowered: Lowered) -> Lowered:
+    lowered.compile()
+    return lowered
+
+
+def _attempt(step: Callable[[Any], Lowered | str], given: Encoded | Lowered) -> Lowered | str:
+    try:
+        return step(given)
+    except Exception as problem:  # Not even a bug of ours may fail the model.
+        reason = f"its region cannot be lowered: {getattr(problem, 'message', repr(problem))}"
+        region.log.warning("Part of the model stays with Inductor, since %s", reason)
+        return reason
+
+
+def _outcomes(regions: Sequence[Encoded]) -> list[Lowered | str]:
+    """Each region's kernels, or why it has none.
+
+    For a GPU they are also built, so that a failure to build is known in time. Each build goes on
+    while later regions are lowered.
+    """
+    keys = [f"{encoded.text}{encoded.examples()}{encoded.device}" for encoded in regions]
+    found: dict[str, Lowered | str] = {}
+    builds = {}
+    with ThreadPoolExecutor() as threads:
+        for key, encoded in dict(zip(keys, regions, strict=True)).items():
+            found[key] = outcome = _attempt(_lowered, encoded)
+            if isinstance(outcome, Lowered) and encoded.device.type == "cuda":
+                builds[key] = threads.submit(_attempt, _built, outcome)
+        found |= {key: build.result() for key, build in builds.items()}
+    return [found[key] for key in keys]
+
+
+def _replace(graph: Graph, encoded: Encoded, replaced: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Returns the node that now stands for each output. `replaced` has those of other regions."""
+    device, results = encoded.device, {}
 
     def add(op: Any, *args: Any) -> Node:
         node = graph.call_function(op, args)
@@ -93,16 +124,16 @@ def _replace(graph: Graph, members: Sequence[Node], encoded: Encoded) -> None:
         x = x if device_of(x) == device else add(prims.device_put.default, x, device, True)
         return add(aten.permute.default, x, list(order)) if order else x
 
-    with graph.inserting_before(max(members).next):
-        tensors = [given(x, order) for x, order in encoded.tensors.items()]
+    with graph.inserting_before(max(encoded.members).next):
+        tensors = [given(replaced.get(x, x), order) for x, order in encoded.tensors.items()]
         call = add(region.OPERATOR, tensors, encoded.sizes, encoded.text)
         for number, (output, order) in enumerate(encoded.outputs.items()):
             result = add(operator.getitem, call, number)
             if order:
                 result = add(aten.permute.default, result, inverse(order))
             output.replace_all_uses_with(result)
-    stable_topological_sort(graph)
-    graph.eliminate_dead_code()
+            results[output] = result
+    return results
 
 
 class TakeRegions(CustomGraphPass):
@@ -115,33 +146,27 @@ class TakeRegions(CustomGraphPass):
         return get_hash_for_files(sources, f"{__version__} {self.reassociate}")
 
     def __call__(self, graph: Graph) -> None:
-        report, outcomes = self.report or Report(), dict[str, Lowered | str]()
+        report, regions = self.report or Report(), []
         with _disable_current_modes():
             partition = Partition(graph, copy_work_for_gathers(graph))
-        left = partition.left()
-        for members in partition.regions():
-            work = list(filter(_computes, members))
-            if len(work) < 2 and not attention.is_among(members):
-                left |= dict.fromkeys(members, "there is nothing to fuse it with")
-                continue
-            with _disable_current_modes():
-                encoded = Encoded(members, partition.is_free, self.reassociate)
-                key = f"{encoded.text}{encoded.examples()}"
-                if key not in outcomes:
-                    outcomes[key] = self._attempt(encoded)
-            if isinstance(outcome := outcomes[key], str):
-                left |= dict.fromkeys(members, outcome)
+            left = partition.left()
+            for members in partition.regions():
+                if sum(map(_computes, members)) > 1 or attention.is_among(members):
+                    regions.append(Encoded(members, partition.is_free, self.reassociate))
+                else:
+                    left |= dict.fromkeys(members, "there is nothing to fuse it with")
+            outcomes = _outcomes(regions)
+
+        replaced: dict[Node, Node] = {}
+        for encoded, outcome in zip(regions, outcomes, strict=True):
+            if isinstance(outcome, str):
+                left |= dict.fromkeys(encoded.members, outcome)
             else:
-                report.taken[f"{_summary(work)}; kernels: {len(outcome._program.kernels)}"] += 1
-                _replace(graph, members, encoded)
+                work = _summary(filter(_computes, encoded.members))
+                report.taken[f"{work}; kernels: {len(outcome._program.kernels)}"] += 1
+                replaced |= _replace(graph, encoded, replaced)
+        if replaced:
+            stable_topological_sort(graph)
+            graph.eliminate_dead_code()
         for node in filter(_computes, left):
             report.left.setdefault(left[node], []).append(node)
-
-    @staticmethod
-    def _attempt(encoded: Encoded) -> Lowered | str:
-        try:
-            return _lowered(encoded)
-        except Exception as problem:  # Not even a bug of ours may fail the model.
-            reason = f"its region cannot be lowered: {getattr(problem, 'message', repr(problem))}"
-            region.log.warning("Part of the model stays with Inductor, since %s", reason)
-            return reason
