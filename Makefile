@@ -31,7 +31,8 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed
-	$(BIN)/pip install --quiet quack-kernels==0.6.5 sgl-deep-gemm==0.1.3 flash-attn-4==4.0.0b43
+	$(BIN)/pip install --quiet quack-kernels==0.6.5 sgl-deep-gemm==0.1.3 flash-attn-4==4.0.0b43 \
+		humming-kernels==0.1.21.post1 liger-kernel==0.8.7
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks --tune
 	$(BIN)/python -m benchmarks.report

@@ -25,7 +25,15 @@ from benchmarks.measure import PeerFault, gain_of_tuning, measure
 from benchmarks.report import RESULTS, VERSION, as_json, tables
 from benchmarks.suite import DRAWN_ROWS, LISTED_ROWS, ROWS, Job, workloads
 from benchmarks.timing_process import TimingProcess
-from benchmarks.warm_up import CORES, compile_model, lower_all, share_cores, warm_ours, warm_peers
+from benchmarks.warm_up import (
+    CORES,
+    compile_model,
+    lower_all,
+    share_cores,
+    warm_models,
+    warm_ours,
+    warm_peers,
+)
 from fusewright.conformance.suite import gpu_target
 from fusewright.ir.target import TARGETS
 
@@ -41,6 +49,8 @@ _PACKAGES = (
     "quack-kernels",
     "sgl-deep-gemm",
     "flash-attn-4",
+    "humming-kernels",
+    "liger-kernel",
     "transformers",
     "nvidia-cutlass-dsl",
 )
@@ -108,7 +118,7 @@ def _outcome(job: Job, process: TimingProcess, options: argparse.Namespace) -> A
 def _with_own_processes(
     jobs: Sequence[Job], options: argparse.Namespace
 ) -> Iterator[tuple[Job, TimingProcess]]:
-    """Models compile side by side, each in the process that then times it alone."""
+    """Dynamo traces models side by side, each in the process that then times it alone."""
     waves = math.ceil(len(jobs) / min(CORES, _MOST_MODELS))
     for wave in range(waves):
         own = {job: TimingProcess() for job in jobs[wave::waves]}
@@ -184,6 +194,7 @@ def _run(rows: dict[str, list[Job]], process: TimingProcess, options: argparse.N
     _say("built our kernels")
     if not options.tune:
         warm_peers(everything, options.skip)
+        warm_models(everything, options.skip)
         _say("built the peers' kernels")
 
     shown: dict[str, Any] = {"card": card, "rows": {}}

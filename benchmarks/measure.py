@@ -6,6 +6,7 @@ import itertools
 import math
 import statistics
 import sys
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -84,6 +85,19 @@ def _race(
     calls = inputs * math.ceil(_GRAPH_SECONDS / (seconds * len(inputs)))
     affordable = int(_CONTENDER_SECONDS / (max(seconds, estimate or 0) * len(calls)))
     return race(contenders, calls, min(max(affordable, _FEWEST_ROUNDS), ROUNDS))
+
+
+def _without_a_graph(run: Function, inputs: list[Sequence[Any]]) -> list[float]:
+    """Microseconds for a call in each round, with the host's time."""
+    times = []
+    for _ in range(_FEWEST_ROUNDS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for args in inputs * _CALLS_PER_GRAPH:
+            run(*args)
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / (len(inputs) * _CALLS_PER_GRAPH))
+    return times
 
 
 def gain_of_tuning(job: Job) -> float:
@@ -194,7 +208,10 @@ def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
     if workload.traffic and (workload.traffic > COPIED_FROM or not is_program):
         contenders[COPY] = _copier(workload.traffic, len(inputs))
     estimate = estimated_seconds(job) if is_program else None
-    times = _race(workload, contenders, inputs, estimate)
+    apart = {name for name in contenders.keys() & peers if peers[name].synchronises}
+    graphed = {name: run for name, run in contenders.items() if name not in apart}
+    times = _race(workload, graphed, inputs, estimate)
+    times |= {name: _without_a_graph(contenders[name], inputs) for name in apart}
     error = float(f"{error:.2e}")
     if workload.case:
         medians = {name: round(statistics.median(each), 3) for name, each in times.items()}

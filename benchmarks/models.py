@@ -41,8 +41,9 @@ class Architecture(NamedTuple):
     def built(self, device: str) -> Any:
         """With the same weights each time."""
         torch.manual_seed(0)
+        kind = getattr(importlib.import_module("transformers"), self.kind)
         with torch.device(device):
-            model = getattr(importlib.import_module("transformers"), self.kind)(self.config())
+            model = kind._from_config(self.config(), dtype=torch.bfloat16)
         return model.bfloat16().eval()
 
 
@@ -151,7 +152,7 @@ def workload(row: str, model: Architecture, step: str, batch: int, tokens: int) 
         return STEPS[step](own, own, batch.device)(given).double()
 
     tuned = compiled(mode="max-autotune-no-cudagraphs")
-    peers = {"Inductor": compiled(), "Inductor, max-autotune": Peer(tuned.load, warm=False)}
+    peers = {"Inductor": compiled(), "Inductor, max-autotune": tuned}
     case = Program(model.name, (batch, tokens), step)
     return Workload(row, str(case), inputs, Peer(ours), exactly, peers, _ERROR, case=case)
 

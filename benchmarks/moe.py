@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import random
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch.nn import functional
 import fusewright as fw
 from benchmarks.programs import Program
 from benchmarks.shapes import MODELS, Model, log_uniform
-from benchmarks.workload import Workload, dequantized, inductor, normal, repacking
+from benchmarks.workload import Function, Peer, Workload, dequantized, inductor, normal, repacking
 
 ROW, MXFP4_ROW = "moe", "moe-mxfp4"
 CHOSEN = {"Qwen3-30B-A3B": 8, "Mixtral-8x7B": 2, "gpt-oss-20b": 4}
@@ -35,15 +36,24 @@ def workload(model: Model, chosen: int, tokens: int) -> Workload:
         y = fw.grouped_matmul((fw.silu(gate) * up).to(x.dtype), down.mT, offsets).to(x.dtype)
         return (y[place] * fw.softmax(best)[..., None]).sum(1).to(x.dtype)
 
-    def in_pytorch(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
+    def route(x: Any, router: Any) -> Any:
         # Logits in bfloat16 would choose other experts.
         best, ids = (x.float() @ router.float().T).topk(chosen)
+        return ids.int(), best.softmax(-1)
+
+    def liger() -> Function:
+        experts = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
+        routed = torch.compile(route, dynamic=False)
+        return lambda x, router, *weights: experts.apply(x, *weights, *routed(x, router))
+
+    def in_pytorch(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
+        ids, shares = route(x, router)
         experts, order = ids.flatten().sort()
         ends = torch.searchsorted(experts, torch.arange(len(router), device=x.device) + 1).int()
         gate, up = torch._grouped_mm(x[order // chosen], gate_up.mT, offs=ends).chunk(2, dim=-1)
         y = torch._grouped_mm(functional.silu(gate) * up, down.mT, offs=ends)
         place = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
-        return (y[place.view_as(ids)] * best.softmax(-1)[..., None]).sum(1).to(x.dtype)
+        return (y[place.view_as(ids)] * shares[..., None]).sum(1).to(x.dtype)
 
     def exactly(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
         (best, ids), result = (x @ router.T).topk(chosen), torch.zeros_like(x)
@@ -55,6 +65,7 @@ def workload(model: Model, chosen: int, tokens: int) -> Workload:
         return result
 
     case, peers = Program(model.name, (tokens, model.hidden)), {"Inductor": inductor(in_pytorch)}
+    peers["Liger"] = Peer(liger, warm=False, synchronises=True)
     return Workload(ROW, str(case), inputs, fw.fuse(layer), exactly, peers, case=case)
 
 

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
+import random
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from filelock import FileLock
+from torch._inductor.runtime.benchmarking import benchmarker
 
 from benchmarks import gemm, measure
-from benchmarks.suite import Job, lowered, with_passes_built
+from benchmarks.report import OURS
+from benchmarks.suite import Job, lowered, with_passes_built, workloads
 from fusewright.driver.lowered import Lowered
 
 CORES = len(os.sched_getaffinity(0))
@@ -56,6 +64,21 @@ def _call_peer(job: Job, name: str) -> None:
         torch.cuda.empty_cache()
 
 
+def _warm_model(job: Job, name: str) -> None:
+    """One process at a time measures Inductor's candidates, so that its choices are sound."""
+    contender = {OURS: job.workload.ours, **job.peers()}[name]
+    alone = FileLock(Path(tempfile.gettempdir(), f"fusewright-benchmark-{os.getppid()}.lock"))
+    try:
+        with mock.patch.object(benchmarker, "benchmark_gpu", alone(benchmarker.benchmark_gpu)):
+            contender.load()(*job.workload.inputs(measure.DEVICE))
+    finally:
+        del contender
+        workloads.cache_clear()  # They hold the weights.
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def compile_model(job: Job, skipped: Collection[str]) -> None:
     """Dynamo's work is not cached, so the process that is to time a model must call this."""
     args = job.workload.inputs(measure.DEVICE)
@@ -80,7 +103,7 @@ def _in_parallel(function: Callable[..., None], tasks: Sequence[tuple[Any, ...]]
 
 
 def warm_ours(jobs: Sequence[Job], tune: bool) -> int:
-    """This needs no GPU. Returns how many builds failed. Models build as they run."""
+    """This needs no GPU. Returns how many builds failed. `warm_models` builds for models."""
     tasks = [(job,) for job in jobs if not job.workload.is_model]
     return _in_parallel(_build_candidates if tune else _build, tasks)
 
@@ -94,6 +117,14 @@ def warm_peers(jobs: Sequence[Job], skipped: Collection[str]) -> None:
         if peer.warm and name not in skipped and not job.workload.is_model
     ]
     _in_parallel(_call_peer, tasks)
+
+
+def warm_models(jobs: Sequence[Job], skipped: Collection[str]) -> None:
+    """Slow compilers go first. The models are shuffled, since few of the largest fit together."""
+    models = [job for job in jobs if job.workload.is_model]
+    random.Random(0).shuffle(models)
+    names = dict.fromkeys(name for job in models for name in (*reversed(job.peers()), OURS))
+    _in_parallel(_warm_model, [(job, x) for x in names if x not in skipped for job in models])
 
 
 def lower_all(jobs: Sequence[Job]) -> None:

@@ -23,6 +23,17 @@ FORMATS = {
     "FP8": (fw.FP8_ROW, torch.float32),
 }
 """Each with the type of its scales."""
+_HUMMING_TYPES = {
+    "int4": ("uint4", "bfloat16"),
+    "MXFP4": ("float4e2m1", "float8e8m0"),
+    "NVFP4": ("float4e2m1", "float8e4m3"),
+    "FP8": ("float8e4m3", "bfloat16"),
+}
+
+
+def _codes(kind: str, data: Any) -> Any:
+    """Both peers keep an int4 as its value plus 8."""
+    return data ^ 0x88 if kind == "int4" else data
 
 
 def _quack(kind: str) -> Peer:
@@ -31,8 +42,7 @@ def _quack(kind: str) -> Peer:
 
     def prepare(x: Any, data: Any, scales: Any) -> Any:
         formats = importlib.import_module("quack.operand_transform.formats")
-        codes = data ^ 0x88 if kind == "int4" else data  # It keeps an int4 as its value plus 8.
-        return x, len(data), *formats.decode_format(name).prepare(codes, scales)
+        return x, len(data), *formats.decode_format(name).prepare(_codes(kind, data), scales)
 
     def run(x: Any, n: int, *weights: Any) -> Any:
         gemm_w4 = importlib.import_module("quack.gemm_w4")
@@ -42,6 +52,28 @@ def _quack(kind: str) -> Peer:
         return x @ dequantized((data, torch.ones_like(scales)), fw.FP8_ROW).T
 
     return replace(repacking(prepare, run), warm=True, oracle=unscaled if kind == "FP8" else None)
+
+
+def _humming(kind: str) -> Peer:
+    fmt, _ = FORMATS[kind]
+    config = {"dtype": _HUMMING_TYPES[kind][0], "scale_dtype": _HUMMING_TYPES[kind][1]}
+
+    def prepare(x: Any, data: Any, scales: Any) -> Any:
+        layer = importlib.import_module("humming.layer").HummingLayer(
+            shape_n=len(data),
+            shape_k=x.shape[1],
+            weight_config={**config, "group_size": fmt.block[1] or 0},
+            pad_n_to_multiple=64,
+            pad_k_to_multiple=64,
+            torch_dtype=x.dtype,
+        )
+        layer.to(x.device).load_from_tensors(
+            {"weight": _codes(kind, data).view(torch.int32), "weight_scale": scales}
+        )
+        layer.transform()
+        return x, layer
+
+    return replace(repacking(prepare, lambda x, layer: layer(x)), warm=True)
 
 
 def workload(kind: str, m: int, n: int, k: int) -> Workload:
@@ -64,7 +96,7 @@ def workload(kind: str, m: int, n: int, k: int) -> Workload:
     def exactly(*args: Any) -> Any:
         return gemm.torch_linear(*widened(*args))
 
-    case, peers = Program(kind, (m, n, k)), {"QuACK": _quack(kind)}
+    case, peers = Program(kind, (m, n, k)), {"QuACK": _quack(kind), "Humming": _humming(kind)}
     peers["cuBLAS, BF16"] = repacking(widened, gemm.torch_linear)
     return Workload(ROW, str(case), inputs, fw.fuse(linear), exactly, peers, case=case)
 

@@ -33,6 +33,8 @@ class Peer:
     """If it is known to be less accurate than the workload asks."""
     repacks: bool = False
     """Whether its first call on each set of inputs prepares them, and so must not be timed."""
+    synchronises: bool = False
+    """Whether it reads from the GPU, and so must be timed without a CUDA graph."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -233,7 +233,7 @@ def test_a_layer_and_its_peers_are_right_and_are_recorded(
         workload = replace(workload, ours=Simulated(lowered))
     benchmark({"moe": [workload]})
     (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["moe"]["cases"]
-    absent = "cuDNN", "FlashAttention", "QuACK"
+    absent = "cuDNN", "FlashAttention", "Humming", "Liger", "QuACK"
     assert all(time or name.startswith(absent) for name, time in case["peers"].items())
 
 
@@ -304,6 +304,7 @@ def benchmark(monkeypatch, tmp_path):
         (command_line, "share_cores", lambda: None),
         (command_line, "warm_ours", lambda *_: 0),
         (command_line, "warm_peers", lambda *_: None),
+        (command_line, "warm_models", lambda *_: None),
         (command_line, "TimingProcess", InProcess),
     ]:
         monkeypatch.setattr(owner, name, value)
