@@ -20,7 +20,10 @@ from fusewright.ir.kernels import (
 from fusewright.ir.target import Target
 
 _SMALLEST_ASYNC_COPY = 4
-_STREAMING_THREADS = 1024
+_ROOMY_THREADS = 1024
+"""So many threads on an SM have 64 registers each."""
+_SMALL_CTA = 256
+"""Larger CTAs lose more by being fewer on an SM than they gain from the registers."""
 
 
 def is_persistent(kernel: RowKernel) -> bool:
@@ -30,11 +33,17 @@ def is_persistent(kernel: RowKernel) -> bool:
 
 
 def resident_ctas(kernel: RowKernel, schedule: RowSchedule, target: Target) -> int | None:
-    """Left to itself, ptxas saves registers in a streamed reduction by loading one by one."""
+    """Left to itself, ptxas saves registers by waiting for a few loads before it issues the next.
+
+    That slows a streamed reduction, and a thread that holds many single elements.
+    """
     if schedule.most_ctas:
         return schedule.most_ctas // target.sm_count
-    if schedule.hold == "global" and kernel.row_reductions:
-        return max(1, _STREAMING_THREADS // (schedule.threads_per_row * schedule.rows_per_cta))
+    threads = schedule.threads_per_row * schedule.rows_per_cta
+    streams = schedule.hold == "global" and bool(kernel.row_reductions)
+    singles = schedule.hold == "registers" and schedule.chunk == 1 < schedule.unroll
+    if streams or (singles and threads <= _SMALL_CTA):
+        return max(1, _ROOMY_THREADS // threads)
     return None
 
 

@@ -117,6 +117,14 @@ def _across_rows(kernel: RowKernel, row_chunk: int) -> Iterator[RowSchedule]:
             )
 
 
+def _across_single_rows(kernel: RowKernel, row_chunk: int) -> Iterator[RowSchedule]:
+    """Likewise without vectors. The largest CTAs then have no registers for a long batch."""
+    for schedule in _across_rows(kernel, row_chunk):
+        threads = schedule.threads_per_row * schedule.rows_per_cta
+        if schedule.unroll * row_chunk < _REGISTER_FILE // threads - _SPARE_REGISTERS:
+            yield schedule
+
+
 def _in_blocks(chunk: int, row_chunk: int) -> Iterator[RowSchedule]:
     """A thread takes a block of rows and columns, and so transposes it in its registers."""
     for threads, rows in _BLOCKS:
@@ -162,10 +170,11 @@ def _candidates(kernel: RowKernel) -> Iterator[Variant]:
             count, each = layouts.across_rows(kernel, accesses)
             if not turned:
                 yield from (Variant(x, each) for x in _across_rows(kernel, count) if any(each))
-                yield from (Variant(x, none) for x in _across_rows(kernel, 4))
+                yield from (Variant(x, none) for x in _across_single_rows(kernel, 4))
                 for rows in _ODD_ROW_CHUNKS if count == 1 else ():
                     loose = layouts.across_odd_rows(kernel, rows)
-                    yield from (Variant(x, loose) for x in _across_rows(kernel, rows) if any(loose))
+                    odd = _across_single_rows(kernel, rows) if any(loose) else ()
+                    yield from (Variant(x, loose) for x in odd)
             crossing = (op for op, layout in zip(accesses, vectors, strict=True) if layout)
             if any(each) and any(kernel.strided(op) == kernel.axes for op in crossing):
                 both = tuple(a or b for a, b in zip(vectors, each, strict=True))
