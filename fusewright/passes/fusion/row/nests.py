@@ -82,13 +82,14 @@ class Nests:
 
         The terms of one over a middle axis are too far apart for that. It gets rows of its own, and
         each of those repeats the outer reductions, such as the sum that normalises its weights.
+        That is only cheap in loops that are unrolled, and no longer than its own.
         """
         inner = [loop for loop in nest.loops if nest.free(loop) == chain[-1]]
         if len(chain) == 1 or any(loop.along_last_axis for loop in inner):
             return len(chain[0])
         length = extent_of(inner[0].over)
         outer = (loop for loop in nest.loops if nest.free(loop) in chain[:-1])
-        if long := [loop for loop in outer if not _at_most(loop.over, length)]:
+        if long := [x for x in outer if sizes.symbols(length) or not _at_most(x.over, length)]:
             reason = "its user reduces a middle axis, and each of those rows would repeat it"
             raise Refusal(reason, *self.reductions(nest.stores, long))
         return len(chain[-1])
