@@ -63,8 +63,8 @@ def _humming(kind: str) -> Peer:
             shape_n=len(data),
             shape_k=x.shape[1],
             weight_config={**config, "group_size": fmt.block[1] or 0},
-            pad_n_to_multiple=64,
-            pad_k_to_multiple=64,
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
             torch_dtype=x.dtype,
         )
         layer.to(x.device).load_from_tensors(
