@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +56,7 @@ def _quack(kind: str) -> Peer:
 
 
 def _humming(kind: str) -> Peer:
+    """It is given its own choice of kernel for these rows, so that it builds no other."""
     fmt, _ = FORMATS[kind]
     config = {"dtype": _HUMMING_TYPES[kind][0], "scale_dtype": _HUMMING_TYPES[kind][1]}
 
@@ -63,7 +65,7 @@ def _humming(kind: str) -> Peer:
             shape_n=len(data),
             shape_k=x.shape[1],
             weight_config={**config, "group_size": fmt.block[1] or 0},
-            pad_n_to_multiple=256,
+            pad_n_to_multiple=128,
             pad_k_to_multiple=128,
             torch_dtype=x.dtype,
         )
@@ -71,9 +73,13 @@ def _humming(kind: str) -> Peer:
             {"weight": _codes(kind, data).view(torch.int32), "weight_scale": scales}
         )
         layer.transform()
-        return x, layer
+        choose = importlib.import_module("humming.tune").get_heuristics_config
+        return x, layer, json.dumps(choose(layer.humming_config, shape_m=len(x)))
 
-    return replace(repacking(prepare, lambda x, layer: layer(x)), warm=True)
+    def run(x: Any, layer: Any, choice: str) -> Any:
+        return layer(x, tuning_config=choice)
+
+    return replace(repacking(prepare, run), warm=True)
 
 
 def workload(kind: str, m: int, n: int, k: int) -> Workload:
