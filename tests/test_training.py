@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import ROOT, bf16
 from test_gradients import LOSSES_OF_SEQUENCES, ROUNDED, mlp, mlp_arguments
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -89,6 +90,24 @@ def test_only_the_last_backward_pass_overwrites_saved_values(hooked):
     first = torch.autograd.grad(y, args, y.detach(), retain_graph=True)
     assert unchanged()
     assert same(torch.autograd.grad(y, args, y.detach()), first) and unchanged() == hooked
+
+
+@pytest.mark.parametrize("retained", [False, True])
+def test_saved_values_are_freed_before_the_last_gradient_exists(as_programs, monkeypatch, retained):
+    args = parameters(*(bf16(*n) / 4 for n in [(70, 64), (64,), (256, 64), (64, 128)]))
+    expected, allocate = gradients_of(fused := fw.fuse(mlp), *args), torch.empty_strided
+    made, alive_at = {}, {}
+
+    def watched(shape, *more, **options):
+        alive_at[shape] = {each for each, storage in made.items() if not storage.expired()}
+        made[shape] = StorageWeakRef((x := allocate(shape, *more, **options)).untyped_storage())
+        return x
+
+    monkeypatch.setattr(torch, "empty_strided", watched)
+    loss = fused(*args).float().square().sum()
+    assert same(torch.autograd.grad(loss, args, retain_graph=retained), expected)
+    gate_and_up = 70, 256
+    assert gate_and_up in alive_at[256, 64] and (gate_and_up in alive_at[64, 128]) == retained
 
 
 def interleaved(x, gain, first, second):

@@ -43,7 +43,6 @@ class Options:
     quiet: bool = False
     """True if many specialisations are expected, so that they get no warning."""
     reassociate: bool = False
-    donated: frozenset[str] = frozenset()
 
 
 def frozen_error(name: str, why: str) -> FusewrightError:
@@ -81,7 +80,7 @@ class Traced:
             options.batch_invariant,
             options.pinned,
             options.reassociate,
-            options.donated,
+            self.interface.donated,
         )
         return Lowered(self.graph, self.interface, context, symbols, self.as_released)
 
@@ -126,7 +125,13 @@ class Traced:
 class GraphFunction(Dispatcher):
     """A Graph as a function of its inputs, which returns a list with a leaf for each slot."""
 
-    def __init__(self, graph: Graph, returns: Sequence[Slot], options: Options) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        returns: Sequence[Slot],
+        options: Options,
+        donated: frozenset[str] = frozenset(),
+    ) -> None:
         super().__init__()
         arguments, kind = (
             tuple(map(argument_buffer, graph.inputs)),
@@ -135,7 +140,7 @@ class GraphFunction(Dispatcher):
         signature = inspect.Signature([inspect.Parameter(each.name, kind) for each in arguments])
         written = frozenset(node.attrs["name"] for node in graph.written)
         interface = Interface(
-            graph.name, signature, {}, arguments, graph.guards, written, [*returns]
+            graph.name, signature, {}, arguments, graph.guards, written, [*returns], donated
         )
         self.traced = Traced(graph, interface, options)
 

@@ -23,16 +23,15 @@ def _backward(
 ) -> tuple[GraphFunction, list[str]]:
     """Equal gradients are one tensor, and a cotangent that passes through is not copied."""
     graph, names = parts.backward(outputs)
-    if donates:
-        own = (x.attrs["name"] for x, slot in parts.saved.items() if slot in parts.private)
-        options = replace(options, donated=frozenset(own))
+    own = (x.attrs["name"] for x, slot in parts.saved.items() if slot in parts.private)
+    donated = frozenset(own if donates else ())
     cotangents = set(graph.inputs[len(parts.saved) :])
     results = [node for node in dict.fromkeys(graph.results) if node not in cotangents]
     returns = [
         Slot("result", results.index(x)) if x in results else Slot("argument", x.attrs["name"])
         for x in graph.results
     ]
-    return GraphFunction(replace(graph, results=tuple(results)), returns, options), names
+    return GraphFunction(replace(graph, results=tuple(results)), returns, options, donated), names
 
 
 class Training:

@@ -35,3 +35,5 @@ class Interface:
     """The names of the arguments that the function writes in place."""
     returns: Any
     """The function's return value, with a `Slot` for each leaf that is not constant."""
+    donated: frozenset[str] = frozenset()
+    """The names of the arguments that a call may overwrite or free."""

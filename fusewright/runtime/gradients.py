@@ -96,7 +96,7 @@ class Passes:
     backward: Callable[[tuple[Slot, ...], bool], tuple[Callable[..., Any], Sequence[str]]]
     """For some outputs: a function of `saved` and their cotangents, and its gradients' names.
 
-    Given True, that function may overwrite what is `private`.
+    Given True, that function may overwrite or free what is `private`.
     """
     saved: Sequence[Slot]
     """The first is an empty tensor, whose shape has the sizes of the call."""

@@ -19,6 +19,7 @@ from fusewright.runtime.dispatch import Runner
 from fusewright.runtime.overlap import overlap_check
 from fusewright.runtime.plan import Argument, Choice, Launch, Plan
 from fusewright.runtime.results import return_builder
+from fusewright.runtime.stages import stages
 from fusewright.torch_types import TO_TORCH
 
 _WORKSPACE_ALIGNMENT = 256
@@ -74,6 +75,9 @@ class _Binder:
     def value(self, size: Size) -> int:
         return sizes.evaluate(size, self.symbols)
 
+    def values(self, shape: Sequence[Size]) -> tuple[int, ...]:
+        return tuple(map(self.value, shape))
+
     def reserve(self, length: int) -> _Address:
         start = self.workspace
         self.workspace += sizes.round_up(max(length, 1), _WORKSPACE_ALIGNMENT)
@@ -106,7 +110,7 @@ class _Binder:
     def strides(self, buffer: Buffer) -> Sequence[int]:
         if self.is_given(buffer) and buffer.pitches is None:
             return self.tensors[buffer.name].stride()
-        return [self.value(stride) for stride in buffer.strides]
+        return self.values(buffer.strides)
 
     def locate(self, argument: Argument) -> tuple[int, dict[Axis, int]]:
         """The bytes from the buffer's start to the access's, and its stride along each axis."""
@@ -235,10 +239,12 @@ def bind(
     sm_count = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
 
     sources = [(call.positions[b.name], b.role == "scalar") for b in plan.interface.arguments]
-    outputs = [
-        (tuple(map(binder.value, b.shape)), tuple(map(binder.value, b.strides)), TO_TORCH[b.dtype])
-        for b in plan.results
-    ]
+    first_result = len(sources)
+    outputs = {
+        base: (binder.values(b.shape), binder.values(b.strides), TO_TORCH[b.dtype])
+        for base, b in enumerate(plan.results, first_result)
+    }
+    unallocated: list[Any] = [None] * len(outputs)
     steps = [
         (
             functions[library],
@@ -246,6 +252,12 @@ def bind(
             [(at, *item) for at, item in enumerate(arguments) if isinstance(item, _Address)],
         )
         for library, arguments in binder.steps
+    ]
+    uses = [{base for _, base, _ in holes} for _, _, holes in steps]
+    donated = {binder.addresses[name].base for name in plan.interface.donated}
+    staged = [
+        (allocated, steps[launches], [sources[base][0] for base in freed])
+        for allocated, launches, freed in stages(uses, [*outputs], donated)
     ]
     written = plan.interface.written
     check = overlap_check(written, call) if written else None
@@ -257,24 +269,29 @@ def bind(
         if check:
             check(values)
         # These are loops because a comprehension costs a function call before Python 3.12.
-        results, bases = [], []
+        bases = []
         for at, by_value in sources:
             bases.append(values[at] if by_value else values[at].data_ptr())
-        for shape, strides, dtype in outputs:
-            result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            results.append(result)
-            bases.append(result.data_ptr())
+        results = unallocated.copy()
+        bases += unallocated
         if workspace:
             # Freed on return: the allocator only reuses it for later work on this stream.
             scratch = torch.empty(workspace, dtype=torch.uint8, device=device)
             bases.append(scratch.data_ptr())
         # `torch.cuda.current_stream()` alone would cost as much as a launch.
         stream = torch._C._cuda_getCurrentRawStream(index) if on_gpu else 0
-        for function, template, holes in steps:
-            arguments: list[Any] = template.copy()
-            for at, base, offset in holes:
-                arguments[at] = bases[base] + offset
-            function(*arguments, stream)
+        for allocated, launches, freed in staged:
+            for base in allocated:
+                shape, strides, dtype = outputs[base]
+                result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                results[base - first_result], bases[base] = result, result.data_ptr()
+            for function, template, holes in launches:
+                arguments: list[Any] = template.copy()
+                for at, base, offset in holes:
+                    arguments[at] = bases[base] + offset
+                function(*arguments, stream)
+            for at in freed:
+                values[at].set_()
         return finish(values, results)
 
     def run(values: Sequence[Any]) -> Any:
