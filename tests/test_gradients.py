@@ -179,10 +179,16 @@ def test_a_head_with_large_and_confident_logits(vocabulary, backend):
     check(head, x, w, bias, targets, error=ROUNDED if vocabulary > 40 else 2**-5, backend=backend)
 
 
+def written_out(y, targets, top):
+    return top + (y - top).exp().sum(-1, keepdim=True).log() - y.gather(-1, targets[..., None])
+
+
 LOSSES_OF_SEQUENCES = {
     "flattened": lambda y, t: functional.cross_entropy(y.flatten(0, 1), t.flatten()),
     "classes second": lambda y, t: functional.cross_entropy(y.mT, t, reduction="none"),
     "logsumexp": lambda y, t: y.logsumexp(-1) - y.gather(-1, t[..., None])[..., 0],
+    "written out": lambda y, t: written_out(y, t, y.amax(-1, keepdim=True).detach()),
+    "written out, through the maximum": lambda y, t: written_out(y, t, y.amax(-1, keepdim=True)),
 }
 
 
@@ -196,8 +202,18 @@ def test_a_head_over_sequences(name, backend):
     check(head, *args, error=ROUNDED, backend=backend)
 
 
-def test_a_maximum_of_a_product_is_found_again():
-    check(lambda x, w: (x @ w.T).amax(-1), bf16(9, 64), bf16(300, 64), error=ROUNDED)
+@pytest.mark.parametrize("extreme", ["amax", "amin"])
+@pytest.mark.parametrize("axes", [-1, 0, (0, 1)])
+def test_an_extreme_of_a_product_is_found_again(extreme, axes):
+    x, w = bf16(270, 64), bf16(150, 64).repeat(2, 1)  # Each extreme is in two blocks.
+    check(lambda x, w: getattr(x @ w.T, extreme)(axes), x, w, error=ROUNDED)
+
+
+def test_an_unused_sum_of_exponentials_may_overflow():
+    def fn(x, w, shift):
+        return torch.where(shift[:, 0] < 0, 0.0, (x @ w.T - shift).exp().sum(-1))
+
+    check(fn, bf16(2, 64), bf16(300, 64) / 8, torch.tensor([[1.0], [-200.0]]), error=ROUNDED)
 
 
 def experts(x, gate_up, down, router):

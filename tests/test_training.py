@@ -159,7 +159,8 @@ def test_a_head_over_sequences_holds_one_16_bit_copy_of_its_logits(loss):
     args = meta(4, 500, 768), meta(32000, 768), meta(4, 500, dtype=torch.int64)
     forward, backward, saved = passes(lambda x, w, t: loss(x @ w.T, t), *args)
     buffers = (*saved, *forward.temporaries, *backward.temporaries)
-    assert [b.dtype.name for b in buffers if 32000 in b.shape] == ["bf16"]
+    floats = (b.dtype.name for b in buffers if 32000 in b.shape and b.dtype.kind == "float")
+    assert [*floats] == ["bf16"]
 
 
 def test_only_the_gradients_that_are_needed_are_computed():

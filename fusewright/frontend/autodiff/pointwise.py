@@ -6,21 +6,24 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from fusewright.frontend import build
 from fusewright.frontend import library as fw
+from fusewright.frontend.arithmetic import compute
+from fusewright.frontend.probabilities import (
+    LARGEST,
+    axis_of_logits,
+    equals_maximum,
+    scaled_exponentials,
+)
 from fusewright.frontend.solver import Solver
 from fusewright.frontend.tensor import Tensor
 from fusewright.ir.dtypes import F32
 from fusewright.ir.graph import Node
 
-_LARGEST = torch.finfo(torch.float32).max
-
 
 def _finite(x: Tensor) -> Tensor:
     """An exponential that overflowed in a branch that is not taken must not turn 0 into NaN."""
-    return fw.minimum(x, _LARGEST)
+    return fw.minimum(x, LARGEST)
 
 
 def _of_winner(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
@@ -80,6 +83,16 @@ def _elementwise(solver: Solver, node: Node, number: int, g: Node) -> Node:
     return share.node
 
 
+def _exponential(solver: Solver, node: Node, number: int, g: Node) -> Node:
+    """In a log-sum-exp that is written out, all terms of a row have the same cotangent."""
+    if node.operand.op == "sub" and g.op == "broadcast":
+        x, shift = node.operand.operands
+        shapes = [[*map(solver.resolve, each.shape)] for each in (x, shift, g, g.operand)]
+        if shapes[:2] == shapes[2:] and axis_of_logits(solver, x, shift) is not None:
+            return scaled_exponentials(solver, x, shift, g.operand)
+    return _elementwise(solver, node, number, g)
+
+
 def unchanged(solver: Solver, node: Node, number: int, g: Node) -> Node:
     return g
 
@@ -95,13 +108,17 @@ def _reduce(solver: Solver, node: Node, number: int, g: Node) -> Node:
     g, y = (build.reshape(solver, each, kept) for each in (g, node))
     if node.attrs["kind"] == "sum":
         return build.stretch(solver, g, x.shape)
-    wins = Tensor(solver, x) == Tensor(solver, y)
+    is_maximum = node.attrs["kind"] == "max"
+    wins = Tensor(
+        solver, equals_maximum(solver, x, y) if is_maximum else compute(solver, "eq", x, y)
+    )
     count = build.reduce_keeping(solver, "sum", wins.float().node, axes)
     return fw.where(wins, Tensor(solver, g) / Tensor(solver, count), 0.0).node
 
 
 RULES: dict[str, Callable[[Solver, Node, int, Node], Node]] = {
     **dict.fromkeys(_BY_OPERAND, _elementwise),
+    "exp": _exponential,
     "cast": unchanged,
     "bitcast": _bitcast,
     "reduce": _reduce,
