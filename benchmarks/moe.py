@@ -42,7 +42,11 @@ def workload(model: Model, chosen: int, tokens: int) -> Workload:
         return ids.int(), best.softmax(-1)
 
     def liger() -> Function:
-        experts = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
+        module = importlib.import_module("liger_kernel.ops.fused_moe")
+        # It tunes among a hundred kernels. In orders of their own, processes share the builds.
+        for kernel in vars(module).values():
+            random.shuffle(getattr(kernel, "configs", []))
+        experts = module.LigerFusedMoEFunction
         routed = torch.compile(route, dynamic=False)
         return lambda x, router, *weights: experts.apply(x, *weights, *routed(x, router))
 
@@ -65,7 +69,7 @@ def workload(model: Model, chosen: int, tokens: int) -> Workload:
         return result
 
     case, peers = Program(model.name, (tokens, model.hidden)), {"Inductor": inductor(in_pytorch)}
-    peers["Liger"] = Peer(liger, warm=False, synchronises=True)
+    peers["Liger"] = Peer(liger, synchronises=True)
     return Workload(ROW, str(case), inputs, fw.fuse(layer), exactly, peers, case=case)
 
 
