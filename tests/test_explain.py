@@ -90,14 +90,14 @@ def test_only_the_experts_that_rows_can_reach_count(rows, experts):
 )
 def test_the_workspace_is_what_a_call_allocates(fn, k, target, monkeypatch):
     args = bf16(5, k), bf16(512, k)
-    lowered, allocated, empty = fw.fuse(fn).lower(*args, target=target), [], torch.empty
+    lowered, allocated, empty = fw.fuse(fn).lower(*args, target=target), [], torch.empty_strided
 
-    def recording(*shape, **options):
+    def recording(shape, strides, **options):
         if options.get("dtype") == torch.uint8:
             allocated.extend(shape)
-        return empty(*shape, **options)
+        return empty(shape, strides, **options)
 
-    monkeypatch.setattr(launcher.torch, "empty", recording)
+    monkeypatch.setattr(launcher.torch, "empty_strided", recording)
     Simulated(lowered)(*args)
     assert allocated == [lowered._forecast().workspace]
 

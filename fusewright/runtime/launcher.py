@@ -235,16 +235,18 @@ def bind(
     gpu = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     binder = _Binder(plan, call.tensors, symbols, gpu)
     _require_32_bit_extents(plan, binder.symbols)
-    workspace = binder.workspace
     sm_count = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
 
     sources = [(call.positions[b.name], b.role == "scalar") for b in plan.interface.arguments]
-    first_result = len(sources)
-    outputs = {
+    first_result, result_count = len(sources), len(plan.results)
+    allocations = {
         base: (binder.values(b.shape), binder.values(b.strides), TO_TORCH[b.dtype])
         for base, b in enumerate(plan.results, first_result)
     }
-    unallocated: list[Any] = [None] * len(outputs)
+    if binder.workspace:
+        # Freed on return: the allocator only reuses it for later work on this stream.
+        allocations[binder.workspace_base] = (binder.workspace,), (1,), torch.uint8
+    unallocated: list[Any] = [None] * len(allocations)
     steps = [
         (
             functions[library],
@@ -257,7 +259,7 @@ def bind(
     donated = {binder.addresses[name].base for name in plan.interface.donated}
     staged = [
         (allocated, steps[launches], [sources[base][0] for base in freed])
-        for allocated, launches, freed in stages(uses, [*outputs], donated)
+        for allocated, launches, freed in stages(uses, [*allocations], donated)
     ]
     written = plan.interface.written
     check = overlap_check(written, call) if written else None
@@ -272,19 +274,15 @@ def bind(
         bases = []
         for at, by_value in sources:
             bases.append(values[at] if by_value else values[at].data_ptr())
-        results = unallocated.copy()
+        made = unallocated.copy()
         bases += unallocated
-        if workspace:
-            # Freed on return: the allocator only reuses it for later work on this stream.
-            scratch = torch.empty(workspace, dtype=torch.uint8, device=device)
-            bases.append(scratch.data_ptr())
         # `torch.cuda.current_stream()` alone would cost as much as a launch.
         stream = torch._C._cuda_getCurrentRawStream(index) if on_gpu else 0
         for allocated, launches, freed in staged:
             for base in allocated:
-                shape, strides, dtype = outputs[base]
-                result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                results[base - first_result], bases[base] = result, result.data_ptr()
+                shape, strides, dtype = allocations[base]
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                made[base - first_result], bases[base] = tensor, tensor.data_ptr()
             for function, template, holes in launches:
                 arguments: list[Any] = template.copy()
                 for at, base, offset in holes:
@@ -292,7 +290,7 @@ def bind(
                 function(*arguments, stream)
             for at in freed:
                 values[at].set_()
-        return finish(values, results)
+        return finish(values, made[:result_count])
 
     def run(values: Sequence[Any]) -> Any:
         if torch._C._cuda_getDevice() != index:

@@ -1,4 +1,4 @@
-"""When a call allocates its results and frees its donated arguments, which sets its peak memory."""
+"""When a call allocates its buffers and frees its donated arguments, which sets its peak memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Stage(NamedTuple):
-    """Some results are allocated, some launches are made, and then some arguments are freed."""
+    """Some buffers are allocated, some launches are made, and then some arguments are freed."""
 
     allocated: list[int]
     launches: slice
@@ -15,7 +15,7 @@ class Stage(NamedTuple):
 
 
 def stages(
-    uses: Sequence[Collection[int]], results: Sequence[int], donated: Collection[int]
+    uses: Sequence[Collection[int]], own: Sequence[int], donated: Collection[int]
 ) -> Iterator[Stage]:
     """`uses` has the buffers of each launch. A stage ends with the last use of a donated one."""
     first = {buffer: n for n, used in reversed([*enumerate(uses)]) for buffer in used}
@@ -23,7 +23,7 @@ def stages(
     start = 0
     for end in sorted({*last.values(), max(len(uses) - 1, 0)}):
         yield Stage(
-            [buffer for buffer in results if start <= first.get(buffer, 0) <= end],
+            [buffer for buffer in own if start <= first.get(buffer, 0) <= end],
             slice(start, end + 1),
             [buffer for buffer, n in last.items() if n == end],
         )
