@@ -106,6 +106,16 @@ def test_a_routers_scores_are_never_written():
     assert len(router.lower(bf16(300, 256), bf16(128, 256)).kernels) == 1
 
 
+@pytest.mark.parametrize(("experts", "k"), [(8, 1), (8, 2), (16, 2), (32, 4), (128, 8)])
+def test_a_router_keeps_its_choice_in_its_epilogue_before_a_sort(experts, k):
+    def route(x, w):
+        best, ids = (x @ w.T).topk(k)
+        return best, *fw.sort_by_group(ids, experts)
+
+    router = fw.fuse(route).lower(bf16(300, 256), bf16(experts, 256))._program.kernels[0]
+    assert not any(store.buffer.shape[-1] == experts for store in router.stores)
+
+
 @pytest.mark.parametrize("length", [0, 1, 37, 256, 257, 4096, 4099])
 @pytest.mark.parametrize("dim", [0, -1])
 def test_running_totals_of_any_length(length, dim):

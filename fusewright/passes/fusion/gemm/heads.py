@@ -19,9 +19,12 @@ def _head_parts(node: Node) -> list[int]:
 
 
 def is_within_a_head(node: Node, product: Node) -> bool:
-    """Whether `node` joins the columns of one head, and not whole ranges of the product."""
+    """Whether `node` joins the columns of one head, and not whole ranges of the product.
+
+    Two single values of a row, such as its top two, are not the halves of a head.
+    """
     lengths = _head_parts(node)
-    halves = len(lengths) == 2 and lengths[0] == lengths[1]
+    halves = len(lengths) == 2 and lengths[0] == lengths[1] > 1
     return halves or (bool(lengths) and len(node.shape) > len(product.shape))
 
 
