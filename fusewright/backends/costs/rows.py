@@ -21,6 +21,8 @@ _TYPICAL, _LONG_ROW = 4096, 1 << 18
 _ROWS = Cell(32, 32), Cell(256, 90), Cell(4096, 1200)
 _MANY_ROWS, _LARGE = Cell(None, 1 << 16), 1 << 25
 """Short rows have one more cell, for so many elements, where the cost of starting CTAs shows."""
+_TURNED = Cell(4, 3), Cell(32, 24), Cell(128, 80), Cell(1024, 330), Cell(None, 1 << 14)
+"""The widths of a transpose's result. A tile costs as much however few of its columns exist."""
 _STEPS = {
     "m": (1, 8, 64, 512, 4096, 32768),
     "n": (2, 4, 8, 16, 64, 256, 1024, 4096, 12288, 32768, 262144),
@@ -60,8 +62,7 @@ class RowModel:
             most = [Cell(1 << 18, 1 << 16), Cell(None, many)] if many > 1 << 19 else [_MANY_ROWS]
             return dict.fromkeys(dynamic, (*fewest, *_ROWS, *most))
         if work.across and not work.totals:
-            widths = Cell(4, 3), Cell(32, 24), Cell(1024, 200), Cell(None, 1 << 14)
-            return {name: widths if name == "n" else [Cell(None, 1 << 17)] for name in dynamic}
+            return {name: _TURNED if name == "n" else [Cell(None, 1 << 17)] for name in dynamic}
         if not work.totals:
             typical = {"m": 8192, "n": work.extents.n if kernel.rows else 1 << 22}
             return {name: [Cell(None, typical[name])] for name in dynamic}

@@ -57,6 +57,7 @@ def _along_columns(kernel: RowKernel, chunk: int, *, peel: bool = False) -> Iter
     static, lanes = isinstance(width, int), chunk if peel else _lanes(kernel, chunk)
     streamed = min(8, max(1, _STREAMED // chunk))
     batches = (streamed, 2 * streamed) if chunk == 1 else (streamed,)
+    loads = sum(kernel.varies_along(load, kernel.cols) for load in kernel.loads)
 
     exact = (n for n in range(3 * WARP, 1024, WARP) if static and count % n == 0)
     for threads in sorted({*(1 << power for power in range(11)), *exact}):
@@ -66,10 +67,12 @@ def _along_columns(kernel: RowKernel, chunk: int, *, peel: bool = False) -> Iter
         plain = RowSchedule(
             threads, rows, chunk, hold="registers" if static else "global", peel=peel
         )
+        room = _REGISTER_FILE // threads - _SPARE_REGISTERS
         if not reduces:
             needed = sizes.ceil_div(count, threads)
             for unroll in sorted({min(most, needed) for most in (streamed // 2 or 1, *batches)}):
-                yield replace(plain, unroll=unroll)
+                if unroll <= streamed or unroll * loads <= room:
+                    yield replace(plain, unroll=unroll)
             continue
         clusters = _CLUSTERS if threads >= _CTA_THREADS and not is_persistent(kernel) else (1,)
         for cluster in (n for n in clusters if n == 1 or n * threads <= count):
@@ -77,8 +80,7 @@ def _along_columns(kernel: RowKernel, chunk: int, *, peel: bool = False) -> Iter
                 sizes.ceil_div(count, threads * cluster),
                 replace(plain, ctas_per_row=cluster),
             )
-            room = min(_MOST_HELD, _REGISTER_FILE // threads - _SPARE_REGISTERS)
-            if static and share * chunk <= room and share <= _MOST_ACCESSES:
+            if static and share * chunk <= min(_MOST_HELD, room) and share <= _MOST_ACCESSES:
                 yield replace(shared, unroll=share)
             if static and share > streamed:
                 yield replace(shared, unroll=max(1, streamed // 2), hold="shared")
