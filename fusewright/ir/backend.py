@@ -122,7 +122,7 @@ class Cell(NamedTuple):
     """A range of one size, which starts after the cell before it."""
 
     last: int | None
-    typical: int
+    typical: float
 
 
 class CostModel(Protocol):

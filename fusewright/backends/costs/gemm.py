@@ -55,7 +55,9 @@ class GemmWork:
         self._copies: dict[tuple[MemoryOp, int], bool] = {}
 
     def of_one_matrix(self, at: Extents) -> Extents:
-        """A ragged K is taken to spread evenly over its groups."""
+        """A ragged K is taken to spread evenly over its groups. An empty group costs nothing."""
+        if self.grouped:
+            return at._replace(m=np.maximum(at.m, 1), batch=np.ceil(at.batch * np.minimum(at.m, 1)))
         return at._replace(k=ceil_div(at.k, at.batch)) if self.kernel.k_range else at
 
     def layouts(self, variant: Variant) -> list[Layout | None]:

@@ -93,6 +93,15 @@ def mxfp4_experts_exactly(x: Value, rows: Value, w: Value, scale: Value, marks: 
     return y[:, 0::2].relu() * y[:, 1::2]
 
 
+def _mxfp4_experts(name: str, k: int, end_of_scales: int, **options: Any) -> Case:
+    """A scale's code of 127 stands for 1. Hopper decodes with larger ones in another way."""
+    weights = Data((_EXPERTS, 136, k // 2), torch.uint8, fill=any_byte)
+    scales = between(end_of_scales - 8, end_of_scales, (_EXPERTS, 136, k // 32), torch.uint8)
+    args = Data((_TABLE, k)), _ROWS, weights, scales, offsets(_EXPERTS)
+    name = f"mxfp4-experts-{name}"
+    return Case(name, mxfp4_experts, mxfp4_experts_exactly, args, sizes=_SIZES, **options)
+
+
 def _gathered(name: str, fn: Function, *args: Data, **options: Any) -> Case:
     return Case(f"gathered-{name}", fn, fn, args, sizes=_SIZES, **options)
 
@@ -206,18 +215,9 @@ CASES = [
         [_X, *_UINT4, Data((M, 16)), Data((N, 16))],
         sizes=_SIZES,
     ),
-    Case(
-        "mxfp4-experts-of-gathered-rows",
-        mxfp4_experts,
-        mxfp4_experts_exactly,
-        [
-            Data((_TABLE, _K)),
-            _ROWS,
-            Data((_EXPERTS, 136, _K // 2), torch.uint8, fill=any_byte),
-            between(120, 128, (_EXPERTS, 136, _K // 32), torch.uint8),
-            offsets(_EXPERTS),
-        ],
-        sizes=_SIZES,
+    _mxfp4_experts("of-gathered-rows", _K, 128),
+    _mxfp4_experts(
+        "in-three-warpgroups", 832, 130, pinned={"tile": (16, 192), "panels": 4, "split_k": 1}
     ),
     _gathered("rows", lambda x, rows, w: x[rows] @ w.T, Data((_TABLE, _K)), _ROWS, Data((N, _K))),
     _gathered(

@@ -36,7 +36,7 @@ _L2_TRAFFIC_OF_GROUPS = 1.3
 """The tiles of groups drift apart, so the L2 answers fewer of their requests together."""
 _FOR_A_STEP, _FOR_A_BATCH, _FOR_A_GROUP = 60, 20, 20
 """A decoding warp's instructions besides those for elements: on barriers, MMAs and scales."""
-_NARROWEST_FROM_REGISTERS = 24
+_NARROWEST_FROM_REGISTERS = 16
 """An MMA whose rows are in registers takes as long with fewer columns as with these."""
 
 
@@ -49,8 +49,11 @@ _STEPS = (8, 256, 8), (256, 512, 16), (512, 2048, 32), (2048, 4096, 64), (4096, 
 _FINE = _cells((size for steps in _STEPS for size in range(*steps)), 65536)
 """These have a cell for about every size at which a tile or a wave is added."""
 OCTAVES = _cells((1 << n for n in range(4, 16)), 65536)
-_GROUP_ROWS = _cells(sorted([*(1 << n for n in range(4, 16)), 48, 96, 192, 384]), 65536)
-"""Groups that just fill a tile need a taller one than those a little smaller."""
+_GROUP_ROWS = [
+    Cell(1, 0.25),
+    *_cells(sorted([*(1 << n for n in range(3, 16)), 48, 96, 192, 384]), 65536),
+]
+"""A few tokens leave most groups empty. Groups that just fill a tile need a taller one."""
 _COARSE = _cells((64, 256, 1024, 4096), 16384)
 _BATCHES = _cells((1, 4, 16, 64), 256)
 

@@ -15,7 +15,7 @@ from fusewright.backends.cute.conventions import HALF_FORMATS
 from fusewright.backends.cute.gemm import tables
 from fusewright.backends.cute.gemm.tables import NUMPY_TYPES, Table
 from fusewright.ir import sizes
-from fusewright.ir.dtypes import BF16, F16, F32, FP8, I16, I32, I64, DType
+from fusewright.ir.dtypes import BF16, E8M0, F16, F32, FP8, I16, I32, I64, DType
 from fusewright.ir.kernels import Axes, Load, Value, reachable
 
 _CODES = np.arange(16)
@@ -35,6 +35,7 @@ class Nibbles:
     flip: int = 0
     zero: Value | None = None
     scale: Value | None = None
+    folds: bool = False
 
     @property
     def inputs(self) -> list[Value]:
@@ -43,7 +44,7 @@ class Nibbles:
     @property
     def instructions(self) -> int:
         """For a pair, its load included."""
-        return (6 if self.least is None else 4) + bool(self.scale)
+        return (6 if self.least is None else 4) + bool(self.scale) - self.folds
 
 
 def _number_tables(root: Value, packed: Load, within: Axes) -> dict[Value, Table]:
@@ -131,4 +132,8 @@ def find_nibbles(
     dtype = root.dtype if root.dtype in HALF_FORMATS else F16
     matcher = _Matcher(_number_tables(root, packed, within), by_group, dtype)
     floats = (node for node in reversed(reachable([root])) if node.dtype in (BF16, F16, F32))
-    return next(filter(None, map(matcher.match, floats)), None)
+    found = next(filter(None, map(matcher.match, floats)), None)
+    if found and found.node is root and found.least is None and found.scale:
+        # The scales of MXFP4 are seldom above 1. Those of NVFP4 nearly always are.
+        return replace(found, folds=any(x.dtype == E8M0 for x in reachable([found.scale])))
+    return found

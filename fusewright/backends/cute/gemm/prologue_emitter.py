@@ -110,6 +110,8 @@ class DecoderFunctions(Functions):
         fields = [f"dtypes.{nibbles.dtype.name.upper()}"]
         if nibbles.least is not None:
             fields += [f"least={nibbles.least}", f"flip={nibbles.flip}"]
+        if nibbles.folds:
+            fields.append("folds=True")
         for name, value in ("zero", nibbles.zero), ("scale", nibbles.scale):
             fields += [f"{name}={self.defined[value]}"] if value else []
         self.defined[node] = f"nibbles{next(self.module.numbers)}"

@@ -181,7 +181,9 @@ class Resources:
         return options[-1] if sums <= tolerated and has_most else None
 
     def _spare_registers(self, schedule: Schedule) -> int:
-        needed = sum(self.registers(schedule)) + (_THREADED_REGISTERS if schedule.threaded else 0)
+        needed = sum(self.registers(schedule))
+        if schedule.threaded and schedule.warpgroups < 3:
+            needed += _THREADED_REGISTERS
         in_epilogue = self.parts * schedule.subtile // 2 + self.for_body()
         if schedule.ctas_per_sm > 1:
             needed = max(needed, in_epilogue)

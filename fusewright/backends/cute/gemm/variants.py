@@ -91,7 +91,9 @@ def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Itera
             tiled = replace(tiled, raster_group=1)
         if grain * resources.parts % tiled.tile[1]:
             continue
-        if threaded and (tiled.cluster != (1, 1) or tiled.ctas_per_sm > 1 or tiled.warpgroups > 2):
+        # Beside three warpgroups, a producer only has registers for a decoding tile's few rows.
+        crowded = tiled.ctas_per_sm > 1 or (tiled.warpgroups > 2 and not resources.decoders)
+        if threaded and (tiled.cluster != (1, 1) or crowded):
             continue
         shapes = (
             replace(tiled, threaded=threaded, subtile=subtile)

@@ -9,9 +9,10 @@ for TMA. They are loaded a step early, each by one lane of the quad, which passe
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
@@ -32,7 +33,7 @@ from fusewright.backends.cute.gemm.device.descriptors import STEP_BYTES
 from fusewright.backends.cute.gemm.device.nibbles import Nibbles
 from fusewright.backends.cute.gemm.device.operands import StagedOperand
 from fusewright.backends.cute.gemm.device.packed_stage import PackedStage
-from fusewright.backends.cute.gemm.device.prologue import Function, Line, Place, Source
+from fusewright.backends.cute.gemm.device.prologue import Function, Place, Source
 from fusewright.backends.cute.gemm.device.scheduler import Steps, Tile
 from fusewright.backends.cute.gemm.schedule import WGMMA_M
 from fusewright.backends.hardware import ceil_div
@@ -83,20 +84,15 @@ class Decoder:
         self.distances = [s * WGMMA_M + d for s in range(strips) for d in (0, _LINES_APART)]
         self.groups = self.gemm.tile_k // self.prologue.group
         """The groups of a line in one step."""
-
-    def _line(self, distance: int) -> Line:
-        """Lines past the end of N repeat the last."""
-        gemm, each = self.gemm, self.operand.each
-        part, within = udivmod(self.first_line + distance, each)
-        column = imin(self.tile.n * each + within, gemm.n.size - 1)
-        return Line({**gemm.batch.point(self.tile.batch), **gemm.n.point(column)}, part)
+        self.depth = self.gemm.tile_k
+        """The elements along K that this step's MMAs must cover."""
 
     def _along_k(self, k: Value) -> tuple[Point, Value]:
         return self.gemm.k.point(k), self.gemm.whole_steps or k < self.gemm.k.size
 
     def _own_groups(self, step: Value) -> dict[tuple[int, int], Place]:
         """By line and by turn, the groups of that step for which this lane does the work."""
-        lines = {distance: self._line(distance) for distance in self.distances}
+        lines = {x: self.operand.line(self.tile, self.first_line + x) for x in self.distances}
         places: dict[tuple[int, int], Place] = {}
         for turn in range(ceil_div(self.groups, _QUAD)):
             number = udivmod(self.member, min(self.groups, _QUAD))[1] + turn * _QUAD
@@ -114,8 +110,12 @@ class Decoder:
         loaded = self._load_groups(self.upcoming.get())
         self.loaded = {key: Variable(word) for key, word in loaded.items()}
 
-    def begin_step(self) -> None:
-        step = self.upcoming.get()
+    def begin_step(self, *, short: bool) -> None:
+        """Only a step that may be `short` is checked against the end of K."""
+        gemm, step = self.gemm, self.upcoming.get()
+        self.short, self.depth = short, gemm.tile_k
+        if short and isinstance(gemm.k.size, int) and gemm.schedule.split_k == 1:
+            self.depth = gemm.k.size % gemm.tile_k or gemm.tile_k
         self.upcoming.set(select(step + 1 < self.end, step + 1, self.first_step))
         self.k, self.places = step * self.gemm.tile_k, self._own_groups(step)
         for (key, source), word in self._load_groups(self.upcoming.get()).items():
@@ -136,20 +136,33 @@ class Decoder:
             return cute.arch.shuffle_sync(Int32(select(value, 1, 0)), lane) != 0
         return cute.arch.shuffle_sync(value, lane)
 
-    def _register(self, staged: PackedStage, distance: int, offset: int) -> Value:
-        line, own, value = (
-            self.places[distance, 0].line,
-            self.member * self.run,
-            self.prologue.value,
-        )
-        shared: dict[str, Any] = {"decoder": self, "staged": staged, "lines": distance}
-        run = [
-            _Element(line, *self._along_k(self.k + own + at), at, self.memos[distance], **shared)
-            for at in range(offset, offset + self.run)
-        ]
+    def _element(self, distance: int, offset: int, memo: dict[object, Value]) -> _Element:
+        assert self.staged is not None
+        line = self.places[distance, 0].line
+        k = self._along_k(self.k + self.member * self.run + offset)
+        return _Element(line, *k, offset, memo, decoder=self, staged=self.staged, lines=distance)
+
+    def _register(self, distance: int, offset: int) -> Value:
+        value, memo = self.prologue.value, self.memos[distance]
+        run = [self._element(distance, at, memo) for at in range(offset, offset + self.run)]
         if isinstance(value, Nibbles):
             return value.register(run)
         return encode(list(map(value, run)), self.operand.dtype)[0]
+
+    def _with_large_scales(
+        self, nibbles: Nibbles, registers: list[Value], places: Sequence[tuple[int, int]]
+    ) -> list[Value]:
+        """Only a warp that has such a scale in this step spends anything on them."""
+        cells = list(map(Variable, registers))
+        large = functools.reduce(operator.or_, map(nibbles.is_large, self.places.values()))
+        # What the branch computes does not exist after it.
+        memos = {group: dict(group.memo) for group in self.places.values()}
+        with when(cute.arch.vote_any_sync(large)):
+            for cell, place in zip(cells, places, strict=True):
+                cell.set(nibbles.rescaled(cell.get(), self._element(*place, {})))
+        for group, memo in memos.items():
+            group.memo = memo
+        return [cell.get() for cell in cells]
 
     def _cut_at_the_end(self, registers: list[Value], offsets: Sequence[int]) -> list[Value]:
         """Past the end of K the other operand is zero, but this one might be NaN."""
@@ -175,11 +188,13 @@ class Decoder:
             for offset in (0, half)
             for distance in (0, _LINES_APART)
         ]
-        registers = [self._register(self.staged, *place) for place in places]
+        registers = [self._register(*place) for place in places]
         ahead = each * self.gemm.schedule.decoded_at_once
         for distance, offset in places if isinstance(self.prologue.value, Nibbles) else ():
-            if offset + ahead < self.gemm.tile_k:
+            if offset + ahead < self.depth:
                 self.staged.fetch_codes(distance, offset + ahead)
-        if self.gemm.whole_steps:
+        if isinstance(value := self.prologue.value, Nibbles) and value.folds:
+            registers = self._with_large_scales(value, registers, places)
+        if not self.short:
             return registers
         return self._cut_at_the_end(registers, [offset for _, offset in places])

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import cutlass.cute as cute
 from cutlass.cute.nvgpu import warpgroup
 
-from fusewright.backends.cute.device.control import Value, Variable, ceil_div, listed, update
+from fusewright.backends.cute.device.control import (
+    Value,
+    Variable,
+    ceil_div,
+    listed,
+    loop,
+    update,
+)
 from fusewright.backends.cute.gemm.device.decoder import Decoder
 from fusewright.backends.cute.gemm.device.descriptors import STEP_BYTES, descriptor, operand_layout
 from fusewright.backends.cute.gemm.device.operands import StagedOperand
@@ -55,8 +62,9 @@ class Mma:
     def begin_tile(self, tile: Tile, steps: Steps) -> None:
         """Called before the tile's first step."""
 
-    def begin_step(self) -> None:
-        """Called once in each step, before `start`."""
+    def steps(self, first: int, end: Value) -> Iterator[Value]:
+        """The body of a `for` over this is one step."""
+        return loop(first, end)
 
     def _instruction(self, first_sum: int, count: int, rows: str, *, adds: bool) -> str:
         left, right = self.left, self.right
@@ -130,8 +138,18 @@ class DecodingMma(Mma):
     def begin_tile(self, tile: Tile, steps: Steps) -> None:
         self.decoder.begin_tile(tile, steps)
 
-    def begin_step(self) -> None:
-        self.decoder.begin_step()
+    def steps(self, first: int, end: Value) -> Iterator[Value]:
+        """The step that may be short is peeled, so that the others have no bounds along K."""
+        if self.gemm.whole_steps:
+            runs = [(loop(first, end), False)]
+        elif self.gemm.short_first:
+            runs = [(iter([first]), True), (loop(first + 1, end), False)]
+        else:
+            runs = [(loop(first, end - 1), False), (iter([end - 1]), True)]
+        for steps, short in runs:
+            for step in steps:
+                self.decoder.begin_step(short=short)
+                yield step
 
     def add(
         self,
@@ -140,8 +158,11 @@ class DecodingMma(Mma):
         strips: Sequence[int],
         release: Callable[[], None],
     ) -> None:
-        self.start(sums, stage, strips, 0, first=False, release=release)
-        warpgroup.wait_group(1)
+        for number, batch in enumerate(self._batches()):
+            self._start_batch(batch, sums, stage, strips, 0, first=False)
+            warpgroup.wait_group(1)
+            if number == 0:
+                release()
 
     def start(
         self,
@@ -151,20 +172,34 @@ class DecodingMma(Mma):
         col: int,
         *,
         first: bool,
-        release: Callable[[], None] = lambda: None,
     ) -> None:
-        """A step has two batches or more, so no registers are rewritten under their own MMAs."""
-        (right,), count = self.matrices, len(sums) // len(strips)
-        along_k, each = self._along_k(first=False), self.gemm.schedule.decoded_at_once
-        self._fence()
-        for batch in (along_k[at : at + each] for at in along_k[::each]):
-            if batch[0]:
+        for number, batch in enumerate(self._batches()):
+            if number:
                 warpgroup.wait_group(1)
-            if batch[0] == each:
-                release()
-            mmas, lines = list(itertools.product(batch, strips)), []
-            for number, (k, strip) in enumerate(mmas):
-                rows, own = listed(len(sums) + 1 + 4 * number, 4), strips.index(strip) * count
-                lines.append(right.describe("b", len(sums), col, k))
-                lines.append(self._instruction(own, count, rows, adds=k > 0 or not first))
-            self._commit(sums, stage, lines, *self.decoder.registers(stage, mmas))
+            self._start_batch(batch, sums, stage, strips, col, first=first)
+
+    def _batches(self) -> list[range]:
+        """A whole step has two or more, so no registers are rewritten under their own MMAs."""
+        along_k = range(ceil_div(self.decoder.depth * self.left.dtype.size, STEP_BYTES))
+        each = self.gemm.schedule.decoded_at_once
+        return [along_k[at : at + each] for at in along_k[::each]]
+
+    def _start_batch(
+        self,
+        batch: range,
+        sums: Sequence[Variable],
+        stage: Value,
+        strips: Sequence[int],
+        col: int,
+        *,
+        first: bool,
+    ) -> None:
+        if batch[0] == 0:
+            self._fence()
+        (right,), count = self.matrices, len(sums) // len(strips)
+        mmas, lines = list(itertools.product(batch, strips)), []
+        for number, (k, strip) in enumerate(mmas):
+            rows, own = listed(len(sums) + 1 + 4 * number, 4), strips.index(strip) * count
+            lines.append(right.describe("b", len(sums), col, k))
+            lines.append(self._instruction(own, count, rows, adds=k > 0 or not first))
+        self._commit(sums, stage, lines, *self.decoder.registers(stage, mmas))

@@ -10,8 +10,9 @@ from cutlass import Float32, Int32
 
 from fusewright.backends.cute.conventions import HALF_FORMATS
 from fusewright.backends.cute.device.bits import decode, encode
-from fusewright.backends.cute.device.control import Value, ptx
-from fusewright.backends.cute.gemm.device.prologue import Function
+from fusewright.backends.cute.device.control import Value, ptx, select
+from fusewright.backends.cute.device.ops import absolute
+from fusewright.backends.cute.gemm.device.prologue import Function, Place
 from fusewright.ir.dtypes import DType
 
 _IN_BOTH_HALVES = 0x10001
@@ -44,6 +45,11 @@ class Nibbles:
     flip: int = 0
     zero: Function | None = None
     scale: Function | None = None
+    folds: bool = False
+    """Whether a scale of at most 1 also corrects an E2M1's bias, which saves a product.
+
+    A larger one would overflow. It is then left out, and `rescaled` must follow.
+    """
 
     def _twice(self, value: Value) -> Value:
         return encode([Float32(value)] * 2, self.dtype)[0]
@@ -56,9 +62,28 @@ class Nibbles:
         constant = Float32(self.least - 2 ** HALF_FORMATS[self.dtype].mantissa)
         return self._twice(constant - Float32(self.zero(at)) if self.zero else constant)
 
-    def _scales(self, at: Coded) -> Value:
+    def _scale(self, at: Place | Coded) -> Value:
         assert self.scale is not None
-        return self._twice(self.scale(at))
+        return Float32(self.scale(at))
+
+    def _scales(self, at: Coded) -> Value:
+        return self._twice(self._scale(at))
+
+    @property
+    def _correction(self) -> float:
+        return 2.0 ** (HALF_FORMATS[self.dtype].bias - 1)
+
+    def is_large(self, at: Place | Coded) -> Value:
+        return absolute(self._scale(at)) > 1
+
+    def _small_scales(self, at: Coded) -> Value:
+        return self._twice(select(self.is_large(at), 1.0, self._scale(at)) * self._correction)
+
+    def _large_scales(self, at: Coded) -> Value:
+        return self._twice(select(self.is_large(at), self._scale(at), 1.0))
+
+    def rescaled(self, pair: Value, at: Coded) -> Value:
+        return self._packed("mul", pair, at.of_group(self._large_scales))
 
     def _integers(self, at: Coded) -> Value:
         """A code becomes the low bits of the power of two whose last place is 1."""
@@ -71,15 +96,16 @@ class Nibbles:
 
     def _e2m1(self, at: Coded) -> Value:
         """A code's fields move to their places, and a product corrects the exponent's bias."""
-        (mantissa, bias), byte = HALF_FORMATS[self.dtype], at.byte()
+        mantissa, byte = HALF_FORMATS[self.dtype].mantissa, at.byte()
         size = byte * (_SPREAD << mantissa - 1) & (7 << mantissa - 1) * _IN_BOTH_HALVES
         sign = byte * (_SPREAD << 12) & _word(0x8000 * _IN_BOTH_HALVES)
-        return self._packed("mul", size | sign, self._twice(2.0 ** (bias - 1)))
+        factor = at.of_group(self._small_scales) if self.folds else self._twice(self._correction)
+        return self._packed("mul", size | sign, factor)
 
     def pair(self, at: Coded) -> Value:
         if (key := (self, at.offset // 2)) not in at.memo:
             pair = self._e2m1(at) if self.least is None else self._integers(at)
-            if self.scale:
+            if self.scale and not self.folds:
                 pair = self._packed("mul", pair, at.of_group(self._scales))
             at.memo[key] = pair
         return at.memo[key]

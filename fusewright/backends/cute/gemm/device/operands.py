@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import cutlass.cute as cute
 
 from fusewright.backends.cute.conventions import ALIGNMENT
-from fusewright.backends.cute.device.control import Value, udivmod, uniform
+from fusewright.backends.cute.device.control import Value, imin, ptx, udivmod, uniform
 from fusewright.backends.cute.device.memory import Group, SharedMemory, load_run
 from fusewright.backends.cute.gemm.device.block_scales import BlockScales
 from fusewright.backends.cute.gemm.device.copies import (
@@ -19,7 +20,8 @@ from fusewright.backends.cute.gemm.device.copies import (
     ThreadCopy,
 )
 from fusewright.backends.cute.gemm.device.problem import Gemm, Operand
-from fusewright.backends.cute.gemm.device.scheduler import Tile
+from fusewright.backends.cute.gemm.device.prologue import Line
+from fusewright.backends.cute.gemm.device.scheduler import Steps, Tile
 from fusewright.backends.cute.gemm.device.tma_copies import (
     KMajorCopy,
     MnMajorCopy,
@@ -92,6 +94,25 @@ class StagedOperand:
             scales.begin_tile(lines, thread, rank)
         if self.codes:
             self.codes.begin_tile(lines.batch, lines.first, thread)
+
+    def line(self, tile: Tile, number: Value) -> Line:
+        """One of the tile's columns of B. Those past the end of N repeat the last."""
+        gemm, (part, within) = self.gemm, udivmod(number, self.each)
+        column = imin(tile.n * self.each + within, gemm.n.size - 1)
+        return Line({**gemm.batch.point(tile.batch), **gemm.n.point(column)}, part)
+
+    def prefetch_groups(self, tile: Tile, steps: Steps, thread: Value, threads: int) -> None:
+        """Bring to the L2 the scales and the like that a decoder would wait for at a tile's start.
+
+        The tile may start with its first step or with its last.
+        """
+        gemm, ends = self.gemm, (steps.first, steps.first + steps.count - 1)
+        sources = self.prologue.group_sources if self.prologue else ()
+        for source, step in itertools.product((x for x in sources if not x.position), ends):
+            k = gemm.k.point(imin(step * gemm.tile_k, gemm.k.size - 1))
+            for first in range(0, self.extent, threads):
+                view = self.line(tile, imin(first + thread, self.extent - 1)).view(source)
+                ptx("prefetch.global.L2 [%0];", (), view.at(k).address, only_if=gemm.k.size > 0)
 
     def allocate(self, shared: SharedMemory, address: Value, pitch: int) -> None:
         """`address` is that of the first stage's lines, and stages are `pitch` bytes apart."""

@@ -90,6 +90,7 @@ class Producer:
         for tile in scheduler.tiles():
             for product, steps in zip(self.products, tile.k_steps, strict=True):
                 product.begin_tile(tile, self.thread, rank)
+                product.b.prefetch_groups(tile, steps, self.thread, self.threads)
                 if product is self.products[0] and not reads_first:
                     # Memory would also lie idle while the epilogue has most of the stages.
                     with when(2 * lent > pipeline.stages or is_first.get()):

@@ -44,7 +44,9 @@ class _Kernel(GemmKernel):
         """The registers of a producer thread and of a consumer thread, for `setmaxnreg`."""
         gemm, producer, groups = self.gemm, self.producer, self.groups + 1
         busy = producer.copiers or gemm.is_ragged or self.schedule.swap_ab
-        kept = 104 if producer.threaded else 40 if busy else 24
+        kept = 40 if busy else 24
+        if producer.threaded:
+            kept = 104 if self.groups == 2 else 56
         return kept, (_REGISTERS // groups // 8 * 8 * groups - kept) // self.groups // 8 * 8
 
     def run(self) -> None:

@@ -18,7 +18,6 @@ from fusewright.backends.cute.device.control import (
     Value,
     Variable,
     first_true,
-    loop,
     udivmod,
     update,
     when,
@@ -119,8 +118,7 @@ class Accumulating(_Warpgroup):
             self.mmas[0].start(sums, in_flight.get(), strips, 0, first=True)
         for width in self.widths(tile):
             for number, (mma, steps) in enumerate(zip(self.mmas, tile.k_steps, strict=True)):
-                for step in loop(1 if peeled and number == 0 else 0, steps.count):
-                    mma.begin_step()
+                for step in mma.steps(1 if peeled and number == 0 else 0, steps.count):
                     stage = pipeline.await_full(state)
                     release = functools.partial(release_if, peeled or number > 0 or step > 0)
                     mma.add(self._sums(width), stage, strips, release)
@@ -160,8 +158,7 @@ class Promoting(_Warpgroup):
         of_the_step = dict.fromkeys(itertools.chain(*scales.values()))
         terms = [Variable(self.zero) for _ in range(each // 2)]
         upcoming = Variable(pipeline.await_full(state))
-        for step in loop(0, steps):
-            self.mmas[0].begin_step()
+        for step in self.mmas[0].steps(0, steps):
             stage = upcoming.get()
             read = self.scale_reader(stage)
             for number, (piece, places) in enumerate(pieces.items(), 1):
