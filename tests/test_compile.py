@@ -296,7 +296,10 @@ def test_regions_for_a_gpu_are_built_side_by_side(monkeypatch):
     monkeypatch.setattr(rewrite, "target_name", lambda device: "sm90")
     monkeypatch.setattr(Lowered, "compile", lambda self: both.wait())
     TakeRegions(False)(graph)
-    assert sum(node.target is region.OPERATOR for node in graph.nodes) == 2
+    calls = [node for node in graph.nodes if node.target is region.OPERATOR]
+    assert len(calls) == 2
+    for call in calls:  # A call finds these kernels, and does not lower the region again.
+        assert "sm90" in region.from_text(call.args[2]).fused._traces[-1].compiled
 
 
 class Block(nn.Module):

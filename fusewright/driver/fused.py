@@ -222,6 +222,11 @@ class Fused(Dispatcher):
             lowered._explain_training = functools.partial(self._explain, call, wanted, target)
         return lowered
 
+    def _build(self, lowered: Lowered) -> None:
+        """Build what `lower` planned, and keep it, so that no call has to plan it again."""
+        (found,) = (known for known in self._traces if known.graph is lowered._graph)
+        found.compiled[lowered._context.target.name] = lowered.compile()
+
     def _explain(self, call: Call, wanted: frozenset[str], target: str) -> str:
         with self._lock:
             found, symbols = self._trace(call, wanted)

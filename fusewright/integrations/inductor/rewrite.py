@@ -19,6 +19,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright import __version__
+from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
 from fusewright.integrations.inductor import attention, region
 from fusewright.integrations.inductor.encoding import Encoded, inverse
@@ -58,10 +59,14 @@ class Report:
         return "\n".join(["taken:", *taken, "left to Inductor:", *left])
 
 
-def _lowered(encoded: Encoded) -> Lowered | str:
-    fused, device = region.from_text(encoded.text).fused, encoded.device
-    if fused is None:
+def _function(encoded: Encoded) -> Fused:
+    if (fused := region.from_text(encoded.text).fused) is None:
         raise FusewrightError("It failed when it last ran.")
+    return fused
+
+
+def _lowered(encoded: Encoded) -> Lowered | str:
+    fused, device = _function(encoded), encoded.device
     inputs = region.with_sizes(encoded.examples(), [size_hint(value(x)) for x in encoded.sizes])
     with warnings.catch_warnings():
         # A symbolic axis that the trace fixes would compile again for each size.
@@ -78,14 +83,14 @@ def _lowered(encoded: Encoded) -> Lowered | str:
     return lowered
 
 
-def _built(lowered: Lowered) -> Lowered:
-    lowered.compile()
+def _built(encoded: Encoded, lowered: Lowered) -> Lowered:
+    _function(encoded)._build(lowered)
     return lowered
 
 
-def _attempt(step: Callable[[Any], Lowered | str], given: Encoded | Lowered) -> Lowered | str:
+def _attempt(step: Callable[..., Lowered | str], *given: Encoded | Lowered) -> Lowered | str:
     try:
-        return step(given)
+        return step(*given)
     except Exception as problem:  # Not even a bug of ours may fail the model.
         reason = f"its region cannot be lowered: {getattr(problem, 'message', repr(problem))}"
         region.log.warning("Part of the model stays with Inductor, since %s", reason)
@@ -105,7 +110,7 @@ def _outcomes(regions: Sequence[Encoded]) -> list[Lowered | str]:
         for key, encoded in dict(zip(keys, regions, strict=True)).items():
             found[key] = outcome = _attempt(_lowered, encoded)
             if isinstance(outcome, Lowered) and encoded.device.type == "cuda":
-                builds[key] = threads.submit(_attempt, _built, outcome)
+                builds[key] = threads.submit(_attempt, _built, encoded, outcome)
         found |= {key: build.result() for key, build in builds.items()}
     return [found[key] for key in keys]
 
