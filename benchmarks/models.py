@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import importlib
 import random
@@ -18,7 +17,7 @@ from benchmarks.workload import Function, Peer, Workload, normal
 ROW, TRAINING_ROW = "models", "train-models"
 _ERROR = 2.0**-4
 """Of a whole model in bfloat16, against the same model in float32."""
-_SIZES, _KEYS, _DECODE_BATCHES = 3, 1024, (1, 32)
+_SIZES, _KEYS, _PROMPT, _DECODE_BATCHES = 3, 1024, 511, (1, 32)
 _TOKENS = 512, 16384
 
 
@@ -87,17 +86,18 @@ def _decode(model: Any, forward: Function, device: torch.device) -> Function:
     def cache_for(batch: int) -> Any:
         cache = transformers.StaticCache(model.config, max_cache_len=_KEYS)
         source = torch.Generator(device).manual_seed(0)
-        shape = batch, _KEYS // 2 - 1
+        shape = batch, _PROMPT
         prompt = torch.randint(model.config.vocab_size, shape, generator=source, device=device)
         model(prompt, past_key_values=cache, logits_to_keep=1)
-        return cache, [copy.deepcopy(layer.cumulative_length) for layer in cache.layers]
+        return cache
 
     @torch.no_grad()
     def run(tokens: torch.Tensor) -> Any:
-        cache, lengths = cache_for(len(tokens))
-        for layer, length in zip(cache.layers, lengths, strict=True):
-            layer.cumulative_length *= 0
-            layer.cumulative_length += length
+        cache = cache_for(len(tokens))
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(_PROMPT)
+            if layer.is_sliding:  # Dynamo guards on this copy of the length.
+                layer.cumulative_length_int = _PROMPT
         return forward(tokens, past_key_values=cache).logits
 
     return run
@@ -113,7 +113,7 @@ def _train(model: Any, forward: Function, device: torch.device) -> Function:
         if options:
             loss = forward(batch, labels=batch, **options).loss
         else:
-            loss = forward(batch)[0].float().relu().mean()
+            loss = forward(batch)[0].float().logsumexp(-1).mean()
         return torch.autograd.grad(loss, list(named.values()), allow_unused=True)[first]
 
     return run

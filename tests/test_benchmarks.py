@@ -219,6 +219,21 @@ def test_a_model_is_checked_against_itself_in_float32(work, benchmark, tmp_path,
     assert [sorted(how.keys() - {"dynamic"}) for how in asked] == [["backend"], [], ["mode"]]
 
 
+def test_each_step_of_decoding_finds_a_sliding_cache_as_it_was():
+    gemma = models.ARCHITECTURES[2]._replace(settings={**SMALL, **SHRUNK}).built("cpu")
+    lengths = []
+
+    def forward(tokens, past_key_values):
+        lengths.append(int(past_key_values.get_seq_length()))
+        return gemma(tokens, past_key_values=past_key_values)
+
+    step, tokens = (
+        models.STEPS["decode"](gemma, forward, torch.device("cpu")),
+        torch.ones(1, 1).long(),
+    )
+    assert step(tokens).equal(step(tokens)) and lengths == [511, 511]
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("workload", LAYER_WORKLOADS, ids=lambda workload: workload.label)
 def test_a_layer_and_its_peers_are_right_and_are_recorded(
