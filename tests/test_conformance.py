@@ -22,12 +22,12 @@ def test_on_cpu_tensors(name):
     case.check(case.fused(), "cpu")
 
 
-@pytest.mark.parametrize("name", sampled(CASES, 8))
+@pytest.mark.parametrize("name", sampled(CASES, 12))
 def test_the_program_on_the_reference(name):
     CASES[name].check(Simulated(CASES[name].lower("sm90")), "cpu")
 
 
-@pytest.mark.parametrize("name", sampled(CASES, 20))
+@pytest.mark.parametrize("name", sampled(CASES, 41))
 def test_on_sm90(name):
     outcome = run_case(CASES[name], Job())
     if gpu_target() != "sm90":

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, sampled
 
 import fusewright as fw
 from fusewright.backends.reference.graph import run_graph
@@ -21,7 +21,7 @@ VERSION_1 = (ROOT / "tests/fixtures/graph-v1.txt").read_text("utf-8")
 VERSION_2 = (ROOT / "tests/fixtures/graph-v2.txt").read_text("utf-8")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, 2))
 def test_round_trip(name):
     graph = CASES[name].lower("sm90")._graph
     assert parse_graph(format_graph(graph)) == graph

@@ -51,13 +51,13 @@ def test_it_is_one_kernel_and_stores_no_operand(name, target):
     assert any(kernel.prologues for kernel in program.kernels)
 
 
-@pytest.mark.parametrize("name", sampled(NAMES + BUILT_IN, 2))
+@pytest.mark.parametrize("name", sampled(NAMES + BUILT_IN, 4))
 def test_in_triton(name):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     CASES[name].check(CASES[name].lower("sm90", "triton").compile(), device)
 
 
-@pytest.mark.parametrize("name", sampled(BUILT_IN[::-1] + NAMES, 3))
+@pytest.mark.parametrize("name", sampled(BUILT_IN[::-1] + NAMES, 5))
 def test_on_sm120(name):
     CASES[name].check(Emulated(CASES[name].lower("sm120")), "cpu")
 

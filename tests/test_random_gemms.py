@@ -111,7 +111,7 @@ def test_as_a_program(seed):
     assert_same(values(Simulated(lowered), args, "cpu"), values(fw.fuse(fn), args, "cpu"))
 
 
-@pytest.mark.parametrize("seed", sampled(range(SEEDS), 3))
+@pytest.mark.parametrize("seed", sampled(range(SEEDS), 6))
 def test_on_sm90(seed):
     fn, args, lowered = problem(seed)
     op = lowered.compile()

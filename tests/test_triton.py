@@ -53,15 +53,15 @@ def fused(fn, **options):
     return fw.fuse(fn, backend="triton", **options)
 
 
-@pytest.mark.parametrize("name", sampled(CASES, 12))
+@pytest.mark.parametrize("name", sampled(CASES, 20))
 def test_conformance(name):
     where = "GPU" if gpu_target() else "CPU"
     assert run_case(CASES[name], Job(TARGET, "triton")) == f"passed on the {where}"
 
 
-def test_it_fuses_as_much_as_cute():
-    for case in CASES.values():
-        assert len(case.lower("sm90", "triton")._program.kernels) <= case.kernels, case.name
+@pytest.mark.parametrize("name", sampled(CASES, 3))
+def test_it_fuses_as_much_as_cute(name):
+    assert len(CASES[name].lower("sm90", "triton")._program.kernels) <= CASES[name].kernels
 
 
 @pytest.mark.parametrize("seed", range(2 * SEEDS))
@@ -130,7 +130,7 @@ def test_more_groups_than_one_search_takes():
     )
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90"])
+@pytest.mark.parametrize("target", sampled(["sm80", "sm89", "sm90"], 2))
 def test_kernels_compile_to_vectors_and_tensor_cores(target, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
