@@ -87,3 +87,14 @@ def test_inner_axes_cost_little_more_than_one_axis_of_rows(body, shape, is_stati
 def test_millions_of_short_rows_do_not_wait_for_ctas_to_start(width):
     program = programs.Program("reduce-short", (8_000_000, width), "gated", "sum")
     assert times_its_floor(any_rows.workload(program)) < 1.3
+
+
+@pytest.mark.parametrize("other", ["x", "x @ v.T"])
+@pytest.mark.parametrize(
+    "then", ["fw.quantize(y, fw.FP8_1x128)", "fw.rms_norm(y.unflatten(-1, (-1, 128))).to(x.dtype)"]
+)
+def test_blocks_of_a_product_that_is_joined_to_other_columns(other, then):
+    x, w = (torch.empty(n, 4096, dtype=torch.bfloat16, device="meta") for n in (4096, 1024))
+    body = f"y = torch.cat([{other}, x @ w.T], -1); return {then}"
+    times = fw.fuse(function(body, "x, v, w")).lower(x, x, w, target="sm90")._forecast().times
+    assert times.seconds <= 1.5 * times.floor

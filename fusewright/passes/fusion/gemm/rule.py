@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node
-from fusewright.ir.kernels import GemmKernel, Unpair
+from fusewright.ir.kernels import GemmKernel, Unpair, Value, reachable
 from fusewright.passes.fusion.axes import AxisPool
 from fusewright.passes.fusion.gemm.accumulators import accumulators_in
 from fusewright.passes.fusion.gemm.heads import is_within_a_head
@@ -27,7 +27,7 @@ from fusewright.passes.fusion.gemm.kernels import (
 from fusewright.passes.fusion.gemm.membership import Membership
 from fusewright.passes.fusion.gemm.reader import EpilogueReader
 from fusewright.passes.fusion.memory import Memory, Refusal
-from fusewright.passes.fusion.reader import store_refused
+from fusewright.passes.fusion.reader import Loop, store_refused
 from fusewright.passes.fusion.stages import Stage
 from fusewright.passes.fusion.statements import Output, Statement
 from fusewright.passes.fusion.traffic import cheapest_to_store
@@ -35,6 +35,7 @@ from fusewright.passes.fusion.traffic import cheapest_to_store
 _PARTIALS = "a reduction across tiles is complete only at the end"
 _TOO_LATE = "its user also needs something that comes after this GEMM"
 _UNEVEN = "its users take unevenly spaced columns, for which the weights would be copied"
+_OF_OTHERS = "it also reduces values that are not from this GEMM"
 _LONG_K = 2048
 """From this K on, storing a product adds less than half to the time of computing it."""
 
@@ -76,6 +77,7 @@ class _Offer:
         self.stage, self.memory, self.pool = stage, memory, pool
         self.product = stage.products[0]
         self.work = Membership(stage, memory, declines)
+        self.loops: dict[Value, Loop] = {}
 
     def _needed_outside(self) -> dict[Node, str]:
         """The members that have a user outside the epilogue, with the reason why it is outside."""
@@ -116,6 +118,7 @@ class _Offer:
 
     def _statements(self, outputs: list[Output], heads: Sequence[Node]) -> list[Statement]:
         reader = EpilogueReader(self.memory, self.pool, self.work.members, self.product, heads)
+        reader.loops = self.loops
         statements: list[Statement] = []
         for output in outputs:
             try:
@@ -162,6 +165,10 @@ class _Offer:
         best = min(groups, key=lambda group: (_copies_much_of_b(group, self.product), _cost(group)))
         slices = (node for node in self.work.members if node.op == "slice")
         if _copies_much_of_b(best, self.product) and self.work.evict(slices, _UNEVEN):
+            return self._attempt()
+        # A row kernel lays out its threads by its reductions, so it must read those itself.
+        left = reachable(statement.store for statement in best.leftovers)
+        if self.work.evict((self.loops[x].node for x in left if x in self.loops), _OF_OTHERS):
             return self._attempt()
         return replace(best, components=groups[-1].components, exports=exports)
 
