@@ -318,3 +318,13 @@ def test_a_rounded_log_softmax_is_picked_bit_for_bit():
 def test_other_uses_of_late_values_are_left_alone(spelling):
     graph = rewritten(spelling, arguments(523))
     assert not any(node.op == "pad" for node in graph.nodes)
+
+
+@pytest.mark.parametrize("vocabulary", [50257, 51200])
+def test_the_log_probabilities_of_next_tokens_store_no_logits(vocabulary):
+    def fn(x, w, ids):
+        return (x @ w.T)[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])
+
+    x, w = bf16(4, 512, 64, device="meta"), bf16(vocabulary, 64, device="meta")
+    lowered = fw.fuse(fn).lower(x, w, torch.empty(4, 512, dtype=torch.int64, device="meta"))
+    assert lowered._forecast().workspace < 4 * 512 * vocabulary / 4

@@ -19,6 +19,7 @@ from fusewright.conformance.cases.common import (
     W,
     X,
 )
+from fusewright.conformance.cases.weights import between
 
 IGNORED = -100
 
@@ -94,6 +95,11 @@ def loss_and_argmax(x: Value, w: Value, targets: Value) -> Value:
     return _loss(y, targets), fw.where(y == y.amax(-1, keepdim=True), fw.arange(N), N).amin(-1)
 
 
+def of_next_tokens(x: Value, w: Value, targets: Value) -> Value:
+    """The rows that count are not evenly spaced, and the last block of columns is short."""
+    return (x @ w.T)[:, :8].log_softmax(-1).gather(-1, targets[:, 1:9, None])
+
+
 CASES = [
     Case(
         "cross-entropy",
@@ -149,5 +155,13 @@ CASES = [
         [WHOLE_X, WHOLE_W, TARGETS],
         [F32, torch.int64],
         kernels=2,
+    ),
+    Case(
+        "cross-entropy-of-next-tokens",
+        of_next_tokens,
+        of_next_tokens,
+        [Data((M, 9, 72)), Data((N, 72)), between(0, N, (M, 9), torch.int64)],
+        kernels=2,
+        sizes=(50, 1),
     ),
 ]

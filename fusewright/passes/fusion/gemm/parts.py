@@ -203,7 +203,10 @@ def kernel_of(epilogue: Epilogue) -> GemmKernel:
         if offsets and tiled & set(kernel.m):
             raise PartialsRefusal("it is reduced across the rows of a grouped GEMM")
     for load in filter(kernel.is_bare_operand, kernel.loads if unpadded else ()):
-        if load.access.stride(kernel.operand_axes[load][0]) is None:
+        lines = kernel.operand_axes[load][0]
+        group, end = (lines, kernel.m_extent) if lines == kernel.m else (kernel.n, kernel.n_extent)
+        # A copy of the operand would run on to the end of the last block.
+        if load.access.stride(lines) is None and end != extent_of(group):
             raise Refusal("its user's last block is short, and an operand is not evenly spaced")
     for violation in kernel.violations():
         raise Refusal(violation)
