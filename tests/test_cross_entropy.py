@@ -159,6 +159,7 @@ SPELLINGS = {
     "flat logits": lambda f, y, t, **_: nll(f, y.flatten(0, 1), t.flatten()).mean(),
     "flat log-softmax": lambda f, y, t, **_: pick(f, log_softmax(f, y).flatten(0, 1), t.flatten()),
     "next token": lambda f, y, t, **_: -pick(f, log_softmax(f, y)[:, :-1], t[:, 1:]),
+    "shifted labels": lambda f, y, t, **_: nll(f, y, t.roll(-1, -1)).mean(),
     "classes second": classes_second,
     "padded vocabulary": padded_vocabulary,
     "argmax": lambda f, y, t, **_: (

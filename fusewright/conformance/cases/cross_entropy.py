@@ -97,7 +97,7 @@ def loss_and_argmax(x: Value, w: Value, targets: Value) -> Value:
 
 def of_next_tokens(x: Value, w: Value, targets: Value) -> Value:
     """The rows that count are not evenly spaced, and the last block of columns is short."""
-    return (x @ w.T)[:, :8].log_softmax(-1).gather(-1, targets[:, 1:9, None])
+    return (x @ w.T)[:, :12].log_softmax(-1).gather(-1, targets[:, 1:13, None])
 
 
 CASES = [
@@ -160,8 +160,8 @@ CASES = [
         "cross-entropy-of-next-tokens",
         of_next_tokens,
         of_next_tokens,
-        [Data((M, 9, 72)), Data((N, 72)), between(0, N, (M, 9), torch.int64)],
-        kernels=2,
+        [Data((M, 13, 72)), Data((N, 72)), between(0, N, (M, 13), torch.int64)],
+        kernels=5,
         sizes=(50, 1),
     ),
 ]

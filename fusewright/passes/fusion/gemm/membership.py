@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -135,7 +136,13 @@ class Membership:
             cured = not self._refusal(declined, lambda k: self.declines(_without_gathers(k)))
             return cured and self.memory.close(gathers, reason)
 
-        # Each statement fits a kernel alone. The larger ones have the first claim on it.
+        # Each statement fits a kernel alone. Shifted labels, say, may have cut some into pieces.
+        cut = [root for root, pieces in Counter(_roots(statements)).items() if pieces > 1]
+        joined = (x for x in self._cone(cut) if x.op == "concat" and x not in self.members)
+        if self.memory.close(joined, reason):
+            return True
+
+        # The larger ones have the first claim on the kernel.
         kept: list[Statement] = []
         for statement in sorted(statements, key=lambda s: -sizes.estimate(extent_of(s.axes))):
             if not self._refusal([*kept, statement], self.declines):
