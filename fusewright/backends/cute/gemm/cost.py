@@ -196,7 +196,12 @@ class HopperModel(GemmWork):
         if schedule.swap_ab and self.grouped:
             rows = at.m / (down * ctas_m)
 
-        lines = self._lines(variant, 0, rows), self._lines(variant, 1, cols)
+        # Without swap-AB, TMA's box runs on into the rows of the next groups.
+        whole_box = self.grouped and not (schedule.swap_ab or schedule.threaded)
+        lines = (
+            self._lines(variant, 0, tile_m if whole_box else rows),
+            self._lines(variant, 1, cols),
+        )
         l2_lines = lines[0] / ctas_n + lines[1] / ctas_m
         operands, readers = self.operand_bytes(at), (across, down)
         # Neighbouring clusters share B, or A if a raster group is one tile high.
