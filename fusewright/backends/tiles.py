@@ -54,6 +54,11 @@ def _pair_widths(kernel: GemmKernel) -> list[Size]:
     return [extent_of(kernel.n[kernel.n.index(a) :]) if a in kernel.n else 0 for a in axes]
 
 
+def pairs_across_lanes(kernel: GemmKernel, lanes: int) -> bool:
+    """Whether a pair spans threads, if so many lanes of a row take two columns each in turn."""
+    return any(2 < sizes.estimate(width) <= 2 * lanes for width in _pair_widths(kernel))
+
+
 def largest_block(kernel: GemmKernel) -> tuple[int, int]:
     """The least M and N of a tile that holds whole blocks and pairs."""
     shapes = [(1, 1), *(block_shape(kernel, node) for node in kernel.find(BlockReduce))]
@@ -125,7 +130,7 @@ def declines_fragments(kernel: GemmKernel, widest: int = _LONGEST_SIDE) -> str |
     """Why the epilogue cannot run on MMA fragments, one subtile at a time."""
     if objection := declines_epilogue(kernel, widest):
         return objection
-    if any(2 < sizes.estimate(width) <= QUAD_COLUMNS for width in _pair_widths(kernel)):
+    if pairs_across_lanes(kernel, QUAD_COLUMNS // 2):
         return "its user pairs columns that different threads hold"
     m, n = largest_block(kernel)
     if m > 1 and reductions_over_m(kernel):

@@ -23,7 +23,7 @@ from fusewright.runtime.cache import digest
 
 _DERIVED_FIELDS = frozenset(["stages", "subtile", "buffers", "band"])
 """Fields of a record's schedule that follow from the others, and that a release may derive anew."""
-_LATER_FIELDS = {"ctas_per_sm": 1, "row_chunk": 1, "peel": False}
+_LATER_FIELDS = {"ctas_per_sm": 1, "row_chunk": 1, "peel": False, "strip_rows": 16}
 """Fields that version 1 lacked, with the value that its kernels had."""
 
 

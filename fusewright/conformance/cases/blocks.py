@@ -58,6 +58,23 @@ def head_norm_exactly(x: Value, w: Value, gain: Value) -> Any:
     return y, functional.rms_norm(y.unflatten(-1, (-1, 64)), [64], gain, eps=1e-6).flatten(-2)
 
 
+def _centred_pairs(x: Value, w: Value) -> Value:
+    y = x @ w.T
+    heads = (y[:, 0::2] * y[:, 1::2]).unflatten(-1, (-1, 64))
+    return (heads - heads.amax(-1, keepdim=True)).flatten(1)
+
+
+def centred_pairs(x: Value, w: Value) -> Any:
+    """Alternating parts, blocks of two widths, and a reduction across tiles."""
+    y = _centred_pairs(x, w)
+    return fw.quantize(y, fw.MXFP4), y.amin(-1)
+
+
+def centred_pairs_exactly(x: Value, w: Value) -> Any:
+    y = _centred_pairs(x, w)
+    return Quantization(y.float(), fw.MXFP4, exact=True), y.amin(-1)
+
+
 CASES = [
     quantized("fp8-1x128", fw.FP8_1x128, "column", pinned=PINGPONG),
     quantized("fp8-128x128", fw.FP8_128x128),
@@ -73,6 +90,14 @@ CASES = [
         lambda x, w, s: Quantization((x @ w.T).float(), fw.FP8_TENSOR, static=0.25, exact=True),
         [WHOLE_X, WHOLE_W, Data((1,), F32, plant={0: 0.25})],
         [None],
+    ),
+    Case(
+        "gemm-then-centred-pairs",
+        centred_pairs,
+        centred_pairs_exactly,
+        [WHOLE_X, Data((384, K), whole=True)],
+        [None, F32],
+        kernels=2,
     ),
     swiglu("", COLUMNS, 384, pinned=COOPERATIVE, sizes=MANY_TILES),
     swiglu("-short-block", ROWS, 192, pinned=COOPERATIVE),

@@ -15,6 +15,7 @@ from fusewright.conformance.cases import (
     scaled,
     unaligned,
 )
+from fusewright.conformance.cases.common import SWAPPED, THIN
 
 _CASES: dict[str, Case] = {
     case.name: case
@@ -35,9 +36,14 @@ _SIZES = (MANY_ROWS, 3001, 137, 1)
 
 
 def swapped(name: str, m: int, n: int, sizes: tuple[int, ...] = _SIZES, **pins: Any) -> Case:
-    pinned = {"tile": (m, n), "swap_ab": True, "cluster": (1, 1), "split_k": 1, **pins}
+    pinned = {**SWAPPED, "tile": (m, n), "cluster": (1, 1), "split_k": 1, **pins}
     title = name.removesuffix("-cooperative")
     return replace(_CASES[name], name=f"swap-{m}x{n}-{title}", pinned=pinned, sizes=sizes)
+
+
+def thin(name: str, m: int, n: int, sizes: tuple[int, ...] = (3001, 37, 1), **pins: Any) -> Case:
+    case = swapped(name, m, n, sizes, **THIN, **pins)
+    return replace(case, name=case.name.replace("swap", "thin", 1))
 
 
 CASES = [
@@ -61,4 +67,10 @@ CASES = [
     swapped("groupwise-batch-of-square-blocks", 64, 64, (1000, 3001, 137)),
     swapped("grouped-cooperative", 128, 128, (MANY_ROWS, 777, 1, 0), cluster=(1, 2)),
     swapped("unaligned-4-bytes", 32, 128, threaded="ab"),
+    thin("gemm-to-fp8-1x128", 16, 256),
+    thin("gemm-then-centred-pairs", 32, 256, split_k=2),
+    thin("fp8-swiglu-fp8", 32, 256),
+    thin("qkv-halves", 64, 128),
+    thin("qkv-pairs", 32, 128, split_k=3),
+    thin("fp8-ranges-of-heads", 16, 128, split_k=2),
 ]

@@ -11,11 +11,12 @@ from fusewright.backends.costs.gemm import BYTE_MACS_PER_CYCLE, GemmWork
 from fusewright.backends.cute.gemm.resources import Resources
 from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, WGMMA_M, Schedule
 from fusewright.backends.cute.gemm.timing import Geometry, Rates, cycles
-from fusewright.backends.hardware import CACHE_LINE, STAGE_K_BYTES
+from fusewright.backends.hardware import CACHE_LINE, STAGE_K_BYTES, WARP
 from fusewright.backends.tiles import is_k_major
 from fusewright.ir.backend import Cell
 from fusewright.ir.kernels import (
     Reduce,
+    Reduction,
     Variant,
     columns_sharing,
     extent_of,
@@ -28,6 +29,8 @@ from fusewright.ir.target import Target
 
 _UNSTAGED = 20
 """Instructions for an element that a thread moves itself."""
+_ROOMY_SUBTILE, _SPILLING = 16 * 128, 3
+"""On subtiles of more elements, a body spills and takes about this many times as long."""
 _INPUT_WAITS = 3
 """An epilogue waits this many times as long for a tile that it loads as for one that it stores."""
 _BESIDE_MMAS = 1.25
@@ -97,8 +100,9 @@ class HopperModel(GemmWork):
         """The tensor cores add along K alike for any tile, but reductions follow the tile."""
         schedule = _schedule_of(variant)
         partials = (schedule.tile[1], schedule.subtile) if self.kernel.find(Reduce) else None
+        lanes = schedule.strip_rows if self.kernel.find(Reduction) else None
         steps = schedule.panels if schedule.split_k > 1 or schedule.threaded else None
-        return schedule.split_k, bool(schedule.threaded), steps, partials
+        return schedule.split_k, bool(schedule.threaded), steps, partials, lanes
 
     def operand_bytes(self, at: Extents) -> list[Any]:
         a, b = super().operand_bytes(at)
@@ -171,16 +175,18 @@ class HopperModel(GemmWork):
         (strips, warp_cols), transposed = self.resources.share_of_a_warp(schedule), 0
         if schedule.swap_ab:
             grid = self.resources.grid(schedule)
-            strips = np.ceil(rows / (grid.down * grid.together * STRIP_ROWS))
+            strips = np.ceil(rows / (grid.down * grid.together * schedule.strip_rows))
             transposed = np.ceil(rows / STRIP_ROWS) * STRIP_ROWS * schedule.tile[1]
         instructions = self.epilogue_instructions
         if not schedule.buffers:
             instructions += _UNSTAGED
+        if schedule.subtile * schedule.strip_rows > _ROOMY_SUBTILE:
+            instructions *= _SPILLING
         waits = strips * warp_cols / schedule.subtile / max(schedule.buffers, 1)
         reads_tiles = self.resources.full > len(self.kernel.stores)
         return {
             "stored_bytes": rows * cols * self.stored / schedule.split_k,
-            "epilogue_work": strips * warp_cols / 2 * instructions,
+            "epilogue_work": strips * warp_cols * schedule.strip_rows / WARP * instructions,
             "epilogue_waits": waits * _INPUT_WAITS if reads_tiles else waits,
             "transposed": transposed,
         }

@@ -13,9 +13,9 @@ from fusewright.backends.cute.gemm.accesses import (
     tile_layout,
 )
 from fusewright.backends.cute.gemm.prologues import decoders
-from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, Schedule, WarpGrid
+from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, THIN_LANES, Schedule, WarpGrid
 from fusewright.backends.cute.gemm.shapes import decoding_shapes, hopper_shapes
-from fusewright.backends.hardware import STAGE_K_BYTES
+from fusewright.backends.hardware import STAGE_K_BYTES, WARP
 from fusewright.backends.tiles import promotes, reductions_over_m
 from fusewright.ir.kernels import (
     ALIGNMENT,
@@ -34,7 +34,8 @@ from fusewright.ir.target import Target
 _MOST_STAGES, _MOST_SWAP_AB_STAGES = 8, 16
 _RESERVED_FOR_A_CTA = 1024
 """The bytes of an SM's shared memory that the driver keeps for each CTA."""
-SCRATCH_FOR_A_WARP = 32
+SCRATCH_FOR_A_WARP, _SCRATCH_FOR_THIN_STRIPS = 4 * 8, THIN_LANES * 8
+"""Eight bytes for each lane of a row."""
 _WARPS_IN_A_GROUP = 4
 _REGISTERS = {(1, 1): 208, (2, 1): 208, (3, 1): 128, (1, 2): 128, (2, 2): 64}
 """A thread's registers for what lives through the mainloop, by warpgroups and by CTAs on an SM."""
@@ -132,7 +133,8 @@ class Resources:
 
     def epilogue_bytes(self, schedule: Schedule, layouts: Sequence[Layout | None]) -> int:
         warps, subtile, buffers = self.warps(schedule), schedule.subtile, schedule.buffers
-        used = warps * (SCRATCH_FOR_A_WARP + self.column_partials * subtile * 8)
+        scratch = _SCRATCH_FOR_THIN_STRIPS if schedule.is_thin else SCRATCH_FOR_A_WARP
+        used = warps * (scratch + self.column_partials * subtile * 8)
         rows = STRIP_ROWS * (self.grid(schedule).busy_warps if schedule.swap_ab else warps)
         for number, each in self.staged.items() if buffers else ():
             used += round_up(int(rows * subtile * each) * (buffers if layouts[number] else 1), 1024)
@@ -184,7 +186,7 @@ class Resources:
         needed = sum(self.registers(schedule))
         if schedule.threaded and schedule.warpgroups < 3:
             needed += _THREADED_REGISTERS
-        in_epilogue = self.parts * schedule.subtile // 2 + self.for_body()
+        in_epilogue = self.parts * schedule.subtile * schedule.strip_rows // WARP + self.for_body()
         if schedule.ctas_per_sm > 1:
             needed = max(needed, in_epilogue)
         return _REGISTERS[schedule.warpgroups, schedule.ctas_per_sm] - needed
@@ -203,7 +205,7 @@ class Resources:
         (strips, cols), each = self.share_of_a_warp(shape), self.operand_bytes(shape)
         subtiles, fewest = strips * cols // shape.subtile, 3 if self.decoders else 2
         if shape.swap_ab:
-            # The sums are transposed through the stages, in whole strips.
+            # The sums are transposed through the stages, in whole bands of rows.
             in_a_stage = each // (STRIP_ROWS * shape.tile[1] * 4)
             if not in_a_stage:
                 return None
@@ -212,7 +214,8 @@ class Resources:
             n for n in (4, 3, 2, 1) if (n <= subtiles if shape.swap_ab else subtiles % n == 0)
         ]
         # Without buffers a swap-AB tile takes three times as long to build, and others can serve.
-        for choices in [counts] if shape.swap_ab else [counts, [0]]:
+        # A thin strip needs none, since neighbouring lanes have neighbouring columns.
+        for choices in [[0]] if shape.is_thin else [counts] if shape.swap_ab else [counts, [0]]:
             options = [replace(shape, buffers=buffers) for buffers in choices]
             needed = [self.epilogue_bytes(option, layouts) for option in options]
             for stages in range(min(self.most_stages(shape), room // each), fewest - 1, -1):
@@ -222,6 +225,6 @@ class Resources:
                         return replace(option, stages=stages)
         return None
 
-    def rounds(self, schedule: Schedule) -> int:
-        """Columns that the busiest warp of the epilogue takes, over all its strips."""
-        return math.prod(self.share_of_a_warp(schedule))
+    def elements_of_a_thread(self, schedule: Schedule) -> int:
+        """For the busiest warp of the epilogue, over all its strips."""
+        return math.prod(self.share_of_a_warp(schedule)) * schedule.strip_rows // WARP

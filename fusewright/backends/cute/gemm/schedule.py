@@ -14,7 +14,9 @@ from fusewright.backends.hardware import ceil_div
 
 WGMMA_M = 64
 STRIP_ROWS = 16
-"""Rows that one warp of the epilogue takes at a time."""
+"""The rows that one warp has of an MMA's accumulators, with four lanes on each."""
+THIN_ROWS, THIN_LANES = 2, 16
+"""The rows of a thin strip, and the lanes that share each."""
 
 _FEWEST_ROWS_TO_FILL_A_WAVE = 32
 _UNUSED_SMS = {3: 15, 4: 12, 5: 22, 6: 30, 8: 12}
@@ -68,6 +70,12 @@ class Schedule:
     """Where Hopper promotes sums, it multiplies a strip's columns in so many pieces."""
     panels: int = 1
     """A stage has this many times 128 bytes of K, so that packed weights fill whole cache lines."""
+    strip_rows: int = STRIP_ROWS
+    """Rows that a warp of the epilogue takes at a time. Only swap-AB has thin strips."""
+
+    @property
+    def is_thin(self) -> bool:
+        return self.strip_rows == THIN_ROWS
 
     @property
     def cluster_size(self) -> int:
@@ -156,7 +164,8 @@ class WarpGrid:
         """A reduction across tiles stores one partial for a tile's columns, so a warp takes all."""
         tile_cols = schedule.tile[1] // parts
         cols = tile_cols if reduces else schedule.subtile
-        across, strip_sets = tile_cols // cols, ceil_div(schedule.tile[0], together * STRIP_ROWS)
+        across = tile_cols // cols
+        strip_sets = ceil_div(schedule.tile[0], together * schedule.strip_rows)
         down = min(strip_sets, warps // together * schedule.split_k // across)
         busy = ceil_div(down * across, schedule.split_k) * together
         return cls(together, cols, across, down, ceil_div(strip_sets, down), busy)

@@ -11,10 +11,12 @@ from fusewright.backends.cute.gemm.accesses import (
 )
 from fusewright.backends.cute.gemm.prologues import prologue_layouts
 from fusewright.backends.cute.gemm.resources import Resources
+from fusewright.backends.cute.gemm.schedule import THIN_LANES, THIN_ROWS, Schedule
 from fusewright.backends.tiles import (
     declines_switching_b,
     largest_block,
     operand_layout,
+    pairs_across_lanes,
     promotes,
     segment_grain,
 )
@@ -35,6 +37,7 @@ _NARROW = 640
 """With no more columns than these, neighbouring CTAs do better to share A."""
 _NARROWEST_SWIZZLE = 32
 _NARROWEST_SEGMENT = 64
+_MOST_THIN_ROWS, _WIDE_BLOCK = 64, 64
 
 
 def declines_mainloop(kernel: GemmKernel) -> str | None:
@@ -78,6 +81,23 @@ def _layout_choices(kernel: GemmKernel) -> dict[str, tuple[Layout | None, ...]]:
     }
 
 
+def _with_thin_strips(resources: Resources) -> Iterator[Schedule]:
+    """A warp takes whole blocks. Where they are wide, thin strips give work to more warps."""
+    kernel, widest = resources.kernel, largest_block(resources.kernel)[1]
+    ruled_out = pairs_across_lanes(kernel, THIN_LANES) or resources.column_partials
+
+    def elements(shape: Schedule) -> int:
+        return resources.elements_of_a_thread(replace(shape, subtile=widest))
+
+    for shape in resources.shapes():
+        yield shape
+        if widest < _WIDE_BLOCK or ruled_out or shape.tile[1] % (resources.parts * widest):
+            continue
+        thin = replace(shape, strip_rows=THIN_ROWS)
+        if shape.swap_ab and shape.tile[0] <= _MOST_THIN_ROWS and elements(thin) < elements(shape):
+            yield thin
+
+
 def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Iterator[Variant]:
     kernel, widest = resources.kernel, largest_block(resources.kernel)[1]
     narrowest = _NARROWEST_SWIZZLE / min(resources.tiles.values(), default=1)
@@ -85,7 +105,7 @@ def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Itera
     subtiles = [n for n in subtiles if not any(boundary % n for boundary in kernel.boundaries)]
     grain = segment_grain(kernel)
     for tiled, (threaded, layouts) in itertools.product(
-        resources.shapes(), _layout_choices(kernel).items()
+        _with_thin_strips(resources), _layout_choices(kernel).items()
     ):
         if estimate(kernel.n_extent) * resources.parts <= _NARROW:
             tiled = replace(tiled, raster_group=1)
@@ -107,7 +127,7 @@ def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Itera
         # The widest subtile, unless a narrower one leaves more stages or fewer warps idle.
         deepest = max(
             filter(None, fitting),
-            key=lambda s: (s.buffers > 0, s.stages, -resources.rounds(s), s.subtile),
+            key=lambda s: (s.buffers > 0, s.stages, -resources.elements_of_a_thread(s), s.subtile),
             default=None,
         )
         if deepest is None:

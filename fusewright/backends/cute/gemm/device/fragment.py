@@ -10,6 +10,7 @@ from fusewright.backends.cute.device.control import (
     Value,
     udivmod,
 )
+from fusewright.backends.cute.gemm.schedule import THIN_LANES
 
 Values: TypeAlias = list[list[Value]]
 """A thread's share of a subtile, by its rows and then its columns."""
@@ -17,7 +18,7 @@ Values: TypeAlias = list[list[Value]]
 
 @dataclass(frozen=True)
 class Fragment:
-    """How the mainloop spreads a strip over the lanes of a warp."""
+    """How a strip is spread over the lanes of a warp."""
 
     lanes_per_row: int
     rows_per_thread: int
@@ -36,6 +37,9 @@ class Fragment:
         runs, within = udivmod(number, self.run)
         start = udivmod(lane, self.lanes_per_row)[1] * self.run
         return start + (runs * self.lanes_per_row * self.run + within)
+
+
+THIN_FRAGMENT = Fragment(lanes_per_row=THIN_LANES, rows_per_thread=1, run=2)
 
 
 @dataclass(frozen=True)

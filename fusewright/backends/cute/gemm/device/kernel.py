@@ -13,7 +13,7 @@ from cutlass.experimental.cuda.tensor_map import TensorMap as EncodedTensorMap
 from fusewright.backends.cute.device.barriers import OrderedBarrier, Pipeline, PipelineState
 from fusewright.backends.cute.device.control import WARP, Value, when
 from fusewright.backends.cute.gemm.device.epilogue import Epilogue, FusedGemm
-from fusewright.backends.cute.gemm.device.fragment import Fragment
+from fusewright.backends.cute.gemm.device.fragment import THIN_FRAGMENT, Fragment
 from fusewright.backends.cute.gemm.device.mainloop import Mainloop
 from fusewright.backends.cute.gemm.device.producer import Producer
 from fusewright.backends.cute.gemm.device.scheduler import (
@@ -43,6 +43,7 @@ class GemmKernel:
             together = max(output.together for output in gemm.outputs)
             reduces = any(output.reduces for output in gemm.outputs)
             grid = WarpGrid.of(self.schedule, warps, gemm.parts, together, reduces=reduces)
+            fragment = THIN_FRAGMENT if self.schedule.is_thin else fragment
             self.epilogue = Epilogue(gemm, fragment, warps, grid.strips, grid.cols, grid.busy_warps)
             kind = PipelinedExchange if persistent else Exchange
             self.exchange = kind(self.epilogue, grid, self.producer)

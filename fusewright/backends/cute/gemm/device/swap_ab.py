@@ -4,11 +4,13 @@ Each CTA writes its sums, transposed, into stages of its pipeline. A warp then r
 the `WarpGrid` gives it. With split-K it adds the cluster's sums in the order of their ranks, so the
 result is the same on every run.
 
-Sums lie in blocks of 8 rows by 16 columns, ordered so that each lane reads 16 adjacent bytes. A
-swizzle spreads the writes over all banks.
+Sums lie in bands of 16 rows, and those in blocks of 8 rows by 16 columns. A block is ordered so
+that a lane's sums are adjacent, and a swizzle spreads the writes over all banks.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import cutlass.cute as cute
 
@@ -20,11 +22,12 @@ from fusewright.backends.cute.gemm.device.fragment import Subtile, Values
 from fusewright.backends.cute.gemm.device.mainloop import Mainloop
 from fusewright.backends.cute.gemm.device.producer import Producer
 from fusewright.backends.cute.gemm.device.scheduler import Tile
-from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, WarpGrid
+from fusewright.backends.cute.gemm.schedule import WarpGrid
 from fusewright.backends.hardware import ceil_div
 from fusewright.ir.dtypes import F32, I8, I32
 
 _BLOCK_ROWS, _BLOCK_COLS = 8, 16
+_BAND_ROWS = 2 * _BLOCK_ROWS
 _BLOCK_BYTES = _BLOCK_ROWS * _BLOCK_COLS * F32.size
 
 
@@ -42,10 +45,11 @@ class Exchange:
         self.gemm = gemm = producer.gemm
         self.dtype = I32 if gemm.a.memory.dtype == I8 and not gemm.promotes else F32
         self.shares, (self.height, self.width) = gemm.schedule.split_k, gemm.schedule.tile
-        self.strip_bytes = STRIP_ROWS * self.width * F32.size
-        self.per_stage = producer.pitch // self.strip_bytes
-        """The strips of sums that one stage holds."""
-        self.stages = ceil_div(self.height // STRIP_ROWS, self.per_stage)
+        self.strip_rows, self.thin = gemm.schedule.strip_rows, gemm.schedule.is_thin
+        self.band_bytes = _BAND_ROWS * self.width * F32.size
+        self.per_stage = producer.pitch // self.band_bytes
+        """The bands of sums that one stage holds."""
+        self.stages = ceil_div(self.height // _BAND_ROWS, self.per_stage)
 
     def begin_tile(self, tile: Tile, rank: Value) -> None:
         """Neighbouring places of the grid go to different CTAs, to spread the reads of split-K."""
@@ -55,45 +59,46 @@ class Exchange:
         firsts = [(down + strip * grid.down) * grid.together for strip in range(grid.strips)]
         self.strips, self.col = [first + member for first in firsts], across * grid.cols
         present = [
-            both(down < grid.down, tile.first_row + first * STRIP_ROWS < tile.row_end)
+            both(down < grid.down, tile.first_row + first * self.strip_rows < tile.row_end)
             for first in firsts
         ]
-        self.epilogue.begin_tile(tile, [s * STRIP_ROWS for s in self.strips], self.col, present)
+        rows = [strip * self.strip_rows for strip in self.strips]
+        self.epilogue.begin_tile(tile, rows, self.col, present)
 
     def _stage(self, number: Value) -> Value:
         return number
 
-    def _strip_address(self, strip: Value) -> Value:
-        number, within = udivmod(strip, self.per_stage)
+    def _band_address(self, band: Value) -> Value:
+        number, within = udivmod(band, self.per_stage)
         return (
             self.producer.address
             + self._stage(number) * self.producer.pitch
-            + within * self.strip_bytes
+            + within * self.band_bytes
         )
 
-    def _block(self, half: int, col: Value) -> Value:
-        """Bytes from a strip's start to the block with that column, in its upper or lower half."""
+    def _block(self, half: Value, col: Value) -> Value:
+        """Bytes from a band's start to the block with that column, in its upper or lower half."""
         return (udivmod(col, _BLOCK_COLS)[0] * 2 + half) * _BLOCK_BYTES
 
     def _write(self, mainloop: Mainloop, tile: Tile) -> None:
-        """A lane has columns c and c + 8 of a block, which adjoin unless parts alternate."""
-        col, pair = udivmod(self.epilogue.lane, 4)
-        slots = [col, col + 8] if self.gemm.paired else [2 * col]
+        """A lane has columns c and c + 8 of a block, which adjoin if one lane will read both."""
+        (col, pair), in_order = udivmod(self.epilogue.lane, 4), self.gemm.paired or self.thin
+        slots = [col, col + 8] if in_order else [2 * col]
         places = [[_in_block(2 * pair + odd, slot) for slot in slots] for odd in range(2)]
         cols = [mainloop.strip_row(strip) for strip in range(mainloop.strips)]
         starts = [self._block(0, col) for col in cols]
-        for strip in range(self.height // STRIP_ROWS):
+        for band in range(self.height // _BAND_ROWS):
             # An MMA has at least 64 rows, so a narrower tile leaves some warps with nothing.
             wanted = both(
-                self.width % 64 == 0 or cols[0] < self.width, strip * STRIP_ROWS < tile.rows
+                self.width % 64 == 0 or cols[0] < self.width, band * _BAND_ROWS < tile.rows
             )
             with when(wanted):
-                address = self._strip_address(strip)
+                address = self._band_address(band)
                 for own, start in enumerate(starts):
-                    for column in range(4 * strip, 4 * strip + 4):
+                    for column in range(4 * band, 4 * band + 4):
                         half, odd = divmod(column % 4, 2)
                         sums = [mainloop.at(own, row, column) for row in range(2)]
-                        runs = [[value] for value in sums] if self.gemm.paired else [sums]
+                        runs = [[value] for value in sums] if in_order else [sums]
                         for place, run in zip(places[odd], runs, strict=True):
                             target = address + start + place + half * _BLOCK_BYTES
                             store_run("shared", target, self.dtype, run)
@@ -115,29 +120,40 @@ class Exchange:
         if self.shares > 1:
             cute.arch.cluster_wait()
 
+    def _totals_from(self, origin: Value, count: int) -> Callable[[int], list[Value]]:
+        """Gives `count` adjacent sums at a distance from `origin`, added over the cluster."""
+        space, origins = "shared", [origin]
+        if self.shares > 1:
+            space, origins = "shared::cluster", [in_cta(origin, n) for n in range(self.shares)]
+
+        def totals(offset: int) -> list[Value]:
+            first, *others = (load_run(space, x + offset, self.dtype, count) for x in origins)
+            return [sum((other[i] for other in others), first[i]) for i in range(count)]
+
+        return totals
+
     def read(self, subtile: Subtile, part: int) -> Values:
-        gemm, (row, quarter) = self.gemm, udivmod(self.epilogue.lane, 4)
+        gemm, fragment, lane = self.gemm, self.epilogue.fragment, self.epilogue.lane
+        scale, strip = 2 if gemm.paired else 1, self.strips[subtile.strip]
         first = 2 * self.col if gemm.paired else self.col + part * gemm.tile_n
-        origin = self._strip_address(self.strips[subtile.strip]) + self._block(0, first)
-        origin += _in_block(row, 4 * quarter)
-        origins = (
-            [in_cta(origin, rank) for rank in range(self.shares)] if self.shares > 1 else [origin]
-        )
+        if self.thin:
+            band, row = udivmod(strip * self.strip_rows + fragment.row(lane, 0), _BAND_ROWS)
+            (half, row), col = udivmod(row, _BLOCK_ROWS), scale * fragment.col(lane, 0)
+            within = self._block(half, first + col) + _in_block(row, udivmod(col, _BLOCK_COLS)[1])
+            count, order = 2 * scale, (part, part + 2) if gemm.paired else (0, 1)
+        else:
+            band, (row, quarter) = strip, udivmod(lane, 4)
+            within = self._block(0, first) + _in_block(row, 4 * quarter)
+            count, order = 4, (part, part + 2) if gemm.paired else (0, 2, 1, 3)
+        totals = self._totals_from(self._band_address(band) + within, count)
 
-        def run(half: int, col: int) -> list[Value]:
-            space, offset = (
-                "shared::cluster" if self.shares > 1 else "shared",
-                self._block(half, col),
-            )
-            shares = [load_run(space, start + offset, self.dtype, 4) for start in origins]
-            order = (part, part + 2) if gemm.paired else (0, 2, 1, 3)
-            return [sum((share[i] for share in shares[1:]), shares[0][i]) for i in order]
-
-        scale = 2 if gemm.paired else 1
-        cols = range(
-            scale * subtile.offset, scale * (subtile.offset + self.epilogue.width), _BLOCK_COLS
+        start, stop = scale * subtile.offset, scale * (subtile.offset + self.epilogue.width)
+        cols = range(start, stop, count * fragment.lanes_per_row)
+        rows = (
+            [totals(self._block(half, col)) for col in cols]
+            for half in range(fragment.rows_per_thread)
         )
-        return [[value for col in cols for value in run(half, col)] for half in range(2)]
+        return [[run[i] for run in runs for i in order] for runs in rows]
 
     def end_strip(self, strip: int) -> None:
         """A CTA's sums must outlive its peers' reading of them."""
@@ -165,7 +181,8 @@ class PipelinedExchange(Exchange):
         """The stages that a warp has no more use for, after so many of its strips."""
         if strips == self.grid.strips:
             return self.stages
-        return strips * self.grid.down * self.grid.together // self.per_stage
+        rows = strips * self.grid.down * self.grid.together * self.strip_rows
+        return rows // (self.per_stage * _BAND_ROWS)
 
     def end_strip(self, strip: int) -> None:
         if finished := range(self._finished_stages(strip), self._finished_stages(strip + 1)):
