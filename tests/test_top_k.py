@@ -101,12 +101,23 @@ def test_a_long_row_is_not_stored_after_elementwise_work(prepare, k):
     assert forecast.workspace < x.nbytes / 20
 
 
-def test_a_routers_scores_are_never_written():
+@pytest.mark.parametrize("experts", [9, 60, 128, 160, 256])
+def test_a_routers_scores_are_never_written(experts):
     router = fw.fuse(lambda x, w: fw.softmax(x @ w.T).topk(8))
-    assert len(router.lower(bf16(300, 256), bf16(128, 256)).kernels) == 1
+    assert len(router.lower(bf16(300, 256), bf16(experts, 256)).kernels) == 1
 
 
-@pytest.mark.parametrize(("experts", "k"), [(8, 1), (8, 2), (16, 2), (32, 4), (128, 8)])
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("experts", [3, 60, 255])
+def test_a_router_never_chooses_the_padding_of_its_tile(experts, largest):
+    x, w = torch.ones(5, 8).bfloat16(), torch.randint(1, 4, (experts, 8)).bfloat16()
+    w = -w if largest else w  # The zeros past the last expert would beat every score.
+    got = on_program(lambda x, w: (x @ w.T).topk(3, largest=largest), x, w)
+    values, indices = sorted_first(x.float() @ w.float().T, 3, largest=largest)
+    assert (got.values.tolist(), got.indices.tolist()) == (values.tolist(), indices.tolist())
+
+
+@pytest.mark.parametrize(("experts", "k"), [(8, 1), (8, 2), (16, 2), (60, 4), (256, 8)])
 def test_a_router_keeps_its_choice_in_its_epilogue_before_a_sort(experts, k):
     def route(x, w):
         best, ids = (x @ w.T).topk(k)

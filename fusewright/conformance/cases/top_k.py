@@ -29,6 +29,25 @@ def router(x: Value, w: Value) -> Any:
     return (x @ w.T).topk(4)
 
 
+def router_exactly(x: Value, w: Value) -> Any:
+    return sorted_first(x @ w.T, 4)
+
+
+def shares(x: Value, w: Value) -> Any:
+    """The whole row of a softmax is a result too."""
+    logits = x @ w.T / 16
+    return logits.softmax(-1), *logits.topk(3)
+
+
+def shares_exactly(x: Value, w: Value) -> Any:
+    logits = x @ w.T / 16
+    return logits.softmax(-1), *sorted_first(logits, 3)
+
+
+def _experts(count: int) -> list[Data]:
+    return [WHOLE_X, Data((count, WHOLE_X.shape[1]), whole=True)]
+
+
 CASES = [
     best_of("top-k-of-experts", ties(M, 160), 8),
     best_of("top-k-smallest-of-a-middle-axis", ties(M, 20, 3, dtype=BF16), 3, 1, False),
@@ -38,11 +57,14 @@ CASES = [
     Case(
         "top-k-router",
         router,
-        lambda x, w: sorted_first(x @ w.T, 4),
-        [WHOLE_X, Data((64, WHOLE_X.shape[1]), whole=True)],
+        router_exactly,
+        _experts(64),
         [F32, I64],
         pinned=PINGPONG,
     ),
+    Case("top-k-router-of-160", router, router_exactly, _experts(160), [F32, I64]),
+    Case("top-k-router-of-60", shares, shares_exactly, _experts(60), [F32, F32, I64]),
+    Case("top-k-router-of-6", shares, shares_exactly, _experts(6), [F32, F32, I64]),
     same("cumsum-short", lambda x: x.cumsum(-1), [Data((M, 50))]),
     same(
         "cumsum-in-blocks", lambda x: (x > 0).cumsum(-1), [Data((M, 1001))], dtypes=[I64], kernels=2

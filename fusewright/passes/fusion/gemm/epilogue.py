@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 from fusewright.ir import sizes
 from fusewright.ir.graph import Node
 from fusewright.ir.kernels import (
+    Attention,
     Axes,
     Axis,
     BlockReduce,
@@ -30,6 +31,7 @@ from fusewright.ir.kernels import (
     reachable,
     rebuild,
 )
+from fusewright.ir.ops import identity
 from fusewright.ir.sizes import Shape, Size
 from fusewright.passes.fusion.gemm.accumulators import Accumulator, accumulators_in
 from fusewright.passes.fusion.gemm.reader import InGroup
@@ -232,6 +234,29 @@ def _true_ends(store: Store, groups: Groups) -> tuple[Size, Size, Size]:
     return ends[0], ends[1], ends[2]
 
 
+def _row_as_a_block(epilogue: Epilogue) -> Epilogue:
+    """A GEMM's blocks are a power of two wide, so N is padded to one if a block covers it.
+
+    An attention's tile is as wide as its head, whatever that is.
+    """
+    n, end = epilogue.n, epilogue.ends[2]
+    if len(n) > 1 or epilogue.is_padded or not isinstance(end, int) or end.bit_count() == 1:
+        return epilogue
+    covered = any(isinstance(x, BlockReduce) and x.over == n for x in epilogue.body)
+    if not covered or isinstance(epilogue.accumulators[0].dot, Attention):
+        return epilogue
+    longer, inside = (Axis(n[0].name, 1 << end.bit_length()),), (end - 1 - position(n),)
+
+    def rule(value: Value) -> Value:
+        if isinstance(value, BlockReduce) and value.over == n:
+            term = Masked(value.term, inside, identity(value.kind, value.dtype))
+            return replace(value, over=longer, term=term)
+        return value
+
+    stores = tuple(with_mask(store, longer, end) for store in rebuild(epilogue.stores, rule))
+    return Epilogue(stores, (*epilogue.groups[:2], longer), epilogue.ends)
+
+
 def epilogue_of(statement: Statement, crosses_tiles: bool) -> Epilogue:
     """`crosses_tiles` says that the stored value is a reduction which each tile only adds to."""
     total = statement.store.value
@@ -259,7 +284,7 @@ def epilogue_of(statement: Statement, crosses_tiles: bool) -> Epilogue:
         moving = (set(steps(at, group)) for at, group in zip(read.coordinates, groups, strict=True))
         if list(moving) != list(map(set, groups)):
             raise Refusal(_MIXES_TILES)
-    return Epilogue((store,), groups, _true_ends(store, groups))
+    return _row_as_a_block(Epilogue((store,), groups, _true_ends(store, groups)))
 
 
 def with_mask(store: Store, group: Axes, end: Size) -> Store:

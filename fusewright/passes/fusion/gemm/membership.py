@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fusewright.ir import sizes
-from fusewright.ir.graph import Node, postorder
+from fusewright.ir.dtypes import I64
+from fusewright.ir.graph import Node, dependants, postorder
 from fusewright.ir.kernels import Const, Kernel, Load, Value, extent_of, rebuild
 from fusewright.ir.ops import POINTWISE
 from fusewright.passes.fusion.gemm.epilogue import PartialsRefusal
@@ -36,6 +37,23 @@ def _is_block_reduction(node: Node, product: Node) -> bool:
     if len(axes) == 1 and len(shape) > len(product.shape) and shape[-1] == LONGEST_HEAD:
         return True
     return len(axes) <= min(2, len(shape) - 1) and all(shape[a] in _BLOCK_SIDES for a in axes)
+
+
+def _in_a_search(stage: Stage) -> set[Node]:
+    """The reductions along a short row that is searched in rounds, as a router's top-k does.
+
+    Each round needs the one before, so partials cannot serve, and a tile takes the row whole.
+    """
+    width = stage.products[0].shape[-1]
+    reductions = (node for node in stage.nodes if node.op == "reduce")
+    along = {
+        node
+        for node in reductions
+        if node.operand.shape[-1] == width and node.attrs["axes"] == (len(node.shape),)
+    }
+    later = dependants(along, stage.nodes)
+    in_rounds = any(node.dtype == I64 and node.operand in later for node in along)
+    return along if in_rounds and sizes.at_most(width, LONGEST_HEAD) else set()
 
 
 def _without_gathers(kernel: Kernel) -> Kernel:
@@ -69,12 +87,14 @@ class Membership:
     def gather(self) -> None:
         """Take in all work that follows from the products and need not wait for the GEMM's end."""
         self.members, self.partials = {}, set()
+        product, searched = self.stage.products[0], _in_a_search(self.stage)
         for node in self.stage.nodes:
             own = (operand for operand in node.operands if operand in self.stage.nodes)
             may_join = node.op not in _ADDRESSED and node not in self.evicted
             if node.op in PRODUCTS or (may_join and all(map(self.is_at_hand, own))):
                 self.members[node] = None
-                if node.op == "reduce" and not _is_block_reduction(node, self.stage.products[0]):
+                in_a_block = node in searched or _is_block_reduction(node, product)
+                if node.op == "reduce" and not in_a_block:
                     self.partials.add(node)
 
     def is_at_hand(self, node: Node) -> bool:
