@@ -100,7 +100,8 @@ class HopperModel(GemmWork):
         """The tensor cores add along K alike for any tile, but reductions follow the tile."""
         schedule = _schedule_of(variant)
         partials = (schedule.tile[1], schedule.subtile) if self.kernel.find(Reduce) else None
-        lanes = schedule.strip_rows if self.kernel.find(Reduction) else None
+        adds_lanes = self.kernel.find(Reduction) or self.resources.reducing_loads
+        lanes = schedule.strip_rows if adds_lanes else None
         steps = schedule.panels if schedule.split_k > 1 or schedule.threaded else None
         return schedule.split_k, bool(schedule.threaded), steps, partials, lanes
 

@@ -140,11 +140,12 @@ class Exchange:
             band, row = udivmod(strip * self.strip_rows + fragment.row(lane, 0), _BAND_ROWS)
             (half, row), col = udivmod(row, _BLOCK_ROWS), scale * fragment.col(lane, 0)
             within = self._block(half, first + col) + _in_block(row, udivmod(col, _BLOCK_COLS)[1])
-            count, order = 2 * scale, (part, part + 2) if gemm.paired else (0, 1)
+            count, order = 2 * scale, [0, 1]
         else:
             band, (row, quarter) = strip, udivmod(lane, 4)
             within = self._block(0, first) + _in_block(row, 4 * quarter)
-            count, order = 4, (part, part + 2) if gemm.paired else (0, 2, 1, 3)
+            count, order = 4, [0, 2, 1, 3]
+        order = [part, part + 2] if gemm.paired else order
         totals = self._totals_from(self._band_address(band) + within, count)
 
         start, stop = scale * subtile.offset, scale * (subtile.offset + self.epilogue.width)
