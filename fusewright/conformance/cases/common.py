@@ -18,7 +18,6 @@ WHOLE_W = Data((N, K), whole=True)
 COOPERATIVE = {"tile": (128, 256), "pingpong": False, "cluster": (2, 1)}
 PINGPONG = {"tile": (128, 128), "pingpong": True, "cluster": (1, 2)}
 SWAPPED = {"tile": (32, 128), "swap_ab": True, "split_k": 2, "strip_rows": 16}
-THIN = {"swap_ab": True, "strip_rows": 2}
 BOTH = {"cooperative": COOPERATIVE, "pingpong": PINGPONG}
 
 MANY_TILES = (MANY_ROWS, 130)

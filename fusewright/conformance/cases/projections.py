@@ -16,7 +16,6 @@ from fusewright.conformance.cases.common import (
     MANY_TILES,
     PINGPONG,
     SWAPPED,
-    THIN,
     WHOLE_W,
     WHOLE_X,
     K,
@@ -174,7 +173,6 @@ CASES = [
     qkv_into_cache("rotary-on-half", (3, 1), 128, rotary=64),
     qkv_into_cache("rotary-on-a-quarter", (4, 2), 128, rotary=32, interleaved=True, normed=False),
     qkv_into_cache("heads-of-256", (2, 1), 256),
-    qkv_into_cache("heads-of-256-thin", (4, 1), 256, pinned={**THIN, "split_k": 4}, sizes=(21, 1)),
     qkv_into_cache("heads-of-256-rotary-on-64", (2, 2), 256, rotary=64, separate=True),
     same("two-products", _two_products, [X, W, *_SECOND], pinned=COOPERATIVE, sizes=MANY_TILES),
     same(

@@ -15,7 +15,7 @@ from fusewright.conformance.cases import (
     scaled,
     unaligned,
 )
-from fusewright.conformance.cases.common import SWAPPED, THIN
+from fusewright.conformance.cases.common import SWAPPED
 
 _CASES: dict[str, Case] = {
     case.name: case
@@ -42,7 +42,7 @@ def swapped(name: str, m: int, n: int, sizes: tuple[int, ...] = _SIZES, **pins: 
 
 
 def thin(name: str, m: int, n: int, sizes: tuple[int, ...] = (3001, 37, 1), **pins: Any) -> Case:
-    case = swapped(name, m, n, sizes, **THIN, **pins)
+    case = swapped(name, m, n, sizes, strip_rows=2, **pins)
     return replace(case, name=case.name.replace("swap", "thin", 1))
 
 
