@@ -89,21 +89,22 @@ def test_the_warps_of_a_cluster_take_each_part_of_a_tile_once(team, reduces, spl
         assert grid.busy_warps <= warps
 
 
-@pytest.mark.parametrize("head", [128, 256])
-def test_few_rows_of_wide_blocks_are_spread_over_the_warps(head):
+def normed_heads(head, **options):
     def normed(x, w):
         return fw.rms_norm((x @ w.T).unflatten(-1, (-1, head)))
 
-    schedule = schedule_at(gemm(normed, (4, 1024), (1024, 1024)), 16)
+    return gemm(normed, (4, 1024), (1024, 1024), **options)
+
+
+@pytest.mark.parametrize("head", [128, 256])
+def test_few_rows_of_wide_blocks_are_spread_over_the_warps(head):
+    schedule = schedule_at(normed_heads(head), 16)
     grid = WarpGrid.of(schedule, 8, 1, 1, reduces=False)
     assert grid.down * schedule.strip_rows >= 16 and schedule.strip_rows == 2
 
 
 def test_batch_invariance_keeps_one_order_within_blocks():
-    def normed(x, w):
-        return fw.rms_norm((x @ w.T).unflatten(-1, (-1, 128)))
-
-    kernel = gemm(normed, (4, 1024), (1024, 1024), batch_invariant=True)
+    kernel = normed_heads(128, batch_invariant=True)
     assert len({variant.schedule.strip_rows for variant in kernel.variants}) == 1
 
 

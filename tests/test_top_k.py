@@ -117,7 +117,9 @@ def test_a_router_never_chooses_the_padding_of_its_tile(experts, largest):
     assert (got.values.tolist(), got.indices.tolist()) == (values.tolist(), indices.tolist())
 
 
-@pytest.mark.parametrize(("experts", "k"), [(8, 1), (8, 2), (16, 2), (60, 4), (256, 8)])
+@pytest.mark.parametrize(
+    ("experts", "k"), [(8, 1), (8, 2), (16, 2), (32, 4), (60, 4), (128, 8), (256, 8)]
+)
 def test_a_router_keeps_its_choice_in_its_epilogue_before_a_sort(experts, k):
     def route(x, w):
         best, ids = (x @ w.T).topk(k)
