@@ -176,6 +176,29 @@ def test_spellings_whose_bits_differ_stay_apart(name):
     assert one_text != other_text and one_result != other_result
 
 
+def _hit(i):
+    return fw.arange(13) == i[:, :1] * 7
+
+
+@pytest.mark.parametrize(
+    ("fn", "is_folded"),
+    [
+        (lambda a, b, i: fw.where(_hit(i), b[:, :1], 0.0).sum(1), True),
+        (lambda a, b, i: fw.where(_hit(i), a[:, :1], 0.0).T.sum(0), True),
+        (lambda a, b, i: fw.where(_hit(i), i[:, 1:2], 0).sum(1), True),
+        (lambda a, b, i: fw.where(_hit(i), a[:, :1], 0.0).sum(0), False),
+        (lambda a, b, i: fw.where(_hit(i), a[:, :1], 0.0)[:, 1:].sum(1), False),
+        (lambda a, b, i: fw.where(_hit(i), a[:, :1], 1.0).sum(1), False),
+        (lambda a, b, i: fw.where(_hit(i), a, 0.0).sum(1), False),
+        (lambda a, b, i: fw.where(fw.arange(13) == i, a[:, :1], 0.0).sum(1), False),
+    ],
+)
+def test_the_sum_of_a_one_hot_row_is_its_value(fn, is_folded):
+    """Some indices are negative, and some are past the row's end."""
+    text, _ = canonical(fn)
+    assert ("reduce" not in text) == is_folded
+
+
 def test_two_spellings_of_an_epilogue_emit_the_same_source():
     def plain(x, w, bias, residual):
         gate, up = (x @ w.T + bias).chunk(2, -1)
