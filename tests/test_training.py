@@ -1,6 +1,7 @@
 """A fused function as a node of autograd's graph, and the plans of its two passes."""
 
 import gc
+import math
 import re
 import subprocess
 import sys
@@ -67,19 +68,41 @@ def test_gradients_replace_what_was_saved_for_them():
     assert 3072 in workspace_widths(backward) and 6144 not in workspace_widths(backward)
     labels = meta(300, dtype=torch.int64)
     head = lambda x, w, labels: torch.nn.functional.cross_entropy(x @ w.T, labels)  # noqa: E731
-    assert not passes(head, meta(300, 64), meta(32000, 64), labels)[1].temporaries
+    for vocabulary in 32000, 50257:
+        assert not passes(head, meta(300, 64), meta(vocabulary, 64), labels)[1].temporaries
 
 
-@pytest.mark.parametrize("hooked", [False, True])
-def test_only_the_last_backward_pass_overwrites_saved_values(hooked):
+@pytest.mark.parametrize("vocabulary", [32000, 30522, 50257])
+def test_the_gradient_of_logits_is_elementwise_and_moves_vectors(vocabulary):
+    head = lambda x, w, labels: torch.nn.functional.cross_entropy(x @ w.T, labels)  # noqa: E731
+    arguments = meta(300, 64), meta(vocabulary, 64), meta(300, dtype=torch.int64)
+    _, backward, saved = passes(head, *arguments)
+    (exponentials,) = (buffer for buffer in saved if vocabulary in buffer.shape)
+    assert exponentials.strides[0] % 8 == 0
+    kernel = backward.kernels[0]
+    assert not kernel.row_reductions and kernel.untuned(math.inf).schedule.chunk == 8
+
+
+HOOKS = {
+    "none": lambda x: x,
+    "transposed": lambda x: x.T.contiguous().T,
+    "without the last padding": lambda x: x.new_empty_strided(x.shape, x.stride()).copy_(x),
+}
+
+
+@pytest.mark.parametrize(
+    ("hook", "ffn"),
+    [("none", 128), ("transposed", 128), ("none", 131), ("without the last padding", 131)],
+)
+def test_only_the_last_backward_pass_overwrites_saved_values(hook, ffn):
     """A hook may give a saved value back in a layout that the overwriting kernels do not take."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    shapes = (70, 64), (64,), (256, 64), (64, 128)
+    shapes, hooked = [(70, 64), (64,), (2 * ffn, 64), (64, ffn)], hook != "none"
     args = parameters(*(bf16(*shape, device=device) / 4 for shape in shapes))
     saved = []
 
     def unpack(x):
-        saved.append((x := x.T.contiguous().T if hooked and x.ndim == 2 else x, x.clone()))
+        saved.append((x := HOOKS[hook](x) if x.ndim == 2 else x, x.clone()))
         return x
 
     def unchanged():

@@ -23,6 +23,7 @@ def _backward(
 ) -> tuple[GraphFunction, list[str]]:
     """Equal gradients are one tensor, and a cotangent that passes through is not copied."""
     graph, names = parts.backward(outputs)
+    graph = parts.as_laid_out(graph) if donates else graph
     own = (x.attrs["name"] for x, slot in parts.saved.items() if slot in parts.private)
     donated = frozenset(own if donates else ())
     cotangents = set(graph.inputs[len(parts.saved) :])
@@ -49,6 +50,7 @@ class Training:
             self.backward,
             list(parts.saved.values()),
             parts.private,
+            parts.padded,
             list(parts.cotangents),
             joint.refusals,
         )

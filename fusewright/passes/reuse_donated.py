@@ -34,7 +34,7 @@ def _sharing(program: Program, donor: Buffer, temporary: Buffer) -> Program | No
     """The donor's layout is then known, so it takes a temporary's role under its own name."""
     flattens = len(donor.shape) == 2 < len(temporary.shape)
     shared = replace(_as_matrix(temporary) if flattens else temporary, name=donor.name)
-    if replace(donor, role="temporary") != shared or donor.strides != shared.strides:
+    if replace(donor, role="temporary", pitches=None) != shared or donor.strides != shared.strides:
         return None
     first = next(n for n, k in enumerate(program.kernels) if temporary in buffers_of(k.stores))
     if any(donor in buffers_of(kernel.loads) for kernel in program.kernels[first + 1 :]):

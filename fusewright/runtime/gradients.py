@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Slot
 from fusewright.ir.kernels import ALIGNMENT
+from fusewright.ir.sizes import round_up
 
 
 @torch.library.custom_op("fusewright::no_gradient", mutates_args=())
@@ -101,6 +104,8 @@ class Passes:
     saved: Sequence[Slot]
     """The first is an empty tensor, whose shape has the sizes of the call."""
     private: Container[Slot]
+    padded: Container[Slot]
+    """The private values whose rows are padded to the alignment."""
     differentiable: Sequence[Slot]
     refusals: Mapping[Slot, str]
 
@@ -126,15 +131,24 @@ class Passes:
         return results  # type: ignore[no-any-return]
 
 
-def _may_overwrite(saved: Iterable[torch.Tensor]) -> bool:
-    """Whether autograd frees these after this pass. A hook may have given them any layout."""
+def _is_laid_out(x: torch.Tensor, is_padded: bool) -> bool:
+    """Whether it has the layout that it was saved in. A hook may have given it any other."""
+    if type(x) is not torch.Tensor or x.data_ptr() % ALIGNMENT:
+        return False
+    if not is_padded:
+        return x.is_contiguous()
+    shape = *x.shape[:-1], round_up(x.shape[-1], ALIGNMENT // x.itemsize)
+    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
+    return room >= math.prod(shape) and x.stride() == make_contiguous_strides_for(shape)
+
+
+def _may_overwrite(passes: Passes, saved: Sequence[Any]) -> bool:
+    """Whether autograd frees the private values after this pass, and the kernels can take them."""
     is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
     if is_traced or torch._C._autograd._get_current_graph_task_keep_graph():
         return False
-    return all(
-        type(x) is torch.Tensor and x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
-        for x in saved
-    )
+    own = ((x, at) for x, at in zip(saved, passes.saved, strict=True) if at in passes.private)
+    return all(_is_laid_out(x, at in passes.padded) for x, at in own)
 
 
 class _Call(torch.autograd.Function):
@@ -164,8 +178,7 @@ class _Call(torch.autograd.Function):
             for output, cotangent in zip(outputs, cotangents, strict=True)
             if cotangent is not None and output in passes.differentiable
         }
-        own = (x for x, slot in zip(saved, passes.saved, strict=True) if slot in passes.private)
-        function, names = passes.backward(tuple(given), _may_overwrite(own))
+        function, names = passes.backward(tuple(given), _may_overwrite(passes, saved))
         with torch.no_grad():
             gradients = function(*saved, *given.values())
         if torch.is_grad_enabled():

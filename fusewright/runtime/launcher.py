@@ -243,6 +243,15 @@ def bind(
         base: (binder.values(b.shape), binder.values(b.strides), TO_TORCH[b.dtype])
         for base, b in enumerate(plan.results, first_result)
     }
+    # The last row gets its padding too, since a backward pass may move that with the row's end.
+    padded = {
+        base - first_result: shape
+        for base, (shape, strides, _) in allocations.items()
+        if len(shape) > 1 and strides[-1] == 1 and strides[-2] > shape[-1]
+    }
+    for number in padded:
+        shape, strides, dtype = allocations[first_result + number]
+        allocations[first_result + number] = (*shape[:-1], strides[-2]), strides, dtype
     if binder.workspace:
         # Freed on return: the allocator only reuses it for later work on this stream.
         allocations[binder.workspace_base] = (binder.workspace,), (1,), torch.uint8
@@ -290,6 +299,8 @@ def bind(
                 function(*arguments, stream)
             for at in freed:
                 values[at].set_()
+        for number in padded:
+            made[number].as_strided_(padded[number], made[number].stride())
         return finish(values, made[:result_count])
 
     def run(values: Sequence[Any]) -> Any:

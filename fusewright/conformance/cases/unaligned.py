@@ -37,6 +37,12 @@ def rotated(x: Value, w: Value, before: Value, stack: Function) -> Any:
     return stack([-y[:, 1::2], y[:, 0::2]], -1).flatten(-2)
 
 
+def scaled_by_blocks(x: Value, scales: Value, w: Value) -> Any:
+    """The last vector of each row of the operand ends in the workspace's padding."""
+    spread = scales[:, :, None].expand(-1, -1, 128).flatten(1)[:, : x.shape[1]]
+    return (x * spread).to(BF16).to(w.dtype) @ w
+
+
 def groupwise(depth: int, pinned: Pinned) -> Case:
     """The short step goes first, and must meet its own scales."""
     sides = Side((M, depth), fw.FP8_1x128), Side((150, depth), fw.FP8_128x128)
@@ -97,5 +103,11 @@ CASES = [
         [Data((M, 131), whole=True), Data((141, 131), whole=True)],
         [None],
         pinned={"threaded": ""},
+    ),
+    same(
+        "unaligned-operand-scaled-by-blocks",
+        scaled_by_blocks,
+        [Data((M, 777), whole=True), Data((M, 7), F32, whole=True), Data((777, 40))],
+        kernels=2,
     ),
 ]

@@ -123,6 +123,11 @@ class RowKernel(Kernel):
         return [node for node in self.find(Reduce) if node.over[0] in self.rows]
 
     @property
+    def totals_for_a_column(self) -> int:
+        """How many of the column reductions have a result for every column."""
+        return sum(bool(self.varies[node]) for node in self.column_reductions)
+
+    @property
     def inner_loops(self) -> list[Reduce]:
         """The reductions over axes of their own, which are neither rows nor columns."""
         walked = (*self.rows, *self.cols)

@@ -14,6 +14,7 @@ from fusewright.ir.definitions.base import constant_like
 from fusewright.ir.graph import Graph, Node, dependants, reachable
 from fusewright.ir.interface import Slot
 from fusewright.ir.joint import Joint, unused_name
+from fusewright.ir.kernels import Buffer
 from fusewright.passes.backward.saving import values_to_save
 
 
@@ -30,6 +31,23 @@ class Parted:
     """The results that the caller never sees, and that are only one input of the backward pass."""
     cotangents: Mapping[Slot, Node]
     gradients: Mapping[str, Node]
+
+    @property
+    def padded(self) -> dict[Slot, sizes.Shape]:
+        """The strides of the private results whose rows are padded."""
+        results = ((slot, self.forward.results[int(slot.key)]) for slot in self.private)
+        return {slot: x.attrs["strides"] for slot, x in results if x.op == "strided"}
+
+    def as_laid_out(self, backward: Graph) -> Graph:
+        """`backward`, for the calls in which padded values still have their strides."""
+        padded = self.padded
+        return backward.substituted(
+            {
+                x: replace(x, attrs={**x.attrs, "strides": padded[slot]})
+                for x, slot in self.saved.items()
+                if slot in padded
+            }
+        )
 
     def backward(self, outputs: Collection[Slot]) -> tuple[Graph, list[str]]:
         """The Graph for cotangents of only those outputs, and the argument of each of its results.
@@ -67,6 +85,15 @@ def _sizes_of(graph: Graph) -> Node:
     return build.broadcast(build.const(0), (0, *map(sizes.symbol, sorted(names))))
 
 
+def _with_aligned_rows(product: Node) -> Node:
+    """Laid out as a temporary is, so that TMA can store it and a gradient can replace it."""
+    strides = Buffer("", product.dtype, product.shape, "temporary").strides
+    if strides == Buffer("", product.dtype, product.shape, "result").strides:
+        return product
+    build = Builder(product.origin)
+    return build.node("strided", [product], product.dtype, product.shape, strides=strides)
+
+
 def parted(joint: Joint) -> Parted:
     joint = joint.rewritten(folded)
     forward, roots = joint.forward, list(joint.gradients.values())
@@ -85,6 +112,7 @@ def parted(joint: Joint) -> Parted:
             saved[node] = Slot("argument", node.attrs["name"])
             continue
         stored = build.cast(node, dtype)
+        stored = stored if dtype == node.dtype else _with_aligned_rows(stored)
         if (number := numbers.setdefault(stored.key(), len(results))) == len(results):
             results.append(stored)
         name = unused_name(f"saved{len(saved)}", taken)

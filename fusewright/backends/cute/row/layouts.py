@@ -8,7 +8,17 @@ from dataclasses import replace
 
 from fusewright.backends.vectors import contiguous_along, is_dense, position_varies
 from fusewright.ir import sizes
-from fusewright.ir.kernels import ALIGNMENT, Axes, Layout, MemoryOp, RowKernel, extent_of, names_of
+from fusewright.ir.kernels import (
+    ALIGNMENT,
+    Access,
+    Axes,
+    Layout,
+    MemoryOp,
+    RowKernel,
+    extent_of,
+    names_of,
+)
+from fusewright.ir.sizes import Size
 
 Layouts = tuple[Layout | None, ...]
 
@@ -34,6 +44,15 @@ def widest_chunk(kernel: RowKernel, allowed: list[int]) -> int:
     return max(fitting, default=allowed[0])
 
 
+def _before_padding(access: Access) -> Size | None:
+    """The mask at the end of a temporary's rows. A vector may run past it, into the padding."""
+    buffer = access.buffer
+    is_padded = buffer.role == "temporary" and buffer.major == -1 and len(buffer.shape) > 1
+    if is_padded and isinstance(width := buffer.shape[-1], int) and width > 1:
+        return width - 1 - access.index[-1]
+    return None
+
+
 def along_columns(kernel: RowKernel, op: MemoryOp, chunk: int) -> Layout | None:
     access, reach = op.access, kernel.chunk_shape(chunk) or {}
     length, dense = chunk_bytes(kernel, op, chunk), access.among(reach)
@@ -49,9 +68,10 @@ def along_columns(kernel: RowKernel, op: MemoryOp, chunk: int) -> Layout | None:
     # A chunk moves whole or not at all, so nothing may change inside it but the address.
     inside = {axis.name for axis in reach}
     count = length // op.dtype.size
+    bounds = set(access.mask) - {_before_padding(access) if length <= ALIGNMENT else None}
     ends = (
         sizes.substitute(n + 1, dict.fromkeys(inside, 0))
-        for n in access.mask
+        for n in bounds
         if sizes.symbols(n) & inside
     )
     whole = all(sizes.divide(end, count) is not None for end in ends)
@@ -110,7 +130,7 @@ def peeled(kernel: RowKernel) -> tuple[int, Layouts] | None:
     rows, cols = kernel.rows, kernel.cols
     if len(cols) != 1 or sizes.at_most(cols[0].extent, _SHORTEST_PEELED):
         return None
-    if any(kernel.varies[node] for node in kernel.column_reductions):
+    if kernel.totals_for_a_column:
         return None
     dense = (op for op in kernel.accesses if _is_plain_run(kernel, op, cols))
     ops = [op for op in dense if not op.indirect and (not rows or kernel.varies_along(op, rows))]
