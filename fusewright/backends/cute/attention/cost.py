@@ -39,10 +39,11 @@ _FEW_STEP, _FEW_ELEMENTS_PER_CYCLE = 520, 15.4
 """With few queries: a tile besides its steps, and a step, in a CTA that has an SM to itself."""
 _FOR_ANOTHER_CTA = 0.47
 """The share by which each further such CTA on an SM slows the others."""
+_MANY_QUERIES = 2048
 _CELL_ENDS = {
-    "m": (16, 32, 64, 128, 192, 256, 512, 1024, 2048),
+    "m": (16, 32, 64, 128, *(step << n for n in range(7) for step in (192, 256))),
     "k": (128, 256, 512, 1024, 2048, 4096, 8192),
-    "batch": (2, 4, 8, 12, 16, 24, 33, 48, 66, 96, 132, 192, 264),
+    "batch": (1, 2, 4, 8, 12, 16, 24, 33, 48, 66, 96, 132, 192, 264),
 }
 
 
@@ -92,7 +93,7 @@ class AttentionModel:
         assert isinstance(schedule, Schedule)
         each = at.batch * np.ceil(at.m / schedule.tile[0]) / self.sm_count
         # A cell of many queries is too wide to know how full its last wave is.
-        each = np.where(at.m > _CELL_ENDS["m"][-1], np.maximum(each + 0.5, 1), np.ceil(each))
+        each = np.where((at.m > _MANY_QUERIES) & (each > 1), each + 0.5, np.ceil(each))
         working = self._working(schedule, each, np.ceil(keys / schedule.keys))
         idle = schedule.tile[0] - at.m >= (WGMMA_M if schedule.pingpong else WGMMA_M // 2)
         working = working * np.where(idle, _WITH_IDLE_ROWS, 1)
