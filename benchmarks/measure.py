@@ -220,7 +220,7 @@ def measure(job: Job, skipped: Collection[str]) -> dict[str, Any]:
             "us": medians[OURS],
             "error": error,
             "peers": {name: medians.get(name) for name in peers},
-            **({"peak_bytes": _peak_bytes(contenders, inputs[0])} if workload.trains else {}),
+            **({} if workload.lowers_ahead else {"peak_bytes": _peak_bytes(contenders, inputs[0])}),
         }
     others = [name for name in dict.fromkeys([*peers, *contenders]) if name != OURS]
     return {

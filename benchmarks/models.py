@@ -18,7 +18,8 @@ ROW, TRAINING_ROW = "models", "train-models"
 _ERROR = 2.0**-4
 """Of a whole model in bfloat16, against the same model in float32."""
 _SIZES, _KEYS, _PROMPT, _DECODE_BATCHES = 3, 1024, 511, (1, 32)
-_TOKENS = 512, 16384
+_FEWEST_TOKENS, _MOST_TOKENS, _MOST_TRAINED = 512, 16384, 8192
+"""The oracle of a training step keeps its activations in float32, and must fit the card."""
 
 
 class Architecture(NamedTuple):
@@ -157,16 +158,16 @@ def workload(row: str, model: Architecture, step: str, batch: int, tokens: int) 
     return Workload(row, str(case), inputs, Peer(ours), exactly, peers, _ERROR, case=case)
 
 
-def _drawn_size(generator: random.Random, model: Architecture) -> tuple[int, int]:
+def _drawn_size(generator: random.Random, model: Architecture, most: int) -> tuple[int, int]:
     """An image has a fixed number of tokens."""
     length = model.longest if "ViT" in model.kind else log_uniform(generator, 128, model.longest)
-    return max(1, log_uniform(generator, *_TOKENS) // length), length
+    return max(1, log_uniform(generator, _FEWEST_TOKENS, most) // length), length
 
 
 def drawn(seed: int) -> list[Workload]:
     generator, found = random.Random(f"{ROW} {seed}"), []
     for model in ARCHITECTURES:
-        sizes = [("encode", *_drawn_size(generator, model)) for _ in range(_SIZES)]
+        sizes = [("encode", *_drawn_size(generator, model, _MOST_TOKENS)) for _ in range(_SIZES)]
         sizes += [("decode", batch, 1) for batch in _DECODE_BATCHES if model.decodes]
         found += [workload(ROW, model, *size) for size in sizes]
     return found
@@ -174,4 +175,5 @@ def drawn(seed: int) -> list[Workload]:
 
 def drawn_for_training(seed: int) -> list[Workload]:
     generator = random.Random(f"{TRAINING_ROW} {seed}")
-    return [workload(TRAINING_ROW, x, "train", *_drawn_size(generator, x)) for x in _TRAINED]
+    sizes = {x.name: _drawn_size(generator, x, _MOST_TRAINED) for x in _TRAINED}
+    return [workload(TRAINING_ROW, x, "train", *sizes[x.name]) for x in _TRAINED]

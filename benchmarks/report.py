@@ -126,7 +126,7 @@ def _programs(row: str, cases: Sequence[scores.Measured]) -> Iterator[str]:
         yield from _table(heading, [[name, *_score_cells(*share)]])
     if memory := scores.memory(cases, OURS):
         heading = [f"`{row}`", "Geometric mean", "Worst", "Under 1"]
-        yield from _table(heading, [["The peer's peak memory over ours", *_score_cells(*memory)]])
+        yield from _table(heading, [["Inductor's peak memory over ours", *_score_cells(*memory)]])
     if prediction := scores.prediction(cases):
         heading = [f"`{row}`", "Geometric mean", "Farthest", f"Off by over {scores.NEAR} times"]
         yield from _table(heading, [["The model's time over ours", *_score_cells(*prediction)]])

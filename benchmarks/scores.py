@@ -65,10 +65,9 @@ def share_of_copy(cases: Iterable[Measured]) -> Score | None:
 
 
 def memory(cases: Iterable[Measured], ours: str) -> Score | None:
-    """The leanest peer's peak memory over ours, for the cases that record it."""
-    peaks = ((dict(case.get("peak_bytes", {})), case) for case in cases)
-    own = ((each.pop(ours), each.values(), case) for each, case in peaks if len(each) > 1)
-    return _summary([(min(theirs) / peak, case) for peak, theirs, case in own], 1)
+    """Inductor's peak memory over ours, for the cases that record it."""
+    peaks = ((case.get("peak_bytes", {}), case) for case in cases)
+    return _summary([(x["Inductor"] / x[ours], case) for x, case in peaks if "Inductor" in x], 1)
 
 
 class Prediction(NamedTuple):

@@ -15,6 +15,7 @@ import fusewright as fw
 from benchmarks.programs import Program
 from benchmarks.shapes import MODELS, Model, log_uniform
 from benchmarks.workload import Function, Peer, Workload, inductor, normal, wide, with_gradients
+from fusewright.runtime.timing import race
 
 _EPS = 1e-6
 _GRADIENT_ERROR = 2.0**-6
@@ -46,10 +47,22 @@ KINDS: dict[str, Function] = {
 }
 
 
+def _timed_briefly(
+    gemm: Function, arguments: Any, keywords: Any, extra_kwargs: Any, quantiles: Any
+) -> list[float]:
+    """Stands in for QuACK's own timer, whose 250 calls of each schedule take minutes for a case."""
+    calls = list(zip(arguments, keywords, strict=True))
+    (times,) = race({0: lambda args, own: gemm(*args, **own, **extra_kwargs)}, calls, 2).values()
+    return [min(times) / 1e3 for _ in quantiles]
+
+
 def _quack(kind: str, tuned: bool) -> Function:
+    from quack import autotuner
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
     from quack.mlp import mlp_func
     from quack.rmsnorm import rmsnorm
+
+    autotuner._bench_cuda_graph_l2_rotate = _timed_briefly
 
     def mlp(x: Any, gain: Any, *weights: Any) -> Any:
         normed = rmsnorm(x, gain, eps=_EPS)

@@ -386,8 +386,12 @@ def test_the_model_is_scored_by_its_error_in_either_direction():
     assert mean == pytest.approx(0.55 ** (1 / 3)) and others == [0.25, "under", 2 / 3]
 
 
-def test_memory_is_scored_against_the_leanest_peer():
-    peaks = {"lean": {"ours": 1, "a": 8, "b": 9}, "fat": {"ours": 4, "a": 2}, "alone": {"ours": 1}}
+def test_memory_is_scored_against_inductor():
+    peaks = {
+        "lean": {"ours": 1, "Inductor": 8, "b": 2},
+        "fat": {"ours": 4, "Inductor": 2},
+        "alone": {"ours": 1},
+    }
     cases = [{"label": label, "peak_bytes": each} for label, each in peaks.items()]
     assert scores.memory([*cases, {"label": "inference"}], "ours") == pytest.approx(
         (2, 0.5, "fat", 0.5)
