@@ -13,6 +13,8 @@ import torch
 import transformers
 from support import DOWNLOADS, ROOT, bf16, output_of, python, real_model
 from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor.cudagraph_trees import get_manager
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -492,6 +494,46 @@ print(region.from_text.cache_info().currsize, counters["inductor"]["fxgraph_cach
 def test_a_second_process_runs_regions_from_inductors_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert [output_of(python(WITH_INDUCTOR)) for _ in range(2)] == ["1 0", "1 1"]
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_static_cache_in_cuda_graphs():
+    model = tiny("llama", transformers.AutoModelForCausalLM, use_cache=True).cuda()
+    fast = torch.compile(model, backend=inductor.backend, mode="reduce-overhead")
+    tokens = torch.randint(1, 96, (2, 12), device="cuda")
+    caches = [transformers.StaticCache(model.config, max_cache_len=16) for _ in range(2)]
+    for cache in caches:
+        model(tokens[:, :5], past_key_values=cache)
+    counters.clear()
+    for token in tokens[:, 5:].split(1, dim=1):
+        got, want = (
+            f(token.clone(), past_key_values=cache).logits
+            for f, cache in zip((fast, model), caches, strict=True)
+        )
+        assert (got - want).float().norm() <= 2**-6 * want.float().norm()
+    assert region.from_text.cache_info().currsize and not counters["inductor"]["cudagraph_skips"]
+    assert get_manager(0, create_if_none_exists=False).new_graph_id().id > 0
+
+
+@pytest.mark.gpu
+def test_training_under_autocast_in_cuda_graphs_with_dynamic_shapes():
+    layers = nn.RMSNorm(128), nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128)
+    model = nn.Sequential(*layers).cuda()
+    fast = torch.compile(model, backend=inductor.backend, dynamic=True, mode="reduce-overhead")
+
+    def gradients(function, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = function(x).float().square().sum()
+        return [each.clone() for each in torch.autograd.grad(loss, list(model.parameters()))]
+
+    counters.clear()
+    for rows in (70, 301) * 3:
+        x = torch.randn(rows, 128, device="cuda")
+        for got, want in zip(gradients(fast, x), gradients(model, x), strict=True):
+            assert (got - want).norm() <= 2**-6 * want.norm()
+    assert region.from_text.cache_info().currsize and not counters["inductor"]["cudagraph_skips"]
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 ONE_RANK = """
