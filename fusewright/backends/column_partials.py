@@ -17,10 +17,6 @@ _MANY_IN_HAND = 16
 """With this many partials in a thread, an SM has registers for only half as many threads."""
 
 
-def _by_column(kernel: RowKernel) -> int:
-    return sum(bool(kernel.varies[node]) for node in kernel.column_reductions)
-
-
 def refusal(kernel: RowKernel) -> str | None:
     """Why the kernel's column reductions, if it has any, are better off in kernels of their own."""
     if not kernel.column_reductions:
@@ -28,7 +24,7 @@ def refusal(kernel: RowKernel) -> str | None:
     if Transposed.of(kernel):
         return "its loads are not dense along the columns that it reduces"
     width = extent_of(kernel.cols)
-    if not isinstance(width, int) or width * max(1, _by_column(kernel)) > _MOST_PARTIALS:
+    if not isinstance(width, int) or width * max(1, kernel.totals_for_a_column) > _MOST_PARTIALS:
         return "its rows may be too wide to keep a partial for each column in registers"
     return None
 
@@ -39,7 +35,7 @@ def with_cta_limit(kernel: RowKernel, schedule: RowSchedule, target: Target) -> 
         return schedule
     in_hand, threads = schedule.chunk * schedule.unroll, schedule.threads_per_row
     resident = _THREADS_PER_SM
-    if in_hand * _by_column(kernel) >= _MANY_IN_HAND:
+    if in_hand * kernel.totals_for_a_column >= _MANY_IN_HAND:
         resident //= 2
     ctas = target.sm_count * max(1, resident // (threads * schedule.rows_per_cta))
     parts = sizes.ceil_div(sizes.estimate(extent_of(kernel.cols)), in_hand * threads)

@@ -243,7 +243,7 @@ class Launch:
             moved = work.bytes_of(op, self.at) * (1 + rates.single * (vector == 1))
             if op.access.among(work.kernel.partial_axes):
                 # Each CTA's partials are written, and then read with little parallelism.
-                moved = 3 * moved / work.count(work.kernel.partial_axes) * self.ctas
+                markup, moved = 3, moved / work.count(work.kernel.partial_axes) * self.ctas
             traffic = traffic + markup * moved
         evenness = self.tiles / self.turns_of_sm
         pulling = np.minimum(work.target.sm_count, rates.one_sm * evenness)

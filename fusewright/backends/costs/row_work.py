@@ -34,7 +34,7 @@ class RowWork:
         self.totals = len(kernel.row_reductions)
         writes = any(kernel.varies_along(op, kernel.cols) for op in kernel.stores)
         self.passes, self.loops = self.totals + writes, kernel.inner_loops
-        self.partials = sum(bool(kernel.varies[node]) for node in kernel.column_reductions)
+        self.partials = kernel.totals_for_a_column
         """For each column."""
         self.across = dense_across_rows(kernel)
         self.wide = {op for op in kernel.accesses if kernel.varies_along(op, kernel.cols)}

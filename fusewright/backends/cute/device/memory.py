@@ -105,6 +105,11 @@ def in_cta(address: Value, rank: Value) -> Value:
     return ptx("mapa.shared::cluster.u32 %0, %1, %2;", Int32, Int32(address), Int32(rank))
 
 
+def prefetch(address: Value, only_if: Value = None) -> None:
+    """Start to bring the bytes at a global address to the L2."""
+    ptx("prefetch.global.L2 [%0];", (), address, only_if=only_if)
+
+
 def copy_async(target: Value, source: Value, length: int, present: Value = None) -> None:
     """Copy from global to shared memory. Only `present` bytes are read, and the rest are 0."""
     code = f"cp.async.{'cg' if length == 16 else 'ca'}.shared.global [%0], [%1], {length}"

@@ -22,6 +22,7 @@ from fusewright.backends.cute.module import Module, group
 from fusewright.backends.cute.row.resources import (
     held_loads,
     is_persistent,
+    prefetched_loads,
     resident_ctas,
     shared_bytes,
     vector_bytes,
@@ -121,6 +122,8 @@ class RowModule(Module[RowKernel]):
         ]
         if held := held_loads(kernel, self.variant):
             fields.append(f"held=[{', '.join(self.names[op] for op in held)}]")
+        if ahead := prefetched_loads(kernel):
+            fields.append(f"prefetched=[{', '.join(self.names[op] for op in ahead)}]")
         if is_persistent(kernel):
             fields.append("persistent=True")
         if self.schedule.transposed and any(self.variant.layouts):

@@ -16,10 +16,12 @@ from fusewright.ir.kernels import (
     RowKernel,
     Variant,
     extent_of,
+    names_of,
 )
 from fusewright.ir.target import Target
 
 _SMALLEST_ASYNC_COPY = 4
+_OTHER_REGISTERS = 24
 _ROOMY_THREADS = 1024
 """So many threads on an SM have 64 registers each."""
 _SMALL_CTA = 256
@@ -30,6 +32,11 @@ def is_persistent(kernel: RowKernel) -> bool:
     """A reduction that all rows share is worth doing once for many of them."""
     shared = any(not kernel.varies[node] for node in kernel.inner_loops)
     return bool(kernel.rows) and (shared or bool(kernel.column_reductions))
+
+
+def is_alone_on_an_sm(kernel: RowKernel) -> bool:
+    """Each CTA of a norm's backward pass adds a whole row of partials to the workspace."""
+    return bool(kernel.row_reductions) and kernel.totals_for_a_column > 0
 
 
 def resident_ctas(kernel: RowKernel, schedule: RowSchedule, target: Target) -> int | None:
@@ -77,6 +84,22 @@ def held_loads(kernel: RowKernel, variant: Variant) -> list[Load]:
             elif by_row or schedule.unroll <= 2:
                 held.append(op)
     return held
+
+
+def prefetched_loads(kernel: RowKernel) -> list[Load]:
+    """A CTA that is alone on its SM would otherwise leave DRAM idle while it computes."""
+    if not is_alone_on_an_sm(kernel):
+        return []
+    own = names_of(kernel.rows + kernel.cols)
+    direct = (x for x in kernel.loads if not x.indirect and kernel.varies[x] <= own)
+    return [load for load in direct if load.access.among(kernel.rows)]
+
+
+def registers_with_totals(kernel: RowKernel, schedule: RowSchedule) -> float:
+    """For each column a thread holds its loads, its totals, and a value between two passes."""
+    loaded = sum(x.dtype.size for x in kernel.loads if kernel.varies_along(x, kernel.cols))
+    words = loaded / 4 + kernel.totals_for_a_column + 1
+    return _OTHER_REGISTERS + schedule.chunk * schedule.unroll * words
 
 
 def _staged_bytes(kernel: RowKernel, schedule: RowSchedule, held: list[Load]) -> int:

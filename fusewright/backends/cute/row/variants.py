@@ -9,7 +9,9 @@ from dataclasses import replace
 from fusewright.backends.cute.row import layouts
 from fusewright.backends.cute.row.resources import (
     held_loads,
+    is_alone_on_an_sm,
     is_persistent,
+    registers_with_totals,
     shared_bytes,
     transposed_loads,
 )
@@ -34,6 +36,7 @@ _MOST_ACCESSES = 16
 """Chunks that a thread keeps in registers. Each may need an address too."""
 _RESIDENT_THREADS = 512, 1024
 """The threads on each SM of a kernel with column reductions."""
+_THREADS_OF_A_LONE_CTA, _ROOMIEST_CTA = (512, 1024), 512
 _ACROSS = (1, 128), (4, 32), (8, 32), (16, 16), (32, 8), (32, 32), (128, 4)
 """The threads for each row and the rows of a CTA, where neighbouring threads differ in rows."""
 _ODD_ROW_CHUNKS = 2, 4
@@ -185,24 +188,43 @@ def _candidates(kernel: RowKernel) -> Iterator[Variant]:
         yield from (Variant(x, none) for x in _across_rows(kernel, 1))
 
 
+def _alone_on_an_sm(kernel: RowKernel, target: Target, variant: Variant) -> Iterator[Variant]:
+    """A CTA that takes several rows at a time still stores only one row of partials."""
+    schedule = variant.schedule
+    assert isinstance(schedule, RowSchedule)
+    each = schedule.threads_per_row
+    room = _REGISTER_FILE / registers_with_totals(kernel, schedule)
+    counts = {max(1, threads // each) for threads in _THREADS_OF_A_LONE_CTA}
+    fitting = [rows for rows in sorted(counts) if rows * each <= room]
+    # The longest rows spill a little, which still costs less than reading them twice.
+    may_spill = each == _ROOMIEST_CTA or (each > _ROOMIEST_CTA and variant.general)
+    for rows in fitting or ([1] if may_spill else []):
+        lone = replace(schedule, rows_per_cta=rows, most_ctas=target.sm_count)
+        yield replace(variant, schedule=lone)
+
+
 def _with_partials(kernel: RowKernel, target: Target, variant: Variant) -> Iterator[Variant]:
     """A column reduction needs a register for each column, and a limit on the CTAs."""
     schedule = variant.schedule
     assert isinstance(schedule, RowSchedule)
-    by_column = any(kernel.varies[node] for node in kernel.column_reductions)
-    if not schedule.transposed and (schedule.hold == "registers" or not by_column):
-        threads = schedule.threads_per_row * schedule.rows_per_cta
-        for each in sorted({max(1, resident // threads) for resident in _RESIDENT_THREADS}):
-            yield replace(variant, schedule=replace(schedule, most_ctas=each * target.sm_count))
+    if schedule.transposed or (schedule.hold != "registers" and kernel.totals_for_a_column):
+        return
+    if is_alone_on_an_sm(kernel):
+        yield from _alone_on_an_sm(kernel, target, variant)
+        return
+    threads = schedule.threads_per_row * schedule.rows_per_cta
+    for each in sorted({max(1, resident // threads) for resident in _RESIDENT_THREADS}):
+        yield replace(variant, schedule=replace(schedule, most_ctas=each * target.sm_count))
 
 
 def row_variants(kernel: RowKernel, target: Target) -> Iterator[Variant]:
     """The variants that move vectors, and general ones that move single elements."""
-    for variant in _candidates(kernel):
+    variants = _candidates(kernel)
+    if kernel.column_reductions:
+        variants = (x for variant in variants for x in _with_partials(kernel, target, variant))
+    for variant in variants:
         schedule = variant.schedule
         assert isinstance(schedule, RowSchedule)
         holds = schedule.hold != "shared" or held_loads(kernel, variant)
         if holds and shared_bytes(kernel, variant) <= target.shared_memory:
-            yield from (
-                _with_partials(kernel, target, variant) if kernel.column_reductions else [variant]
-            )
+            yield variant

@@ -82,18 +82,18 @@ class Membership:
         """The members that are reductions across tiles."""
         self.evicted: dict[Node, str] = {}
         """The work that was refused, with the reason."""
-        self._misfit_rounds = 0
+        self._misfit_rounds, self._searched = 0, _in_a_search(self.stage)
 
     def gather(self) -> None:
         """Take in all work that follows from the products and need not wait for the GEMM's end."""
         self.members, self.partials = {}, set()
-        product, searched = self.stage.products[0], _in_a_search(self.stage)
+        product = self.stage.products[0]
         for node in self.stage.nodes:
             own = (operand for operand in node.operands if operand in self.stage.nodes)
             may_join = node.op not in _ADDRESSED and node not in self.evicted
             if node.op in PRODUCTS or (may_join and all(map(self.is_at_hand, own))):
                 self.members[node] = None
-                in_a_block = node in searched or _is_block_reduction(node, product)
+                in_a_block = node in self._searched or _is_block_reduction(node, product)
                 if node.op == "reduce" and not in_a_block:
                     self.partials.add(node)
 

@@ -22,12 +22,11 @@ from fusewright.backends.cute.device.control import (
     imax,
     imin,
     loop,
-    ptx,
     select,
     udivmod,
     when,
 )
-from fusewright.backends.cute.device.memory import Group, Point, copy_async, store_words
+from fusewright.backends.cute.device.memory import Group, Point, copy_async, prefetch, store_words
 from fusewright.backends.cute.gemm.device.prologue import Line, Place, Source
 from fusewright.backends.cute.gemm.device.tma import WIDEST_SWIZZLE, TensorMap, swizzled
 from fusewright.ir.dtypes import DType
@@ -213,7 +212,7 @@ class ComputedCopy(Copy):
                 line = place.line.view(source).at({POSITION: position})
                 each = _SECTOR_BYTES // line.dtype.size * source.every
                 for feature in range(0, self.features, each):
-                    ptx("prefetch.global.L2 [%0];", (), line.at(features.point(feature)).address)
+                    prefetch(line.at(features.point(feature)).address)
 
 
 def copy_of(operand: Operand, count: int) -> Copy:

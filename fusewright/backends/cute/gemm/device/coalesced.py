@@ -14,7 +14,6 @@ from fusewright.backends.cute.device.control import (
     both,
     imin,
     loop,
-    ptx,
     select,
     udivmod,
     when,
@@ -24,6 +23,7 @@ from fusewright.backends.cute.device.memory import (
     Point,
     SharedMemory,
     load_words,
+    prefetch,
     store_words,
 )
 from fusewright.backends.cute.gemm.device.elements import Function
@@ -114,7 +114,7 @@ class TileLoad(_Coalesced, Input):
             line = self.memory.at(warp.row_point(top + row))
             for at in loop(across * each, width + each, WARP // warp.fragment.height * each):
                 place = line.at(staging.cols.point(imin(first + at, staging.cols.size - 1)))
-                ptx("prefetch.global.L2 [%0];", (), place.address)
+                prefetch(place.address)
 
     def _move(self, moves: list[tuple[Value, Value, Value]], count: int) -> None:
         dtype = self.memory.dtype

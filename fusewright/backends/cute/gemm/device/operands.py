@@ -9,8 +9,8 @@ from dataclasses import replace
 import cutlass.cute as cute
 
 from fusewright.backends.cute.conventions import ALIGNMENT
-from fusewright.backends.cute.device.control import Value, imin, ptx, udivmod, uniform
-from fusewright.backends.cute.device.memory import Group, SharedMemory, load_run
+from fusewright.backends.cute.device.control import Value, imin, udivmod, uniform
+from fusewright.backends.cute.device.memory import Group, SharedMemory, load_run, prefetch
 from fusewright.backends.cute.gemm.device.block_scales import BlockScales
 from fusewright.backends.cute.gemm.device.copies import (
     Copy,
@@ -112,7 +112,7 @@ class StagedOperand:
             k = gemm.k.point(imin(step * gemm.tile_k, gemm.k.size - 1))
             for first in range(0, self.extent, threads):
                 view = self.line(tile, imin(first + thread, self.extent - 1)).view(source)
-                ptx("prefetch.global.L2 [%0];", (), view.at(k).address, only_if=gemm.k.size > 0)
+                prefetch(view.at(k).address, only_if=gemm.k.size > 0)
 
     def allocate(self, shared: SharedMemory, address: Value, pitch: int) -> None:
         """`address` is that of the first stage's lines, and stages are `pitch` bytes apart."""

@@ -22,12 +22,11 @@ from fusewright.backends.cute.gemm.device.fragment import Subtile, Values
 from fusewright.backends.cute.gemm.device.mainloop import Mainloop
 from fusewright.backends.cute.gemm.device.producer import Producer
 from fusewright.backends.cute.gemm.device.scheduler import Tile
-from fusewright.backends.cute.gemm.schedule import WarpGrid
+from fusewright.backends.cute.gemm.schedule import STRIP_ROWS, WarpGrid
 from fusewright.backends.hardware import ceil_div
 from fusewright.ir.dtypes import F32, I8, I32
 
 _BLOCK_ROWS, _BLOCK_COLS = 8, 16
-_BAND_ROWS = 2 * _BLOCK_ROWS
 _BLOCK_BYTES = _BLOCK_ROWS * _BLOCK_COLS * F32.size
 
 
@@ -46,10 +45,10 @@ class Exchange:
         self.dtype = I32 if gemm.a.memory.dtype == I8 and not gemm.promotes else F32
         self.shares, (self.height, self.width) = gemm.schedule.split_k, gemm.schedule.tile
         self.strip_rows, self.thin = gemm.schedule.strip_rows, gemm.schedule.is_thin
-        self.band_bytes = _BAND_ROWS * self.width * F32.size
+        self.band_bytes = STRIP_ROWS * self.width * F32.size
         self.per_stage = producer.pitch // self.band_bytes
         """The bands of sums that one stage holds."""
-        self.stages = ceil_div(self.height // _BAND_ROWS, self.per_stage)
+        self.stages = ceil_div(self.height // STRIP_ROWS, self.per_stage)
 
     def begin_tile(self, tile: Tile, rank: Value) -> None:
         """Neighbouring places of the grid go to different CTAs, to spread the reads of split-K."""
@@ -87,10 +86,10 @@ class Exchange:
         places = [[_in_block(2 * pair + odd, slot) for slot in slots] for odd in range(2)]
         cols = [mainloop.strip_row(strip) for strip in range(mainloop.strips)]
         starts = [self._block(0, col) for col in cols]
-        for band in range(self.height // _BAND_ROWS):
+        for band in range(self.height // STRIP_ROWS):
             # An MMA has at least 64 rows, so a narrower tile leaves some warps with nothing.
             wanted = both(
-                self.width % 64 == 0 or cols[0] < self.width, band * _BAND_ROWS < tile.rows
+                self.width % 64 == 0 or cols[0] < self.width, band * STRIP_ROWS < tile.rows
             )
             with when(wanted):
                 address = self._band_address(band)
@@ -137,7 +136,7 @@ class Exchange:
         scale, strip = 2 if gemm.paired else 1, self.strips[subtile.strip]
         first = 2 * self.col if gemm.paired else self.col + part * gemm.tile_n
         if self.thin:
-            band, row = udivmod(strip * self.strip_rows + fragment.row(lane, 0), _BAND_ROWS)
+            band, row = udivmod(strip * self.strip_rows + fragment.row(lane, 0), STRIP_ROWS)
             (half, row), col = udivmod(row, _BLOCK_ROWS), scale * fragment.col(lane, 0)
             within = self._block(half, first + col) + _in_block(row, udivmod(col, _BLOCK_COLS)[1])
             count, order = 2 * scale, [0, 1]
@@ -183,7 +182,7 @@ class PipelinedExchange(Exchange):
         if strips == self.grid.strips:
             return self.stages
         rows = strips * self.grid.down * self.grid.together * self.strip_rows
-        return rows // (self.per_stage * _BAND_ROWS)
+        return rows // (self.per_stage * STRIP_ROWS)
 
     def end_strip(self, strip: int) -> None:
         if finished := range(self._finished_stages(strip), self._finished_stages(strip + 1)):

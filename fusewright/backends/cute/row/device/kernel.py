@@ -42,14 +42,19 @@ class EachRow:
     def run(self, rows: Sequence[EachRow], launch: Tile) -> None:
         work, group = launch.work, launch.group
         loads = staging(work, group, group.shared)
+        stride = udivmod(cute.arch.grid_dim()[0], Int32(work.parts))[0]
 
         def run_tile(number: Value) -> None:
             tile = Tile(work, group, number)
             loads.request(tile)
+            if work.prefetched:
+                with when((ahead := number + stride) < work.row_tiles):
+                    chunks = Tile(work, group, ahead).kept
+                    for stream in work.prefetched:
+                        stream.prefetch(chunks)
             run_in_lockstep(self.body, tile)
 
         if work.persistent:
-            stride = udivmod(cute.arch.grid_dim()[0], Int32(work.parts))[0]
             for number in loop(group.cta, Int64(work.row_tiles), stride):
                 used = group.shared.used
                 run_tile(number)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fusewright.backends.cute.conventions import POSITION
 from fusewright.backends.cute.device.bits import decode, per_word
 from fusewright.backends.cute.device.control import Value, both
-from fusewright.backends.cute.device.memory import Memory, load_words, store_run
+from fusewright.backends.cute.device.memory import Memory, load_words, prefetch, store_run
 from fusewright.backends.cute.row.device.columns import Chunk, Column, Function
 
 
@@ -76,6 +76,12 @@ class Stream:
         for row in range(len(chunk.points)):
             for at in chunk.columns(row):
                 self._run(at, None)
+
+    def prefetch(self, chunks: Sequence[Chunk]) -> None:
+        """One address of each chunk is enough, since neighbouring chunks share its sectors."""
+        along = any(axis in self.memory.strides for axis in chunks[0].reach)
+        for chunk in chunks if along else chunks[:1]:
+            prefetch(self.address(Column(chunk)), self.inside(Column(chunk)))
 
     def load(self, at: Column, position: Value = None) -> Value:
         vectors, place = self._run(at, position)

@@ -32,6 +32,8 @@ class Work:
     body: Callable[..., Any]
     held: Sequence[Stream] = ()
     """The loads that are issued as soon as the row is known."""
+    prefetched: Sequence[Stream] = ()
+    """The loads that a CTA brings to the L2 for its next tile, while it works on this one."""
     persistent: bool = False
     adjacent_rows: bool = False
     """True if a thread's rows are neighbours. Otherwise they are spread over the last axis."""
