@@ -13,6 +13,7 @@ from fusewright.ir.target import Target
 
 _NEVER = 1e15
 _SMALL_TILE, _MANY_ROWS_PER_SM = 64, 16
+_FEW_QUERIES = 16
 
 
 def of_gemm(at: Extents, parts: int, target: Target) -> Any:
@@ -22,8 +23,12 @@ def of_gemm(at: Extents, parts: int, target: Target) -> Any:
 
 
 def of_attention(at: Extents, target: Target) -> Any:
-    """With tiles for every SM twice over, a split would only add a workspace."""
-    return np.where(at.batch * ceil_div(at.m, _SMALL_TILE) < 2 * target.sm_count, 0, _NEVER)
+    """With tiles for every SM twice over, a split only fills the last wave.
+
+    That is worth its workspace only in decoding, whose partials are small beside its cache.
+    """
+    fills = at.batch * ceil_div(at.m, _SMALL_TILE) >= 2 * target.sm_count
+    return np.where(np.logical_and(fills, at.m > _FEW_QUERIES), _NEVER, 0)
 
 
 def of_dense_rows(at: Extents, target: Target) -> Any:
