@@ -167,6 +167,21 @@ def _paged(name: str, page: int, dtype: torch.dtype, ranges: int, width: int = 6
     return _case(f"paged-{name}", paged, paged_exactly, args, sizes=(1,), pinned=pinned)
 
 
+def _few_on_fp8(name: str, stored: torch.dtype, dtype: torch.dtype, unit: float) -> Case:
+    """The queries are multiples of `unit`, which float16 may not hold."""
+
+    def fn(q: Value, k: Value, v: Value) -> Value:
+        keys, values = (x.to(q.dtype) for x in (k, v))
+        return functional.scaled_dot_product_attention(q, keys, values, scale=LN2 / unit)
+
+    def queries(shape: list[int], source: torch.Generator) -> torch.Tensor:
+        return (0.3 * torch.randn(shape, generator=source)).round() * unit
+
+    cache = Data((2, _HEADS, M, 64), stored, whole=True)
+    args = [Data((2, _HEADS, 11, 64), dtype, fill=queries), cache, cache]
+    return _case(f"sdpa-fp8-cache-{name}", fn, fn, args, pinned={"tile": (16, 64)})
+
+
 def _causal(q: Value, k: Value, v: Value) -> Value:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=LN2)
 
@@ -284,6 +299,9 @@ CASES = [
     _case("sdpa-scaled-int8-cache", of_int8, of_int8, [_queries(2, 3, M, 64), *_INT8_CACHE]),
     _plain("huge-scores", lambda s, query, key: ((s - (query + 1) * 2.0**14) * 1024,)),
     _plain("lowest-for-a-mask", lambda s, query, key: (_lowest_from(query - 5, key, s * LN2),)),
+    _few_on_fp8("huge-queries", E4M3, BF16, 2.0**60),
+    _few_on_fp8("tiny-queries", torch.float8_e5m2, BF16, 2.0**-100),
+    _few_on_fp8("float16", E4M3, F16, 1),
     _paged("bf16", 16, BF16, 1),
     _paged("odd-pages", 13, BF16, 1),
     _paged("fp8-split", 64, E4M3, 4),

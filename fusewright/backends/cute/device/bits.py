@@ -30,6 +30,20 @@ def _from_half(word: Value, half: int = 0) -> Value:
     return ptx(f"{{ {_HALVES} cvt.f32.f16 %0, h{half}; }}", Float32, word)
 
 
+def _two_e4m3_as_halves(word: Value, half: int) -> Value:
+    return ptx(f"{{ {_HALVES} cvt.rn.f16x2.e4m3x2 %0, h{half}; }}", Int32, word)
+
+
+def fp8_as_halves(word: Value, dtype: DType, order: Sequence[int]) -> list[Value]:
+    """Two words of float16 from the four FP8 elements of one, taken in that order."""
+    if dtype == E5M2:
+        pairs = order[:2], order[2:]
+        return [ptx(f"prmt.b32 %0, %1, 0, 0x{b}4{a}4;", Int32, word) for a, b in pairs]
+    if list(order) != sorted(order):
+        word = ptx(f"prmt.b32 %0, %1, 0, 0x{''.join(map(str, reversed(order)))};", Int32, word)
+    return [_two_e4m3_as_halves(word, half) for half in range(2)]
+
+
 def decode(word: Value, dtype: DType, position: int = 0) -> Value:
     """The element at `position` of `word`."""
     if dtype.size >= 4:
@@ -39,8 +53,7 @@ def decode(word: Value, dtype: DType, position: int = 0) -> Value:
     if dtype == F16:
         return _from_half(word, position)
     if dtype == E4M3:  # One conversion serves two neighbours.
-        code = f"{{ {_HALVES} cvt.rn.f16x2.e4m3x2 %0, h{position // 2}; }}"
-        return _from_half(ptx(code, Int32, word), position % 2)
+        return _from_half(_two_e4m3_as_halves(word, position // 2), position % 2)
     width = 8 * dtype.size
     low = word >> width * position if position else word
     if dtype == E5M2:  # It is the upper byte of a float16.

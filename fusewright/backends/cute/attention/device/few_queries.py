@@ -22,7 +22,6 @@ from fusewright.backends.cute.attention.device.softmax import OnlineSoftmax, res
 from fusewright.backends.cute.attention.device.warp_mma import WarpLines
 from fusewright.backends.cute.attention.schedule import COPIED_QUERIES, WARPS, exchange_pitch
 from fusewright.backends.cute.device import ops
-from fusewright.backends.cute.device.bits import encode
 from fusewright.backends.cute.device.control import (
     WARPGROUP,
     Value,
@@ -157,9 +156,7 @@ class _Kernel:
             weights, factors = softmax.step(products, (first + step) * count + self.warp * share)
             with when(cute.arch.vote_any_sync((factors[0] != 1) | (factors[1] != 1))):
                 rescale(sums, factors)
-            values.add_sums(
-                sums, encode([x.get() for x in weights], problem.values.dtype), of_values
-            )
+            values.add_sums(sums, [x.get() for x in weights], of_values)
 
         cute.arch.griddepcontrol_launch_dependents()
         exchange = _Exchange(self.stages, problem.tile_n)
