@@ -69,9 +69,8 @@ class EachRow:
 def fused_rows(describe: cutlass.Constexpr, arguments: Sequence[Value]) -> None:
     work = describe(*arguments)
     group = ThreadGroup(work, SharedMemory(work.shared_bytes))
-    # In this order, a GEMM after a small kernel prefetches its weights during the kernel before.
-    cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
     run_in_lockstep(work.body, Tile(work, group))
 
 
