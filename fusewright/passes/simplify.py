@@ -8,7 +8,7 @@ from __future__ import annotations
 from fusewright.ir.definitions import folded
 from fusewright.ir.graph import Graph
 from fusewright.passes.context import Context
-from fusewright.passes.one_hot_sums import one_hot_sum
+from fusewright.passes.split_exponentials.one_hot import one_hot_sum
 
 
 def simplify(graph: Graph, context: Context) -> Graph:

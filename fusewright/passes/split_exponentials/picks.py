@@ -8,6 +8,7 @@ from fusewright.ir.dtypes import BOOL, I32, I64
 from fusewright.ir.graph import Node
 from fusewright.ir.ops import REDUCTIONS, VIEWS, identity
 from fusewright.passes.patterns import Apply, Variable, match
+from fusewright.passes.split_exponentials.one_hot import any_hit
 from fusewright.passes.split_exponentials.rows import MOST_NODES, Row, is_per_row, without_views
 
 _MONOTONE = {"neg", "exp", "exp2", "log", "sqrt", "tanh", "cast", "add", "sub", "mul", "max", "min"}
@@ -50,6 +51,8 @@ def _extremes(row: Row, mask: Node, logits: Node) -> tuple[Node, Node]:
 def where_selected(row: Row, mask: Node, value: Node, otherwise: float) -> Node:
     """`value` for the rows in which `mask` selects a column. A target may be out of range."""
     op = row.build.pointwise
+    if inside := any_hit(row.build, mask, row.shape[-1]):
+        return op("select", inside, value, otherwise)
     smallest, largest = _extremes(row, mask, row.logits)
     return op("select", op("lt", largest, smallest), otherwise, value)
 

@@ -23,6 +23,15 @@ def _counts_columns(node: Node, width: Size) -> bool:
     return in_order and base.op == "iota" and base.shape == node.shape[-1:] == (width,)
 
 
+def any_hit(build: Builder, hit: Node, width: Size) -> Node | None:
+    """For `arange(width) == index` along the last axis: whether each row has a hit."""
+    compared = match(Apply("eq", _places, _index), without_views(hit))
+    if not compared or not _counts_columns(compared[_places], width):
+        return None
+    op, index = build.pointwise, compared[_index]
+    return op("bitand", op("le", 0, index), op("lt", index, build.size(width)))
+
+
 def one_hot_sum(node: Node) -> Node | None:
     if node.op != "reduce" or node.attrs["kind"] != "sum" or len(node.attrs["axes"]) != 1:
         return None
@@ -30,10 +39,7 @@ def one_hot_sum(node: Node) -> Node | None:
     order = [*(other for other in range(len(shape)) if other != axis), axis]
     terms = without_views(folded(build.permute(node.operand, order)))
     chosen = match(Apply("select", _hit, _value, 0), terms)
-    compared = chosen and match(Apply("eq", _places, _index), without_views(chosen[_hit]))
-    if not chosen or not compared or not _counts_columns(compared[_places], shape[axis]):
+    if not chosen or not (inside := any_hit(build, chosen[_hit], shape[axis])):
         return None
-    op, index = build.pointwise, compared[_index]
-    inside = op("bitand", op("le", 0, index), op("lt", index, build.size(shape[axis])))
-    total = op("add", op("select", inside, chosen[_value], 0), 0)
+    total = build.pointwise("add", build.pointwise("select", inside, chosen[_value], 0), 0)
     return build.reshape(build.broadcast(total, (*node.shape, 1)), node.shape)
