@@ -34,6 +34,8 @@ class Rates:
     first: float = 1320
     """Until the first loads return, and after the last."""
     latency: float = 1600
+    prefetched: float = 300
+    """In a norm's backward pass, whose rows are in the L2 by the time that it loads them."""
     gather: float = 196
     """The further latency of a load whose position is loaded."""
     shuffle: float = 13.2
@@ -269,7 +271,8 @@ class Launch:
         work, rates = self.work, self.rates
         trips = self.steps * self.reads if self.schedule.hold == "global" else 1
         trips = trips + sum(map(self._terms, work.loops)) / OWN_LOOP_UNROLL
-        latency = rates.latency + rates.gather * any(x.op.indirect for x in self.loads)
+        latency = rates.prefetched if work.totals and work.partials else rates.latency
+        latency = latency + rates.gather * any(x.op.indirect for x in self.loads)
         life = latency * trips + self._combining() + rates.lone * self.instructions
         waves = np.maximum(1, self._waves())
         return life * (waves + rates.tail * (np.ceil(waves) - waves))

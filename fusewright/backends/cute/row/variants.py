@@ -36,7 +36,9 @@ _MOST_ACCESSES = 16
 """Chunks that a thread keeps in registers. Each may need an address too."""
 _RESIDENT_THREADS = 512, 1024
 """The threads on each SM of a kernel with column reductions."""
-_THREADS_OF_A_LONE_CTA, _ROOMIEST_CTA = (512, 1024), 512
+_THREADS_OF_A_LONE_CTA, _ROOMIEST_CTA = (256, 512), 512
+_MOST_WITH_TOTALS = 170
+"""Threads that need more registers than this are too few to hide their own latencies."""
 _ACROSS = (1, 128), (4, 32), (8, 32), (16, 16), (32, 8), (32, 32), (128, 4)
 """The threads for each row and the rows of a CTA, where neighbouring threads differ in rows."""
 _ODD_ROW_CHUNKS = 2, 4
@@ -193,9 +195,10 @@ def _alone_on_an_sm(kernel: RowKernel, target: Target, variant: Variant) -> Iter
     schedule = variant.schedule
     assert isinstance(schedule, RowSchedule)
     each = schedule.threads_per_row
-    room = _REGISTER_FILE / registers_with_totals(kernel, schedule)
+    registers = registers_with_totals(kernel, schedule)
+    room = _REGISTER_FILE / registers if registers <= _MOST_WITH_TOTALS else 0
     counts = {max(1, threads // each) for threads in _THREADS_OF_A_LONE_CTA}
-    fitting = [rows for rows in sorted(counts) if rows * each <= room]
+    fitting = [rows for rows in sorted(counts) if sizes.round_up(rows * each, 4 * WARP) <= room]
     # The longest rows spill a little, which still costs less than reading them twice.
     may_spill = each == _ROOMIEST_CTA or (each > _ROOMIEST_CTA and variant.general)
     for rows in fitting or ([1] if may_spill else []):
