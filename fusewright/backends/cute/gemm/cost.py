@@ -184,11 +184,10 @@ class HopperModel(GemmWork):
         if schedule.subtile * schedule.strip_rows > _ROOMY_SUBTILE:
             instructions *= _SPILLING
         waits = strips * warp_cols / schedule.subtile / max(schedule.buffers, 1)
-        reads_tiles = self.resources.full > len(self.kernel.stores)
         return {
             "stored_bytes": rows * cols * self.stored / schedule.split_k,
             "epilogue_work": strips * warp_cols * schedule.strip_rows / WARP * instructions,
-            "epilogue_waits": waits * _INPUT_WAITS if reads_tiles else waits,
+            "epilogue_waits": waits * _INPUT_WAITS if self.resources.loaded_tiles else waits,
             "transposed": transposed,
         }
 

@@ -39,6 +39,7 @@ SCRATCH_FOR_A_WARP, _SCRATCH_FOR_THIN_STRIPS = 4 * 8, THIN_LANES * 8
 _WARPS_IN_A_GROUP = 4
 _REGISTERS = {(1, 1): 208, (2, 1): 208, (3, 1): 128, (1, 2): 128, (2, 2): 64}
 """A thread's registers for what lives through the mainloop, by warpgroups and by CTAs on an SM."""
+_COLUMNS_AHEAD = 64
 _GROUP_REGISTERS = 16
 """The registers that counting the tiles of groups takes."""
 _PARTIALS_IN_FLIGHT = 4
@@ -66,7 +67,8 @@ class Resources:
         loads = [n.access for n in kernel.loads if n not in kernel.mainloop_loads]
         self.by_col = sum(bool(a.among(kernel.n)) and not a.among(kernel.m) for a in loads)
         self.by_row = sum(not a.among(kernel.n) for a in loads)
-        self.full = len(loads) - self.by_col - self.by_row + len(kernel.stores)
+        self.loaded_tiles = len(loads) - self.by_col - self.by_row
+        self.full = self.loaded_tiles + len(kernel.stores)
         self.reducing_loads = len(kernel.find(ReducingLoad))
         self._scales: dict[tuple[int, ...], list[int]] = {}
 
@@ -213,9 +215,13 @@ class Resources:
         counts = [
             n for n in (4, 3, 2, 1) if (n <= subtiles if shape.swap_ab else subtiles % n == 0)
         ]
+        # An epilogue that loads several tiles waits for each, unless enough columns are in flight.
+        ample = [n for n in counts if self.loaded_tiles < 2 or n * shape.subtile >= _COLUMNS_AHEAD]
         # Without buffers a swap-AB tile takes three times as long to build, and others can serve.
         # A thin strip needs none, since neighbouring lanes have neighbouring columns.
-        for choices in [[0]] if shape.is_thin else [counts] if shape.swap_ab else [counts, [0]]:
+        for choices in (
+            [[0]] if shape.is_thin else [counts] if shape.swap_ab else [ample, counts, [0]]
+        ):
             options = [replace(shape, buffers=buffers) for buffers in choices]
             needed = [self.epilogue_bytes(option, layouts) for option in options]
             for stages in range(min(self.most_stages(shape), room // each), fewest - 1, -1):

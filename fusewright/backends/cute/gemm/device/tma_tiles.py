@@ -69,8 +69,10 @@ class TileLoad(_TmaTile, Input):
         subtiles, buffers = self.warp.subtiles, self.warp.buffers
         for subtile in subtiles[:buffers]:
             self.request(subtile)
-        # The rest can only be requested as buffers free up. A prefetch to L2 makes that quick.
-        for subtile in subtiles[buffers:]:
+        # The rest can only be requested as buffers free up. A prefetch to L2 makes that quick,
+        # but those of several tiles would hold up the mainloop's loads.
+        is_alone = sum(isinstance(x, TileLoad) for x in self.warp.accesses) == 1
+        for subtile in subtiles[buffers:] if is_alone else ():
             with when(self.warp.present[subtile.strip]), cute.arch.elect_one():
                 for _, box in self.transfers(subtile):
                     self.tensor_map.prefetch(box)
