@@ -1,8 +1,4 @@
-"""The sum of `where(arange(n) == index, value, 0)` is the value, if the index is in range.
-
-A gather's gradient has this form, and that of a log-softmax adds it up. Without the sum, the
-backward pass of a cross-entropy is elementwise.
-"""
+"""Reductions over `arange(n) == index` that need only ask whether the index is in range."""
 
 from __future__ import annotations
 
@@ -33,6 +29,7 @@ def any_hit(build: Builder, hit: Node, width: Size) -> Node | None:
 
 
 def one_hot_sum(node: Node) -> Node | None:
+    """The sum of `where(hit, value, 0)`, which a cross-entropy's gradient has."""
     if node.op != "reduce" or node.attrs["kind"] != "sum" or len(node.attrs["axes"]) != 1:
         return None
     build, (axis,), shape = Builder(node.origin), node.attrs["axes"], node.operand.shape

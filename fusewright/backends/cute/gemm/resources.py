@@ -219,9 +219,8 @@ class Resources:
         ample = [n for n in counts if self.loaded_tiles < 2 or n * shape.subtile >= _COLUMNS_AHEAD]
         # Without buffers a swap-AB tile takes three times as long to build, and others can serve.
         # A thin strip needs none, since neighbouring lanes have neighbouring columns.
-        for choices in (
-            [[0]] if shape.is_thin else [counts] if shape.swap_ab else [ample, counts, [0]]
-        ):
+        in_order = [counts] if shape.swap_ab else [ample, counts, [0]]
+        for choices in [[0]] if shape.is_thin else in_order:
             options = [replace(shape, buffers=buffers) for buffers in choices]
             needed = [self.epilogue_bytes(option, layouts) for option in options]
             for stages in range(min(self.most_stages(shape), room // each), fewest - 1, -1):
