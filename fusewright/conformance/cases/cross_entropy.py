@@ -161,7 +161,7 @@ CASES = [
         of_next_tokens,
         of_next_tokens,
         [Data((M, 13, 72)), Data((N, 72)), between(0, N, (M, 13), torch.int64)],
-        kernels=5,
+        kernels=4,
         sizes=(50, 1),
     ),
 ]
