@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 import statistics
@@ -181,6 +182,7 @@ def _peak_bytes(contenders: Mapping[str, Function], args: Sequence[Any]) -> dict
     """The most that each allocates during a call, its results included."""
     peaks = {}
     for name, run in contenders.items():
+        gc.collect()  # Garbage that is freed during the call would hide some of its memory.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run(*args)
