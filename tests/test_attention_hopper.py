@@ -57,6 +57,14 @@ def test_a_few_queries_take_the_kernel_whose_warps_divide_the_keys(name):
     assert all(lines.stored for lines in Operands(kernel, raw_cache=True).cache)
 
 
+@pytest.mark.parametrize("tokens", [2100, 4200, 13601, 40000])
+def test_a_long_prompt_with_one_head_of_keys_is_not_split(tokens):
+    q, k = (torch.empty(1, n, tokens, 256, dtype=torch.bfloat16, device="meta") for n in (4, 1))
+    low = lowered(lambda q, k, v: sdpa(q, k, v, is_causal=True, enable_gqa=True), q, k, k)
+    (kernel,) = low._program.kernels
+    assert not kernel.untuned(kernel.extents_at(low._symbols)).split
+
+
 def test_a_rounding_of_the_cache_is_kept():
     def fn(q, k):
         return sdpa(q, q, k[fw.arange(40)].to(torch.float8_e4m3fn).to(q.dtype))

@@ -83,6 +83,21 @@ def test_the_gradient_of_logits_is_elementwise_and_moves_vectors(vocabulary):
     assert not kernel.row_reductions and kernel.untuned(math.inf).schedule.chunk == 8
 
 
+@pytest.mark.parametrize("width", [576, 1001, 3072, 5376, 16384])
+def test_a_norms_backward_pass_has_a_row_of_partials_for_each_sm(width):
+    def norm(x, gain):
+        return functional.rms_norm(x, gain.shape, gain).to(x.dtype)
+
+    kernel, _ = passes(norm, meta(5000, width), meta(width))[1].kernels
+    assert {variant.schedule.most_ctas for variant in kernel.variants} == {132}
+
+
+def test_the_derivative_of_a_gate_keeps_enough_of_its_loads_in_flight():
+    _, backward, _ = passes(mlp, meta(9000, 1024), meta(1024), meta(6144, 1024), meta(1024, 3072))
+    schedule = gemms(backward)[0].untuned(math.inf).schedule
+    assert schedule.buffers * schedule.subtile >= 64
+
+
 HOOKS = {
     "none": lambda x: x,
     "transposed": lambda x: x.T.contiguous().T,
