@@ -98,6 +98,15 @@ def test_the_derivative_of_a_gate_keeps_enough_of_its_loads_in_flight():
     assert schedule.buffers * schedule.subtile >= 64
 
 
+@pytest.mark.parametrize("width", [128, 131])
+def test_a_product_that_is_returned_is_not_saved_again(width):
+    def fn(x, w):
+        y = x @ w.T
+        return y.to(x.dtype), fw.gelu(y).to(x.dtype)
+
+    assert not passes(fn, meta(300, 64), meta(width, 64))[2]
+
+
 HOOKS = {
     "none": lambda x: x,
     "transposed": lambda x: x.T.contiguous().T,

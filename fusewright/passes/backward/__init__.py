@@ -112,7 +112,8 @@ def parted(joint: Joint) -> Parted:
             saved[node] = Slot("argument", node.attrs["name"])
             continue
         stored = build.cast(node, dtype)
-        stored = stored if dtype == node.dtype else _with_aligned_rows(stored)
+        if dtype != node.dtype and stored.key() not in numbers:
+            stored = _with_aligned_rows(stored)
         if (number := numbers.setdefault(stored.key(), len(results))) == len(results):
             results.append(stored)
         name = unused_name(f"saved{len(saved)}", taken)
