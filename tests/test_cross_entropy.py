@@ -16,6 +16,7 @@ from fusewright.backends.cute import CuteBackend
 from fusewright.backends.reference.graph import run_graph
 from fusewright.conformance.case import assert_close
 from fusewright.driver.simulated import Simulated
+from fusewright.ir.kernels import Reduce
 from fusewright.ir.target import TARGETS
 from fusewright.passes import PASSES, run_passes
 from fusewright.passes.context import Context
@@ -329,3 +330,16 @@ def test_the_log_probabilities_of_next_tokens_store_no_logits(vocabulary):
     x, w = bf16(4, 512, 64, device="meta"), bf16(vocabulary, 64, device="meta")
     lowered = fw.fuse(fn).lower(x, w, torch.empty(4, 512, dtype=torch.int64, device="meta"))
     assert lowered._forecast().workspace < 4 * 512 * vocabulary / 4
+
+
+@pytest.mark.parametrize("vocabulary", [256, 1000, 32768, 50257])
+@pytest.mark.parametrize("classes", [1, 2])
+def test_one_kernel_finishes_all_blocks_of_a_row(classes, vocabulary):
+    def loss(x, w, t):
+        y = (x @ w.T).movedim(2, classes)
+        return y.log_softmax(classes).gather(classes, t.unsqueeze(classes))
+
+    x, w = (torch.empty(n, dtype=torch.bfloat16) for n in [(3, 7, 32), (vocabulary, 32)])
+    program = fw.fuse(loss).lower(x, w, torch.empty(3, 7, dtype=torch.long))._program
+    gemm, _ = program.kernels
+    assert not gemm.find(Reduce) and widest_temporary(program) <= max(7, -(-vocabulary // 128))

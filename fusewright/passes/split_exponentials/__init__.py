@@ -24,7 +24,7 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.passes.context import Context
 from fusewright.passes.split_exponentials import argmax, blocks, picks
 from fusewright.passes.split_exponentials.orientation import oriented
-from fusewright.passes.split_exponentials.rows import Dependencies, Row, late_row
+from fusewright.passes.split_exponentials.rows import Dependencies, Row, late_row, with_last
 from fusewright.passes.split_exponentials.slices import with_rows_sliced_first
 
 _SHORTEST_ROW = 33
@@ -53,10 +53,11 @@ def _rewritten(reduce: Node, dependencies: Dependencies) -> dict[Node, Node] | N
         if isinstance(width, int) and width < _SHORTEST_ROW:
             continue
         others = [other for other in range(len(terms.shape)) if other != axis]
-        row = late_row(build, folded(build.permute(terms, [*others, axis])), dependencies)
+        row = late_row(build, with_last(build, terms, axis), dependencies)
         if row is None or (swaps := oriented(row, dependencies)) is None:
             continue
         if result := _along_last_axis(kind, row):
+            swaps |= blocks.extremes_by_blocks(row, result, dependencies)
             result = build.reshape(build.broadcast(result, (*row.shape[:-1], 1)), row.shape[:-1])
             remaining = [others.index(other) for other in axes if other != axis]
             return swaps | {reduce: build.reduce(kind, result, remaining) if remaining else result}

@@ -16,10 +16,11 @@ import functools
 import math
 
 from fusewright.ir import sizes
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Node, postorder
+from fusewright.ir.ops import identity
 from fusewright.ir.sizes import Size
 from fusewright.passes.split_exponentials.picks import where_selected
-from fusewright.passes.split_exponentials.rows import Row
+from fusewright.passes.split_exponentials.rows import Dependencies, Row, with_last
 from fusewright.passes.split_exponentials.terms import (
     Affine,
     NotSeparable,
@@ -146,3 +147,20 @@ def sum_by_blocks(row: Row) -> Node | None:
     except NotSeparable:
         return None
     return functools.reduce(functools.partial(row.build.pointwise, "add"), sums)
+
+
+def extremes_by_blocks(row: Row, result: Node, dependencies: Dependencies) -> dict[Node, Node]:
+    """Replacements for the maxima and minima along the row that `result` needs.
+
+    The row's maximum then follows from the anchors, and one kernel finishes all of the row's blocks.
+    """
+    build, gemm, found = row.build, dependencies.gemm(row.logits), {}
+    for node in postorder([result], lambda x: () if x.op == "matmul" else x.operands):
+        if node.op != "reduce" or node.attrs["kind"] == "sum" or len(node.attrs["axes"]) > 1:
+            continue
+        kind, terms = node.attrs["kind"], with_last(build, node.operand, *node.attrs["axes"])
+        is_at_hand = dependencies.gemm(terms) == gemm and not dependencies.is_late(terms)
+        if is_at_hand and terms.shape == row.shape:
+            blocks = Blocks(row, None).split(terms, identity(kind, terms.dtype))
+            found[node] = build.reduce(kind, build.reduce(kind, blocks))
+    return found

@@ -8,7 +8,7 @@ from fusewright.ir.dtypes import BOOL, I32, I64
 from fusewright.ir.graph import Node
 from fusewright.ir.ops import REDUCTIONS, VIEWS, identity
 from fusewright.passes.patterns import Apply, Variable, match
-from fusewright.passes.split_exponentials.one_hot import any_hit
+from fusewright.passes.split_exponentials.one_hot import any_hit, in_32_bits
 from fusewright.passes.split_exponentials.rows import MOST_NODES, Row, is_per_row, without_views
 
 _MONOTONE = {"neg", "exp", "exp2", "log", "sqrt", "tanh", "cast", "add", "sub", "mul", "max", "min"}
@@ -59,7 +59,7 @@ def where_selected(row: Row, mask: Node, value: Node, otherwise: float) -> Node:
 
 def _at_target(row: Row, hit: Node, value: Node) -> Node:
     """`value` in the column that the one-hot `hit` selects."""
-    build = row.build
+    build, hit = row.build, in_32_bits(row.build, hit, row.shape[-1])
 
     def picked(leaf: Node) -> Node:
         number = build.cast(leaf, I32) if leaf.dtype == BOOL else leaf

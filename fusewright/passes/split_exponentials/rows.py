@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusewright.ir import sizes
 from fusewright.ir.builder import Builder, broadcast_shape
-from fusewright.ir.definitions import view_of_broadcast
+from fusewright.ir.definitions import folded, view_of_broadcast
 from fusewright.ir.dtypes import F32
 from fusewright.ir.graph import Node, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
@@ -95,6 +95,12 @@ def without_views(node: Node) -> Node:
     for view in views:
         operands = tuple(view_of_broadcast(view, x) for x in operands)
     return with_operands(inner, operands)
+
+
+def with_last(build: Builder, node: Node, axis: int) -> Node:
+    """`node` with that axis moved to the end."""
+    others = (other for other in range(len(node.shape)) if other != axis)
+    return folded(build.permute(node, [*others, axis]))
 
 
 def with_operands(pointwise: Node, operands: tuple[Node, ...]) -> Node:

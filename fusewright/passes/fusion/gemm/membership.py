@@ -32,6 +32,8 @@ def _is_block_reduction(node: Node, product: Node) -> bool:
     if node.op != "reduce" or len(node.operand.shape) - 1 not in node.attrs["axes"]:
         return False
     shape, axes = node.operand.shape, node.attrs["axes"]
+    if node.operand.op == "reduce":
+        return False  # It runs across blocks, and so not over a tile's trailing axes.
     if node.operand.op == "attention" and len(axes) == 1:
         return True
     if len(axes) == 1 and len(shape) > len(product.shape) and shape[-1] == LONGEST_HEAD:
