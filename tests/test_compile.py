@@ -179,6 +179,22 @@ def test_the_gradient_of_rope_reaches_its_gemms_as_one_dense_tensor(given):
     assert [each[1:] for each in given[-1] if len(each) == 5] == [(3, 5, 2, 32)]
 
 
+def test_no_region_holds_both_the_logits_and_their_gradient(given):
+    """Inductor frees the logits before the matmuls allocate their results."""
+
+    def fn(x, w, labels):
+        return functional.cross_entropy((functional.rms_norm(x, (32,)) @ w.T).float(), labels)
+
+    x, w, labels = bf16(7, 32).requires_grad_(), bf16(96, 32).requires_grad_(), torch.arange(7)
+    fast, report = compiled(fn)
+    ours, theirs = (torch.autograd.grad(f(x, w, labels), (x, w)) for f in (fast, fn))
+    for got, want in zip(ours, theirs, strict=True):
+        assert_like_eager(got, want)
+    left = report.left["no matmul or norm could share its kernel"]
+    assert torch.ops.aten.exp.default in [node.target for node in left]
+    assert given[-1].count((torch.bfloat16, 7, 96)) == 1 and not matmuls_left(report)
+
+
 @torch.no_grad()
 def test_embeddings_are_added_before_they_are_stored(given):
     def fn(words, places, ids):

@@ -23,7 +23,7 @@ CONVERT = prims.convert_element_type.default
 HALVES = torch.float16, torch.bfloat16
 
 _TYPES = {theirs for ours, theirs in TO_TORCH.items() if ours.kind != "bits"}
-_MATMULS = aten.mm.default, aten.addmm.default, aten._int_mm.default
+MATMULS = aten.mm.default, aten.addmm.default, aten._int_mm.default
 _STATISTICS = aten.mean.dim, aten.var.correction, aten.var_mean.correction
 _REDUCTIONS = aten.sum, aten.mean, aten.amax, aten.amin, aten.any
 _FREE = aten.clone, aten.full, aten.scalar_tensor, prims.iota
@@ -148,7 +148,7 @@ def _of_scaled_mm(node: Node) -> Role | str:
 
 def _of_operator(node: Node, op: Any) -> Role | str:
     packet, second = op.overloadpacket, node.args[1] if node.args[1:] else None
-    if op in _MATMULS:
+    if op in MATMULS:
         dtype = value(node.args[-1]).dtype
         return Role.SEED if dtype in (*HALVES, torch.int8) else f"its operands are {dtype}"
     if op is aten._scaled_mm.default:
@@ -179,6 +179,10 @@ def role(node: Node) -> Role | str:
     if not isinstance(node.target, torch._ops.OpOverload):
         return "it is no ATen operator"
     return _misfit(node) or _of_operator(node, node.target)
+
+
+def reduces(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _REDUCTIONS
 
 
 def is_elementwise(node: Node) -> bool:

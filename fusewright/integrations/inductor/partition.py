@@ -12,11 +12,13 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import TypeAlias
 
+import networkx as nx
 import torch
 from torch.fx import Graph, Node
 
 from fusewright.integrations.inductor import attention
 from fusewright.integrations.inductor.nodes import (
+    MATMULS,
     Role,
     aten,
     before_writes,
@@ -24,6 +26,7 @@ from fusewright.integrations.inductor.nodes import (
     device_of,
     element_count,
     is_elementwise,
+    reduces,
     role,
     widens,
 )
@@ -51,6 +54,7 @@ class Partition:
         self._grow_from_seeds(nodes)
         self._take_attention(nodes)
         self._leave_work_on_moved_elements(nodes)
+        self._leave_lone_reductions(nodes)
         self._sink_into_users(nodes)
 
     def _grow_from_seeds(self, nodes: list[Node]) -> None:
@@ -89,6 +93,21 @@ class Partition:
                 self.roles[node] = "Inductor fuses it with the gather or the padding before it"
             if (fuses or node.target in _MOVEMENTS) and len(node.users) == 1:
                 unstored.add(node)
+
+    def _leave_lone_reductions(self, nodes: list[Node]) -> None:
+        """Work that shares no tensor with a region would be a kernel of its own there too.
+
+        The gradient of logits is such work. A region would hold its inputs to the last kernel.
+        """
+        shares: nx.Graph[Node] = nx.Graph()
+        for node in nodes:
+            if isinstance(self.roles[node], Role) and node.target not in MATMULS:
+                sources = (x for x in node.all_input_nodes if element_count(x) > 1)
+                shares.add_edges_from((node, x) for x in sources)
+        for group in nx.connected_components(shares):
+            work = [node for node in group if self.roles[node] is Role.WORK]
+            if group.isdisjoint(self._homes) and any(map(reduces, work)):
+                self.roles |= dict.fromkeys(work, "no matmul or norm could share its kernel")
 
     @staticmethod
     def _expands(node: Node) -> bool:
