@@ -152,7 +152,7 @@ def sum_by_blocks(row: Row) -> Node | None:
 def extremes_by_blocks(row: Row, result: Node, dependencies: Dependencies) -> dict[Node, Node]:
     """Replacements for the maxima and minima along the row that `result` needs.
 
-    The row's maximum then follows from the anchors, and one kernel finishes all of the row's blocks.
+    The row's maximum then follows from the anchors, and one kernel finishes all of its blocks.
     """
     build, gemm, found = row.build, dependencies.gemm(row.logits), {}
     for node in postorder([result], lambda x: () if x.op == "matmul" else x.operands):
