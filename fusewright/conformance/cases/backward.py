@@ -112,7 +112,7 @@ CASES = [
         1,
         *(Data((M,), F32), Data((777,), F32), Data((M, 64)), Data((777, 64), scale=0.2)),
         between(0, 777, (M,), torch.int64),
-        kernels=4,
+        kernels=3,
     ),
     _case(
         "groups",

@@ -137,7 +137,7 @@ CASES = [
         mean_with_z_loss,
         mean_with_z_loss_exactly,
         [X, W, TARGETS],
-        kernels=5,
+        kernels=4,
     ),
     Case(
         "cross-entropy-soft-labels-and-entropy",
@@ -161,7 +161,7 @@ CASES = [
         of_next_tokens,
         of_next_tokens,
         [Data((M, 13, 72)), Data((N, 72)), between(0, N, (M, 13), torch.int64)],
-        kernels=4,
+        kernels=2,
         sizes=(50, 1),
     ),
 ]
