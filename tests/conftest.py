@@ -76,7 +76,8 @@ def as_programs(monkeypatch):
 def one_variant(monkeypatch):
     """Without a GPU, build one variant of each kernel, for a test that is not about variants."""
     if gpu_target() is None:
-        monkeypatch.setattr(choose, "_MOST_VARIANTS", 1)
+        monkeypatch.setattr(choose, "_BUILDS", 1)
+        monkeypatch.setattr(choose, "_FEWEST_VARIANTS", 1)
 
 
 @pytest.fixture

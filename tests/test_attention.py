@@ -286,7 +286,7 @@ def test_triton_builds_it_with_tensor_cores_and_vectors(tmp_path, monkeypatch):
         from torch.nn.functional import scaled_dot_product_attention as sdpa
         from fusewright.passes import choose
 
-        choose._MOST_VARIANTS = 1
+        choose._BUILDS = choose._FEWEST_VARIANTS = 1
         q = torch.ones(8, 32, 4096, 64, dtype=torch.bfloat16, device="meta")
         fn = lambda q, k, v: sdpa(q, k, v, is_causal=True)
         fw.fuse(fn, backend="triton").lower(q, q, q, target="sm90").compile()

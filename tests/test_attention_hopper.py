@@ -65,6 +65,26 @@ def test_a_long_prompt_with_one_head_of_keys_is_not_split(tokens):
     assert not kernel.untuned(kernel.extents_at(low._symbols)).split
 
 
+def decoding_variant(batch, keys, dtype):
+    q = torch.empty(batch, 32, 1, 128, dtype=torch.bfloat16, device="meta")
+    k = torch.empty(batch, 8, keys, 128, dtype=dtype, device="meta")
+    low = lowered(lambda q, k, v: sdpa(q, k.to(q.dtype), v.to(q.dtype), enable_gqa=True), q, k, k)
+    (kernel,) = low._program.kernels
+    return kernel.untuned(kernel.extents_at(low._symbols))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_decoding_splits_its_keys_to_fill_a_nearly_empty_last_wave(dtype):
+    """An H100 holds 264 of these CTAs at once, and each sequence has eight."""
+    assert decoding_variant(34, 4000, dtype).split
+    assert not decoding_variant(33, 4000, dtype).split
+
+
+@pytest.mark.parametrize(("batch", "keys"), [(2, 900), (3, 4400), (13, 6700)])
+def test_decoding_of_few_sequences_takes_no_tile_of_many_queries(batch, keys):
+    assert decoding_variant(batch, keys, torch.bfloat16).schedule.few_queries
+
+
 def test_a_rounding_of_the_cache_is_kept():
     def fn(q, k):
         return sdpa(q, q, k[fw.arange(40)].to(torch.float8_e4m3fn).to(q.dtype))

@@ -206,7 +206,7 @@ def test_triton_loads_packed_weights_in_vectors(tmp_path, monkeypatch):
         import torch, fusewright as fw
         from fusewright.passes import choose
 
-        choose._MOST_VARIANTS = 1
+        choose._BUILDS = choose._FEWEST_VARIANTS = 1
         x, rows = torch.ones(64, 512).bfloat16(), torch.arange(16)
         w = fw.quantize(torch.ones(256, 512), fw.Format(torch.int4, 128))
         fw.fuse(lambda x, rows, w: x[rows] @ w.T).lower(x, rows, w, target="sm80").compile()

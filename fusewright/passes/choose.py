@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from fusewright.ir import sizes
 from fusewright.ir.backend import Cell, CostModel
-from fusewright.ir.kernels import Kernel, Variant
+from fusewright.ir.kernels import AttentionKernel, Kernel, Variant
 from fusewright.ir.regions import Extents, Range, Region
 
 _BUILDS, _FEWEST_VARIANTS, _MOST_VARIANTS = 32, 8, 12
@@ -26,12 +26,14 @@ _POWER_OF_TWO = 0.5
 """How often a size is exactly that, beside all the others of its octave."""
 
 
-def variants_for_each(kernels: int) -> int:
+def most_variants(kernel: Kernel, kernels: int) -> int:
     """Each variant adds a build to the first call, so a program's kernels share a budget.
 
     By the cost model, a GEMM with eight variants is under 1% slower on average than with twelve.
+    An attention may have twice as many, since prompts and decoding steps share none.
     """
-    return min(max(_BUILDS // max(kernels, 1), _FEWEST_VARIANTS), _MOST_VARIANTS)
+    most = _MOST_VARIANTS * (2 if isinstance(kernel, AttentionKernel) else 1)
+    return min(max(_BUILDS // kernels, _FEWEST_VARIANTS), most)
 
 
 class _Grid:

@@ -26,7 +26,7 @@ from fusewright.ir.kernels import (
 from fusewright.ir.program import Program
 from fusewright.ir.regions import Extents
 from fusewright.passes.candidates import Candidates
-from fusewright.passes.choose import choose, variants_for_each, with_equal_bits
+from fusewright.passes.choose import choose, most_variants, with_equal_bits
 from fusewright.passes.context import Context
 
 _COPIED_ROWS, _COPIED_WIDTHS = 4096, (64, 256, 4096)
@@ -129,10 +129,11 @@ def schedule(program: Program, context: Context) -> Program:
     copier = functools.cache(functools.partial(_copy_kernel, context))
     structures = [kernel.structure() for kernel in program.kernels]
     known: dict[Hashable, tuple[Variant, ...]] = {}
-    most = variants_for_each(len(set(structures)))
+    distinct = len(set(structures))
 
     def scheduled(kernel: Kernel, key: Hashable) -> Kernel:
         if key not in known:
+            most = most_variants(kernel, distinct)
             known[key] = tuple(_chosen(Candidates(kernel, context), copier, most))
         return replace(kernel, variants=known[key])
 

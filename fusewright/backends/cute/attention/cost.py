@@ -28,17 +28,19 @@ _SCORES_PER_CYCLE = 10
 _AT_THE_POWER_LIMIT = 1.25
 _UNORDERED = 1.15
 """How much longer two CTAs of an SM take than two warpgroups that take turns."""
-_WITH_IDLE_ROWS = 1.35
-"""Steers few queries away from tiles in which most rows, or a whole warpgroup, have none."""
+_WITH_IDLE_ROWS, _FOR_IDLE_ROWS = 1.35, 5000
+"""A factor and cycles for tiles in which most rows, or a whole warpgroup, have no query."""
 _COMPUTING, _COMPUTING_A_KEY, _COMPUTED_PER_CYCLE = 700, 18, 26
 """A step of a producer that computes keys or values."""
 _TILE = {1: 2500, 2: 4000}
 """What a tile takes besides its steps, by the CTAs on an SM. One alone is persistent."""
-_FEW_TILE, _FEW_TILE_FOR_A_FEATURE = 2000, 8
-_FEW_STEP, _FEW_ELEMENTS_PER_CYCLE = 520, 15.4
+_FEW_TILE, _FEW_TILE_FOR_A_FEATURE = 850, 10.8
+_FEW_STEP, _FEW_ELEMENTS_PER_CYCLE = 580, 15
 """With few queries: a tile besides its steps, and a step, in a CTA that has an SM to itself."""
-_FOR_ANOTHER_CTA = 0.47
+_FOR_ANOTHER_CTA = 0.33
 """The share by which each further such CTA on an SM slows the others."""
+_BESIDES_STREAMING, _BETWEEN_WAVES = 4100, 1700
+"""CTAs leave DRAM idle as they start and end. The next wave overlaps part of that."""
 _MANY_QUERIES = 2048
 _CELL_ENDS = {
     "m": (16, 32, 64, 128, *(step << n for n in range(7) for step in (192, 256))),
@@ -89,13 +91,24 @@ class AttentionModel:
         return alone * (_FOR_ANOTHER_CTA * tiles + (1 - _FOR_ANOTHER_CTA) * np.ceil(tiles / ctas))
 
     def cycles(self, variant: Variant, at: Extents) -> Any:
-        schedule, keys = variant.schedule, at.k / self.ranges
+        schedule = variant.schedule
         assert isinstance(schedule, Schedule)
-        each = at.batch * np.ceil(at.m / schedule.tile[0]) / self.sm_count
+        tiles = at.batch * np.ceil(at.m / schedule.tile[0])
+        # In decoding the full waves wait for DRAM, and a nearly empty last one leaves it idle.
+        wave = np.where(at.m <= schedule.tile[0], self.sm_count * schedule.ctas_per_sm, tiles)
+        last = (tiles - 1) % wave + 1
+        full = self._waves(schedule, np.maximum(tiles - last, 1), at) - _BETWEEN_WAVES
+        return LAUNCH + np.where(tiles > last, full, 0) + self._waves(schedule, last, at)
+
+    def _waves(self, schedule: Schedule, tiles: Any, at: Extents) -> Any:
+        """The cycles in which the GPU does so many of the call's tiles."""
+        keys, each = at.k / self.ranges, tiles / self.sm_count
         # A cell of many queries is too wide to know how full its last wave is.
         each = np.where((at.m > _MANY_QUERIES) & (each > 1), each + 0.5, np.ceil(each))
         working = self._working(schedule, each, np.ceil(keys / schedule.keys))
         idle = schedule.tile[0] - at.m >= (WGMMA_M if schedule.pingpong else WGMMA_M // 2)
         working = working * np.where(idle, _WITH_IDLE_ROWS, 1)
-        streaming = at.batch * keys * self.key_bytes / (DRAM_BYTES_PER_CYCLE * self.sm_count)
-        return LAUNCH + smooth_max(working, _TILE[1] + streaming, sharpness=8)
+        heads = tiles / np.ceil(at.m / schedule.tile[0])
+        streaming = heads * keys * self.key_bytes / (DRAM_BYTES_PER_CYCLE * self.sm_count)
+        busy = smooth_max(working, _BESIDES_STREAMING + streaming, sharpness=8)
+        return busy + np.where(idle, _FOR_IDLE_ROWS, 0)
