@@ -71,4 +71,12 @@ CASES = [
         kernels=3,
         sizes=(5003, 3),
     ),
+    same(
+        "column-sum-of-a-value-for-each-row",
+        lambda x: (x.sum(1, keepdim=True).expand(-1, 50).sum(0), x * 2),
+        [Data((M, 50), F32, whole=True)],
+        dtypes=[F32, F32],
+        kernels=2,
+        sizes=(3000, 1),
+    ),
 ]

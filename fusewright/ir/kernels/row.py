@@ -263,3 +263,5 @@ class RowKernel(Kernel):
             for user in (value for value in self.body if node in value.operands):
                 if not isinstance(user, Store) or user.indirect or user.access.mask:
                     yield "a column reduction can only be stored, and must be stored whole"
+                elif self.varies_along(user, self.cols) and not self.varies[node]:
+                    yield "a column reduction with one total cannot store it for each column"
