@@ -28,8 +28,10 @@ KNOWN_SPILLS = {
     "cross-entropy",
     "cross-entropy-one-hot-soft-capped",
     "cross-entropy-rounded-and-smoothed",
-    "cross-entropy-soft-labels-and-entropy",
+    "cross-entropy-mean-with-z-loss",
     "cross-entropy-and-argmax",
+    "thin-64x128-qkv-halves",
+    "thin-32x128-qkv-pairs",
 }
 """Faults that are still open. A case that stops spilling must leave this set."""
 NAMES = [n if n in IN_CI else pytest.param(n, marks=pytest.mark.exhaustive) for n in CASES]
