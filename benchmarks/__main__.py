@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from benchmarks import scores
+from benchmarks.journal import Journal
 from benchmarks.measure import PeerFault, gain_of_tuning, measure
 from benchmarks.report import RESULTS, VERSION, as_json, tables
 from benchmarks.suite import DRAWN_ROWS, LISTED_ROWS, ROWS, Job, workloads
@@ -79,6 +80,9 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--cases", type=int, metavar="N", help="only the first N of each row, saved under partial/"
     )
+    parser.add_argument(
+        "--resume", action="store_true", help="keep the cases that an equal run has timed"
+    )
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--tune", action="store_true", help="measure what tuning gains instead")
     parser.add_argument("--build", action="store_true", help="only fill the cache; needs no GPU")
@@ -98,6 +102,8 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     if options.cases is not None and options.cases < 1:
         parser.error("--cases must be at least 1")
     if options.seed is None:
+        if options.resume:
+            parser.error("--resume needs the --seed that the earlier run printed")
         options.seed = random.randrange(1_000_000)
     return options
 
@@ -134,21 +140,20 @@ def _with_own_processes(
 
 def _outcomes(
     jobs: Sequence[Job], process: TimingProcess, options: argparse.Namespace
-) -> dict[Job, Any]:
+) -> Iterator[tuple[Job, Any]]:
     """Of the jobs that finish."""
-    found, failures = {}, 0
+    failures = 0
     are_models = any(job.workload.is_model for job in jobs)
     for job, own in (
         _with_own_processes(jobs, options) if are_models else ((x, process) for x in jobs)
     ):
         try:
-            found[job] = _outcome(job, own, options)
+            yield job, _outcome(job, own, options)
         except Exception as problem:
             _say(f"FAILED: {job.row}, {job.workload.label}: {problem!r}")
             failures += 1
             if failures == _FAILURES_TO_GIVE_UP:
                 break
-    return {job: found[job] for job in jobs if job in found}
 
 
 def _figures(row: str, found: dict[Job, Any], options: argparse.Namespace) -> tuple[str, Any]:
@@ -169,8 +174,12 @@ def _figures(row: str, found: dict[Job, Any], options: argparse.Namespace) -> tu
     return "rows", figures
 
 
+def _file_of(card: str, folder: Path, suffix: str) -> Path:
+    return folder / (re.sub(r"\W+", "-", card).lower() + suffix)
+
+
 def _record(folder: Path, card: str, table: str, row: str, measured: Any) -> None:
-    path = folder / (re.sub(r"\W+", "-", card).lower() + ".json")
+    path = _file_of(card, folder, ".json")
     results: dict[str, Any] = {"version": VERSION, "card": card, "rows": {}}
     if path.exists():
         results = json.loads(path.read_bytes())
@@ -180,37 +189,47 @@ def _record(folder: Path, card: str, table: str, row: str, measured: Any) -> Non
     path.write_text(as_json(results))
 
 
+def _warm_up(jobs: Sequence[Job], process: TimingProcess, options: argparse.Namespace) -> None:
+    share_cores()
+    process.begin(lower_all, jobs)
+    warm_ours(jobs, options.tune)
+    _say("built our kernels")
+    if not options.tune:
+        warm_peers(jobs, options.skip)
+        warm_models(jobs, options.skip)
+        _say("built the peers' kernels")
+
+
 def _run(rows: dict[str, list[Job]], process: TimingProcess, options: argparse.Namespace) -> None:
-    card = torch.cuda.get_device_name()
+    card, partial = torch.cuda.get_device_name(), options.output / "partial"
     run = {
         "commit": options.commit or _output("git", "describe", "--always", "--dirty"),
         "date": datetime.date.today().isoformat(),
         "packages": {name: version for name in _PACKAGES if (version := _version(name))},
     }
+    conditions = {**run, "date": None, "skip": sorted(options.skip), "tune": options.tune}
+    journal = Journal(_file_of(card, partial, ".jsonl"), conditions)
     everything = [job for jobs in rows.values() for job in jobs]
-    share_cores()
-    process.begin(lower_all, everything)
-    warm_ours(everything, options.tune)
-    _say("built our kernels")
-    if not options.tune:
-        warm_peers(everything, options.skip)
-        warm_models(everything, options.skip)
-        _say("built the peers' kernels")
+    timed = journal.outcomes(everything) if options.resume else {}
+    if options.resume:
+        _say(f"kept {len(timed)} of {len(everything)} cases from earlier runs")
+    _warm_up([job for job in everything if job not in timed], process, options)
 
     shown: dict[str, Any] = {"card": card, "rows": {}}
     unfinished = []
     for row, jobs in rows.items():
-        found = _outcomes(jobs, process, options)
+        for job, outcome in _outcomes([job for job in jobs if job not in timed], process, options):
+            journal.add(job, outcome)
+            timed[job] = outcome
+        found = {job: timed[job] for job in jobs if job in timed}
         if len(found) < len(jobs):
             unfinished.append(row)
         if not found:
             continue
         table, figures = _figures(row, found, options)
         measured = shown.setdefault(table, {})[row] = {**run, **figures}
-        partial = options.cases or row in unfinished
-        _record(
-            options.output / "partial" if partial else options.output, card, table, row, measured
-        )
+        is_whole = not options.cases and row not in unfinished
+        _record(options.output if is_whole else partial, card, table, row, measured)
         score = scores.score(figures.get("cases", ()))
         _say(
             f"timed {row}" + (f": mean {score.mean:.3f}, worst {score.worst:.3f}" if score else "")
@@ -218,7 +237,8 @@ def _run(rows: dict[str, list[Job]], process: TimingProcess, options: argparse.N
     print(tables(shown))
     if unfinished:
         raise SystemExit(
-            f"These rows did not finish, and are not recorded: {', '.join(unfinished)}."
+            f"These rows did not finish, and are not recorded: {', '.join(unfinished)}. "
+            f"Add `--resume --seed {options.seed}` to time only the cases that are missing."
         )
 
 

@@ -411,6 +411,29 @@ def test_the_first_cases_of_a_row_are_not_recorded_as_the_row(benchmark, tmp_pat
     assert len(json.loads(path.read_bytes())["drawn"]["any-m"]["cases"]) == 2
 
 
+def test_a_run_that_was_stopped_goes_on_with_the_cases_that_are_missing(benchmark, tmp_path):
+    def stop(x, w):
+        raise KeyboardInterrupt
+
+    first, second = small("any-m", m=3), small("any-m", m=5)
+    with pytest.raises(KeyboardInterrupt):
+        benchmark({"any-m": [first, replace(second, ours=stop)]})
+    benchmark({"any-m": [replace(first, ours=stop), second]}, "--resume")
+    cases = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-m"]["cases"]
+    assert [case["shape"][0] for case in cases] == [3, 5]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], *(["--resume", *other] for other in (["--seed=8"], ["--commit=y"], ["--skip=cuBLAS"]))],
+)
+def test_cases_are_kept_only_on_request_and_from_an_equal_run(flags, benchmark, tmp_path):
+    benchmark({"any-m": [small("any-m", m=3)]})
+    benchmark({"any-m": [small("any-m", m=5)]}, *flags)
+    (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-m"]["cases"]
+    assert case["shape"][0] == 5
+
+
 def test_a_listed_row_keeps_its_quartiles(benchmark, tmp_path):
     benchmark({"dense": [replace(small("any-m"), case=None)]}, "--skip", suite.TRITON)
     (workload,) = json.loads((tmp_path / "card.json").read_bytes())["rows"]["dense"]["workloads"]
