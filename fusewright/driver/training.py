@@ -9,6 +9,7 @@ from typing import Any
 
 from fusewright.driver.explain import saved_values
 from fusewright.driver.traced import GraphFunction, Options
+from fusewright.ir import sizes
 from fusewright.ir.interface import Slot
 from fusewright.ir.joint import Joint
 from fusewright.passes.backward import Parted, parted
@@ -50,7 +51,7 @@ class Training:
             self.backward,
             list(parts.saved.values()),
             parts.private,
-            parts.padded,
+            {slot: sizes.evaluate(strides[-2], {}) for slot, strides in parts.padded.items()},
             list(parts.cotangents),
             joint.refusals,
         )

@@ -14,7 +14,6 @@ from torch._prims_common import make_contiguous_strides_for
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.interface import Slot
 from fusewright.ir.kernels import ALIGNMENT
-from fusewright.ir.sizes import round_up
 
 
 @torch.library.custom_op("fusewright::no_gradient", mutates_args=())
@@ -104,8 +103,8 @@ class Passes:
     saved: Sequence[Slot]
     """The first is an empty tensor, whose shape has the sizes of the call."""
     private: Container[Slot]
-    padded: Container[Slot]
-    """The private values whose rows are padded to the alignment."""
+    pitches: Mapping[Slot, int]
+    """For the private values whose rows are padded, the elements from one row to the next."""
     differentiable: Sequence[Slot]
     refusals: Mapping[Slot, str]
 
@@ -131,13 +130,13 @@ class Passes:
         return results  # type: ignore[no-any-return]
 
 
-def _is_laid_out(x: torch.Tensor, is_padded: bool) -> bool:
+def _is_laid_out(x: torch.Tensor, pitch: int | None) -> bool:
     """Whether it has the layout that it was saved in. A hook may have given it any other."""
     if type(x) is not torch.Tensor or x.data_ptr() % ALIGNMENT:
         return False
-    if not is_padded:
+    if pitch is None:
         return x.is_contiguous()
-    shape = *x.shape[:-1], round_up(x.shape[-1], ALIGNMENT // x.itemsize)
+    shape = *x.shape[:-1], pitch
     room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
     return room >= math.prod(shape) and x.stride() == make_contiguous_strides_for(shape)
 
@@ -148,7 +147,7 @@ def _may_overwrite(passes: Passes, saved: Sequence[Any]) -> bool:
     if is_traced or torch._C._autograd._get_current_graph_task_keep_graph():
         return False
     own = ((x, at) for x, at in zip(saved, passes.saved, strict=True) if at in passes.private)
-    return all(_is_laid_out(x, at in passes.padded) for x, at in own)
+    return all(_is_laid_out(x, passes.pitches.get(at)) for x, at in own)
 
 
 class _Call(torch.autograd.Function):
