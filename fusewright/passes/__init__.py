@@ -18,6 +18,7 @@ from fusewright.passes.fusion import fuse
 from fusewright.passes.map_axes import map_axes
 from fusewright.passes.pair_columns import pair_columns
 from fusewright.passes.plan_buffers import plan_buffers
+from fusewright.passes.respell_softmax import respell_softmax
 from fusewright.passes.reuse_donated import reuse_donated
 from fusewright.passes.scale_in_mma import scale_in_mma
 from fusewright.passes.schedule import schedule
@@ -32,6 +33,7 @@ PASSES: dict[str, tuple[type, Callable[[Any, Context], Graph | Program]]] = {
     "scale_in_mma": (Graph, scale_in_mma),
     "canonicalize": (Graph, canonicalize),
     "defer_row_scale": (Graph, defer_row_scale),
+    "respell_softmax": (Graph, respell_softmax),
     "split_exponentials": (Graph, split_exponentials),
     "share_tiles": (Graph, share_tiles),
     "fuse": (Graph, fuse),

@@ -27,7 +27,9 @@ def _compared_with_itself(node: Node, memory: Memory) -> Node | None:
     base, other = map(memory.base, node.operands)
     repeats = sizes.divide(sizes.product(node.shape), sizes.product(base.shape))
     many = repeats is not None and sizes.estimate(repeats) >= _MANY_PAIRS
-    return base if base is other and many and base.operands and not is_view(base) else None
+    is_position = base.op == "cast" and memory.base(base.operand).op == "iota"
+    is_computed = bool(base.operands) and not is_view(base) and not is_position
+    return base if base is other and many and is_computed else None
 
 
 def store_addressed(nodes: Sequence[Node], memory: Memory) -> None:

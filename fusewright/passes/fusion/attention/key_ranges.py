@@ -10,17 +10,24 @@ import math
 from typing import NamedTuple
 
 from fusewright.ir.builder import Builder
-from fusewright.ir.dtypes import BOOL, I64
-from fusewright.ir.graph import Node
-from fusewright.passes.split_exponentials.rows import (
-    is_per_row,
-    peel_views,
-    with_operands,
-    without_views,
+from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I64
+from fusewright.ir.graph import Node, postorder, reshape_groups
+from fusewright.ir.ops import POINTWISE, VIEWS
+from fusewright.ir.sizes import Size
+from fusewright.passes.fusion.attention.choices import (
+    Branch,
+    choice_of,
+    condition_for,
+    constant,
+    outcomes,
+    plain,
 )
+from fusewright.passes.split_exponentials.rows import is_per_row, peel_views, with_operands
 
 _MOST_STEPS = 256
 """A mask with more ops than this is left as it is."""
+_STAND_IN = -(2.0**24)
+"""A mask of this or less stands in for -inf. fp32 does not hold a real score so large to a unit."""
 
 
 class KeyRange(NamedTuple):
@@ -35,15 +42,28 @@ class KeyRange(NamedTuple):
 _UNKNOWN = KeyRange(exact=False)
 
 
-def _plain(node: Node) -> Node:
-    """`node` with its views moved into its operands. Arithmetic broadcasts by itself."""
-    node = without_views(node)
-    return _plain(node.operand) if node.op == "broadcast" else node
-
-
-def _constant(node: Node) -> float | None:
-    inner = peel_views(node)[0]
-    return inner.attrs["value"] if inner.op == "const" else None
+def _first_position(node: Node) -> Size | None:
+    """If `node` counts up along its last axis, and along no other: from where."""
+    source, views = peel_views(node)
+    if source.op != "iota":
+        return None
+    axis = -1
+    start: Size = 0
+    for view in views:
+        before, rank = view.operand.shape, len(view.shape)
+        if view.op == "permute":
+            axis = view.attrs["order"].index(axis % rank) - rank
+        elif view.op == "slice" and view.attrs["steps"][axis] == 1:
+            start += view.attrs["starts"][axis]
+        elif view.op == "reshape":
+            groups = reshape_groups(before, view.shape)
+            becomes = next((new for old, new in groups if old == [len(before) + axis]), [])
+            if len(becomes) != 1:
+                return None
+            axis = becomes[0] - rank
+        elif view.op != "broadcast" or before[axis] == 1:
+            return None
+    return start if axis == -1 else None
 
 
 class _Solver:
@@ -52,7 +72,7 @@ class _Solver:
         self.op, self.steps = self.build.pointwise, iter(range(_MOST_STEPS))
 
     def _next(self, node: Node) -> Node | None:
-        return None if next(self.steps, None) is None else _plain(node)
+        return None if next(self.steps, None) is None else plain(node)
 
     def _joined(self, op: str, a: Node | None, b: Node | None) -> Node | None:
         return self.op(op, a, b) if a and b else a or b
@@ -73,17 +93,17 @@ class _Solver:
         op, node = self.op, self._next(x)
         if node is None:
             return _UNKNOWN
+        if (start := _first_position(node)) is not None:
+            return KeyRange(op("sub", bound, self.build.size(start)) if start else bound)
         source, views = peel_views(node)
-        if all(v.op in ("reshape", "broadcast") and v.shape[-1] == self.keys for v in views):
-            if source.op == "iota":
-                return KeyRange(first=bound)
-            if source.op == "group_of_row":
-                return KeyRange(first=self._start_of_group(source.operand, bound))
-        moving = [number for number, x in enumerate(node.operands) if not is_per_row(_plain(x))]
+        in_order = (v.op in ("reshape", "broadcast") and v.shape[-1] == self.keys for v in views)
+        if source.op == "group_of_row" and all(in_order):
+            return KeyRange(first=self._start_of_group(source.operand, bound))
+        moving = [number for number, x in enumerate(node.operands) if not is_per_row(plain(x))]
         if len(moving) != 1 or any(x.dtype.kind != "int" for x in node.operands):
             return _UNKNOWN
         x = node.operands[moving[0]]
-        others = [self.build.cast(_plain(y), I64) for y in node.operands if y is not x]
+        others = [self.build.cast(plain(y), I64) for y in node.operands if y is not x]
         match node.op, moving[0]:
             case "cast", _ if node.dtype.size >= 4:
                 return self._crossing(x, bound)
@@ -95,7 +115,7 @@ class _Solver:
                 return self._at_most(x, op("sub", *others, bound))
             case "neg", _:
                 return self._at_most(x, op("neg", bound))
-            case "floordiv", 0 if (_constant(node.operands[1]) or 0) > 0:
+            case "floordiv", 0 if (constant(node.operands[1]) or 0) > 0:
                 return self._crossing(x, op("mul", bound, *others))
         return _UNKNOWN
 
@@ -109,7 +129,7 @@ class _Solver:
         return op("select", op("le", group, 0), 0, start)
 
     def _at_most(self, x: Node, bound: Node) -> KeyRange:
-        if (node := _plain(x)).op == "abs":
+        if (node := plain(x)).op == "abs":
             above = self._crossing(node.operand, self.op("neg", bound))
             return self.both(above, self._at_most(node.operand, bound))
         first, end, exact = self._crossing(x, self.op("add", bound, 1))
@@ -117,7 +137,7 @@ class _Solver:
 
     def _compared(self, op: str, a: Node, b: Node) -> KeyRange:
         """Where `a op b` holds, for "lt", "le" or "eq" of integers."""
-        a, b = _plain(a), _plain(b)
+        a, b = plain(a), plain(b)
         if is_per_row(a) == is_per_row(b):
             return _UNKNOWN
         x, bound = (b, a) if is_per_row(a) else (a, b)
@@ -133,11 +153,13 @@ class _Solver:
         build, node = self.build, self._next(condition)
         if node is None:
             return _UNKNOWN
-        if (value := _constant(node)) is not None:
+        if (value := constant(node)) is not None:
             return KeyRange() if bool(value) == holds else KeyRange(end=build.size(0))
         if is_per_row(node):
             ends = (build.size(self.keys), build.size(0))[:: 1 if holds else -1]
             return KeyRange(end=self.op("select", build.cast(node, BOOL), *ends))
+        if (choice := choice_of(node)) is not None:
+            return self.where(condition_for(build, choice, bool), holds)
         integers = all(x.dtype.kind == "int" for x in node.operands)
         match node.op, node.operands:
             case "invert", [x] if x.dtype == BOOL:
@@ -147,7 +169,7 @@ class _Solver:
             case ("bitand" | "bitor") as op, [a, b] if node.dtype == BOOL:
                 join = self.both if (op == "bitand") == holds else self.either
                 return join(self.where(a, holds), self.where(b, holds))
-            case "select", [c, a, b] if _constant(b) == 0:
+            case "select", [c, a, b] if constant(b) == 0:
                 join = self.both if holds else self.either
                 return join(self.where(c, holds), self.where(a, holds))
             case ("lt" | "le") as op, [a, b] if integers:
@@ -155,37 +177,77 @@ class _Solver:
                 return self._compared(op, a, b) if holds else self._compared(opposite, b, a)
             case ("eq" | "ne") as op, [a, b]:
                 is_equal = (op == "eq") == holds
-                if _constant(b) == 0 and (found := self.where(a, not is_equal)) != _UNKNOWN:
+                if constant(b) == 0 and (found := self.where(a, not is_equal)) != _UNKNOWN:
                     return found
                 return self._compared("eq", a, b) if integers and is_equal else _UNKNOWN
         return _UNKNOWN
 
-    def unmasked(self, scores: Node) -> tuple[Node, KeyRange]:
-        """Scores that agree with these inside the range. Outside it, these are -inf."""
-        node = self._next(scores)
-        if node and node.op == "select":
-            condition, *branches = node.operands
-            for holds, (kept, other) in (True, branches), (False, branches[::-1]):
-                if _constant(other) == -math.inf:
-                    seen, (inner, within) = self.where(condition, holds), self.unmasked(kept)
-                    if not seen.exact:
-                        operands = (inner, other) if holds else (other, inner)
-                        inner = with_operands(node, (condition, *operands))
-                    return inner, self.both(seen, within)
-        if node and node.op == "add":
-            (a, first), (b, second) = map(self.unmasked, node.operands)
-            return with_operands(node, (a, b)), self.both(first, second)
-        scales = node and node.op == "mul" and 0 < (_constant(node.operands[1]) or 0) < math.inf
-        widens = node and node.op == "cast" and min(x.dtype.size for x in (node, node.operand)) > 1
-        if node and (scales or (widens and node.dtype.kind == node.operand.dtype.kind == "float")):
-            inner, within = self.unmasked(node.operands[0])
-            return with_operands(node, (inner, *node.operands[1:])), within
+    def unmasked(self, scores: Node, floor: float) -> tuple[Node, KeyRange]:
+        """Scores that agree with these inside the range.
+
+        Outside it, a constant of `floor` or less replaces them or is added to them.
+        """
+        build, node = self.build, self._next(scores)
+        if node is None:
+            return scores, KeyRange()
+
+        def shows(value: float | None) -> bool:
+            return value is None or not value <= floor
+
+        if (choice := choice_of(node)) is not None and not all(map(shows, outcomes(choice))):
+            seen = self.where(condition_for(build, choice, shows), True)
+            if seen.exact and len(shown := {*filter(shows, outcomes(choice))}) == 1:
+                node = build.cast(build.const(shown.pop()), node.dtype)
+            return node, seen
+        match node.op, node.operands:
+            case "select", [condition, *branches]:
+                for holds, (kept, other) in (True, branches), (False, branches[::-1]):
+                    if not shows(constant(other)):
+                        seen = self.where(condition, holds)
+                        inner, within = self.unmasked(kept, floor)
+                        if not seen.exact:
+                            operands = (inner, other) if holds else (other, inner)
+                            inner = with_operands(node, (condition, *operands))
+                        return inner, self.both(seen, within)
+            case "add", terms:
+                (a, first), (b, second) = (self.unmasked(x, floor) for x in terms)
+                return with_operands(node, (a, b)), self.both(first, second)
+            case "sub", [a, b] if isinstance(choice_of(b), Branch):
+                return self.unmasked(self.op("add", a, self.op("neg", b)), floor)
+            case ("mul" | "div") as op, [x, factor] if 0 < (n := constant(factor) or 0) < math.inf:
+                inner, within = self.unmasked(x, floor / n if op == "mul" else floor * n)
+                return with_operands(node, (inner, factor)), within
+            case "cast", [x] if {x.dtype, node.dtype} <= {F32, BF16, F16}:
+                inner, within = self.unmasked(x, floor)
+                return with_operands(node, (inner,)), within
         return scores, KeyRange()
 
 
-def with_key_range(scores: Node) -> tuple[Node, Node, Node]:
-    """The scores without what a range can say, and the first and the end of each row's keys."""
+def _reads_only_products(scores: Node) -> bool:
+    """Whether no tensor is added to them, which could be another mask."""
+
+    def operands(node: Node) -> tuple[Node, ...]:
+        return node.operands if node.op in POINTWISE or node.op in VIEWS else ()
+
+    leaves = (node for node in postorder([scores], operands) if not operands(node))
+    return all(node.op in ("matmul", "iota") or not node.shape for node in leaves)
+
+
+def with_key_range(scores: Node, reassociate: bool) -> tuple[Node, Node, Node]:
+    """The scores without what a range can say, and the first and the end of each row's keys.
+
+    With `reassociate`, a key that is masked by a stand-in for -inf is taken to weigh nothing beside
+    one that is not. A row that has no other keys gives them equal weights, so it walks them all.
+    """
     build = Builder(scores.origin)
-    inside, (first, end, _) = _Solver(scores).unmasked(scores)
-    whole = build.broadcast(inside, scores.shape)
-    return whole, first or build.size(0), end or build.size(scores.shape[-1])
+    op, zero, keys = build.pointwise, build.size(0), build.size(scores.shape[-1])
+    inside, (first, end, _) = _Solver(scores).unmasked(scores, -math.inf)
+    first, end = first or zero, end or keys
+    floor = _STAND_IN if reassociate else -math.inf
+    bare, (low, high, exact) = _Solver(scores).unmasked(inside, floor)
+    if (low or high) and exact and _reads_only_products(bare):
+        low = op("max", op("max", first, 0), low or zero)
+        high = op("min", op("min", end, keys), high or keys)
+        has_keys = op("lt", low, high)
+        first, end = op("select", has_keys, low, first), op("select", has_keys, high, end)
+    return build.broadcast(inside, scores.shape), first, end

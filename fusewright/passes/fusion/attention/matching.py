@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from fusewright.ir import sizes
 from fusewright.ir.builder import Builder
 from fusewright.ir.definitions import folded
-from fusewright.ir.dtypes import BF16, F16
+from fusewright.ir.dtypes import BF16, F16, F32
 from fusewright.ir.graph import Graph, Node, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.fusion.attention.key_ranges import with_key_range
@@ -47,11 +47,11 @@ def _softmax_of(weights: Node) -> _Softmax | None:
             return None
     if shift.op != "reshape" or shift.shape != (*scores.shape[:-1], 1):
         return None
-    is_maximum = _reduces(shift.operand, "max", scores)
+    is_maximum = reduces(shift.operand, "max", scores)
     return _Softmax(weights, scores, shift.operand) if is_maximum else None
 
 
-def _reduces(node: Node, kind: str, x: Node) -> bool:
+def reduces(node: Node, kind: str, x: Node) -> bool:
     along_keys = {"kind": kind, "axes": (len(x.shape) - 1,)}
     return node.op == "reduce" and node.operand is x and node.attrs == along_keys
 
@@ -72,6 +72,11 @@ def _scoring(scores: Node, op: str = "matmul") -> tuple[list[Node], list[Node]]:
     return products, list(work)
 
 
+def is_scores(node: Node) -> bool:
+    """Whether it follows element by element from products of queries and keys."""
+    return node.dtype == F32 and bool(_scoring(node)[0])
+
+
 def _kept_inside(scores: Node) -> Node:
     """With the op `scores` in place of each product of queries and keys."""
     products, work = _scoring(scores)
@@ -83,6 +88,8 @@ def _kept_inside(scores: Node) -> Node:
 
 
 class _Match(NamedTuple):
+    product: Node
+    scores: Node
     products: list[Node]
     replacements: dict[Node, Node]
     objection: str | None
@@ -102,7 +109,8 @@ def _match(graph: Graph, product: Node, sums: dict[Node, Node], reassociate: boo
         return None
 
     build = Builder(product.origin)
-    scores, first, end = (rounded.rearranged(build, x) for x in with_key_range(softmax.scores))
+    ranged = with_key_range(softmax.scores, reassociate)
+    scores, first, end = (rounded.rearranged(build, x) for x in ranged)
     operands = _kept_inside(scores), values, first, end
     attention = build.node("attention", operands, product.dtype, product.shape, part="values")
     statistics = {"max": softmax.maximum, "sum": sums.get(softmax.weights)}
@@ -119,22 +127,29 @@ def _match(graph: Graph, product: Node, sums: dict[Node, Node], reassociate: boo
         objection = _NEEDS_FLAG
     elif weights is not softmax.weights or any(uses[x] != graph.uses[x] for x in inside):
         objection = _USED_ELSEWHERE
-    return _Match(products, replacements, objection)
+    return _Match(product, softmax.scores, products, replacements, objection)
+
+
+def _matches(graph: Graph, reassociate: bool) -> Iterator[_Match]:
+    nodes = graph.nodes
+    reductions = (node for node in nodes if node.op == "reduce")
+    sums = {node.operand: node for node in reductions if reduces(node, "sum", node.operand)}
+    return filter(None, (_match(graph, node, sums, reassociate) for node in nodes))
+
+
+def attended_scores(graph: Graph) -> list[Node]:
+    """The scores that need not be stored, given `reassociate` and a backend with the skeleton."""
+    return [found.scores for found in _matches(graph, True) if found.objection is None]
 
 
 def with_attention(
     graph: Graph, reassociate: bool, objection_to: Callable[[Node, Sequence[Node]], str | None]
 ) -> tuple[Graph, dict[Node, str]]:
     """Also returns the products of queries and keys that stay, each with the reason."""
-    nodes = graph.nodes
-    reductions = (node for node in nodes if node.op == "reduce")
-    sums = {node.operand: node for node in reductions if _reduces(node, "sum", node.operand)}
     replacements: dict[Node, Node] = {}
     declined: dict[Node, str] = {}
-    for node in nodes:
-        if (found := _match(graph, node, sums, reassociate)) is None:
-            continue
-        attention = found.replacements[node]
+    for found in _matches(graph, reassociate):
+        attention = found.replacements[found.product]
         _, work = _scoring(attention.operands[0], "scores")
         if objection := objection_to(attention, work) or found.objection:
             declined |= dict.fromkeys(found.products, objection)
