@@ -82,7 +82,7 @@ class Module(Generic[_Kernel]):
         names = [", ".join(name for name, _ in line) for line in grouped]
         typed = [", ".join(f"{name}: {kind}" for name, kind in line) for line in grouped]
         lines = [
-            f'"""A {self.kernel.skeleton} kernel, emitted by Fusewright."""',
+            f'"""Fusewright emitted this {self.kernel.skeleton} kernel."""',
             "",
             "import cutlass.cute as cute",
             "from cutlass import Boolean, Float32, Int32, Int64",

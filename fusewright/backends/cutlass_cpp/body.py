@@ -259,7 +259,7 @@ def _fields(kernel: Kernel) -> Iterable[str]:
 def source(kernel: Kernel, skeleton: str, schedule: Iterable[str], functions: Iterable[str]) -> str:
     """The whole file. `Schedule` is a struct of its own, so `Body` can name types made from it."""
     lines = itertools.chain(
-        [f"// A {kernel.skeleton} kernel, emitted by Fusewright.", ""],
+        [f"// Fusewright emitted this {kernel.skeleton} kernel.", ""],
         [f"#include <fusewright/{skeleton}.cuh>", "", "namespace fw {", ""],
         ["struct Schedule {", *indent(schedule), "};", ""],
         ["struct Body : Schedule {", *indent([*_fields(kernel), "", *functions]), "};", ""],
