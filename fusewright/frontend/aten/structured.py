@@ -143,6 +143,21 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (tensor[..., None] == fw.arange(num_classes)).to(torch.int64)
 
 
+def searchsorted(
+    sequence: Tensor,
+    values: Operand,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """It counts the elements before each value, so it needs no `sorter`. NaN goes after all."""
+    if isinstance(values, Tensor) and values.ndim:
+        sequence, values = sequence.unsqueeze(-2), values.unsqueeze(-1)
+    after = sequence > values if right or side == "right" else sequence >= values
+    return (~after).sum(-1).to(torch.int32 if out_int32 else torch.int64)
+
+
 def _along(x: Tensor, dim: int, key: Any) -> Tensor:
     return x[(*[slice(None)] * build.axis_of(dim, x.ndim), key)]
 

@@ -158,6 +158,7 @@ RULES: Rules = {
     **REDUCTIONS,
     **FACTORIES,
     **_named("rms_norm layer_norm group_norm cat flip roll repeat embedding", structured),
+    aten.searchsorted: structured.searchsorted,
     **_named("index_select take_along_dim index_add scatter_add", Tensor),
     aten.scaled_dot_product_attention: scaled_dot_product_attention,
     aten.constant_pad_nd: structured.pad,
