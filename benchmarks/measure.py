@@ -180,12 +180,14 @@ def _drawn_entry(
 
 def _peak_bytes(contenders: Mapping[str, Function], args: Sequence[Any]) -> dict[str, int]:
     """The most that each allocates during a call, its results included."""
-    peaks = {}
+    peaks, results = {}, []
     for name, run in contenders.items():
-        gc.collect()  # Garbage that is freed during the call would hide some of its memory.
+        # What is freed during the call would hide some of its memory. So garbage goes first, and
+        # earlier results stay, since autograd's thread may let go of them at any time.
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        run(*args)
+        results.append(run(*args))
         peaks[name] = torch.cuda.max_memory_allocated() - before
     return peaks
 
