@@ -217,6 +217,35 @@ def test_a_divisor_that_a_query_shares_is_inverted_once():
     assert_close(Simulated(low)(q, q, q, temperature), want)
 
 
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda i, j: j <= i,
+        lambda i, j: (j <= i) & (i - j < 300),
+        lambda i, j: (j <= i) | (j < 2000),
+        lambda i, j: i // 700 == j // 700,
+    ],
+)
+def test_explain_counts_the_keys_that_a_mask_leaves(mask):
+    def forecast(mask_of):
+        low = lowered(lambda q: sdpa(q, q, q, mask_of(fw.arange(4099))), q)
+        (kernel,), found = low._program.kernels, low._forecast()
+        return kernel.flops_needed(found.symbols), found.times.seconds
+
+    q, at = torch.empty(3, 32, 4099, 128, dtype=torch.bfloat16, device="meta"), torch.arange(4099)
+    share = mask(at[:, None], at).double().mean().item()
+    (flops, seconds), whole = forecast(lambda x: mask(x[:, None], x)), forecast(lambda x: None)
+    assert flops == pytest.approx(4 * q.numel() * 4099 * share, rel=0.05)
+    assert share * 0.95 < seconds / whole[1] < share + 0.1
+
+
+def test_explain_counts_every_key_if_lengths_are_data():
+    def fn(q, length):
+        return sdpa(q, q, q, fw.arange(q.shape[-2]) < length)
+
+    assert "does    1.07 GFLOP" in lowered(fn, bf16(4, 1024, 64), torch.tensor([5])).explain()
+
+
 def test_explain_says_why_it_is_not_one_kernel():
     q, wide = bf16(2, 40, 64), bf16(2, 40, 320)
     assert "With `reassociate=True`, this attention is one" in lowered(plain, q, q, q).explain()

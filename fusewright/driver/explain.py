@@ -29,7 +29,7 @@ def _times(times: Times) -> str:
 def _kernel_lines(forecast: KernelForecast, symbols: Mapping[str, int]) -> Iterator[str]:
     kernel, chosen, times = forecast
     if kernel.flops:
-        work = _amount(sizes.evaluate(kernel.flops, symbols), "FLOP")
+        work = _amount(kernel.flops_needed(symbols), "FLOP")
         yield f"does    {work}" + (f", {kernel.parts} parts to a tile" if kernel.parts > 1 else "")
     for verb, ops in (("reads ", kernel.loads), ("writes", kernel.stores)):
         if moved := kernel.traffic(ops, symbols):
@@ -55,7 +55,7 @@ def _kernel_lines(forecast: KernelForecast, symbols: Mapping[str, int]) -> Itera
 def _totals(forecast: Forecast) -> Iterator[str]:
     kernels, symbols = [each.kernel for each in forecast.kernels], forecast.symbols
     moved = sum(kernel.bytes_moved(symbols) for kernel in kernels)
-    flops = sum(sizes.evaluate(kernel.flops, symbols) for kernel in kernels)
+    flops = sum(kernel.flops_needed(symbols) for kernel in kernels)
     work = f"{_amount(flops, 'FLOP')}, " if flops else ""
     workspace = _amount(forecast.workspace, "B") + " of" if forecast.workspace else "no"
     yield f"total: {work}{_amount(moved, 'B')} moved, {workspace} workspace"

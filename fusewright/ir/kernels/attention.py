@@ -6,7 +6,7 @@ a generated body over one or more products of queries and keys, and are never in
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self, cast
@@ -16,6 +16,7 @@ from fusewright.ir.dtypes import BOOL, F32, I64, DType
 from fusewright.ir.kernels.access import Access, Axes, Axis, Buffer, extent_of, position
 from fusewright.ir.kernels.dot import Dot, Operand, Product
 from fusewright.ir.kernels.gemm import GemmKernel
+from fusewright.ir.kernels.index_arithmetic import sampled
 from fusewright.ir.kernels.kernel import Kernel
 from fusewright.ir.kernels.row import RowKernel
 from fusewright.ir.kernels.values import (
@@ -155,9 +156,18 @@ class AttentionKernel(GemmKernel):
 
     @property
     def flops(self) -> Size:
-        """With every key, since a mask's share is not known."""
+        """With every key."""
         queries = sizes.divide(extent_of((*self.batch, *self.m)), self.ranges) or 0
         return 2 * queries * self.k_extent * (self.head_extent + self.n_extent)
+
+    def share_of_k(self, symbols: Mapping[str, int]) -> float:
+        """All keys count if their range depends on data."""
+        keys, bounds = sizes.evaluate(self.k_extent, symbols), self.attention.operands[-2:]
+        seen = [
+            max(min(end, keys) - max(first, 0), 0)
+            for first, end in sampled(bounds, (*self.batch, *self.m), symbols)
+        ]
+        return min(self.ranges * sum(seen) / (len(seen) * keys), 1.0) if seen and keys else 1.0
 
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
         """Each range of a query's keys has its own maximum, and the finish rescales them."""

@@ -231,6 +231,13 @@ class Kernel(ABC):
         """The work of the tensor cores."""
         return 0
 
+    def share_of_k(self, symbols: Mapping[str, int]) -> float:
+        """How much of K a row's sum covers on average. An attention's mask may make it less."""
+        return 1.0
+
+    def flops_needed(self, symbols: Mapping[str, int]) -> int:
+        return round(sizes.evaluate(self.flops, symbols) * self.share_of_k(symbols))
+
     @property
     def parts(self) -> int:
         """The accumulators for each column: two if a GEMM's epilogue is gated."""
