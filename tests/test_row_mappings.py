@@ -40,7 +40,7 @@ IN_CI = "column-sum-and-max", "odd-transpose", "batched-transpose"
 
 
 def each_candidate(fn, args, backend):
-    """The function built with each candidate in turn, and the schedule of its first kernel."""
+    """The function built with each candidate in turn, and its first schedule that has rows."""
     for number in itertools.count():
         lowered = fw.fuse(fn, backend=backend).lower(*args, target=gpu_target() or "sm120")
         kernels = list(lowered._program.kernels)
@@ -53,7 +53,8 @@ def each_candidate(fn, args, backend):
             kernels[at] = replace(kernels[at], variants=tuple(chosen))
         lowered._program = replace(lowered._program, kernels=tuple(kernels))
         emulates = backend == "cutlass_cpp" and gpu_target() is None
-        yield Emulated(lowered) if emulates else lowered.compile(), kernels[0].variants[0].schedule
+        schedule = next(kernel for kernel in kernels if kernel.rows).variants[0].schedule
+        yield Emulated(lowered) if emulates else lowered.compile(), schedule
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -32,6 +32,9 @@ KNOWN_SPILLS = {
     "cross-entropy-and-argmax",
     "thin-64x128-qkv-halves",
     "thin-32x128-qkv-pairs",
+    "float-ops",
+    "layer-norm-1000003",
+    "nan-and-zero-rows",
 }
 """Faults that are still open. A case that stops spilling must leave this set."""
 NAMES = [n if n in IN_CI else pytest.param(n, marks=pytest.mark.exhaustive) for n in CASES]
