@@ -13,7 +13,8 @@ from fusewright.backends.reference import ReferenceKernel
 from fusewright.backends.reference.tile import Tile
 from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
-from fusewright.driver.self_tests import make_self_test
+from fusewright.driver.self_tests import _symbols, make_self_test
+from fusewright.ir import sizes
 from fusewright.runtime import first_use, self_test
 
 CPU = torch.device("cpu")
@@ -163,6 +164,14 @@ def test_the_last_bits_of_an_argmaxs_partials_raise_no_alarm():
     lowered = fused.lower(bf16(8, 64), bf16(300, 64), target="sm120")
     emulate, idle = lambda *pair: emulated(lowered._source(*pair)), lambda *_: lambda *_: None
     assert [next(verdicts(lowered, way)) == "passed" for way in (emulate, idle)] == [True, False]
+
+
+def test_a_row_over_several_dynamic_axes_has_a_small_self_test():
+    fused = fw.fuse(lambda x: x.sum((1, 2, 3)), dynamic={"x": [1, 2, 3]})
+    lowered = fused.lower(bf16(300, 6, 7, 8), target="sm120")
+    (kernel,) = lowered._program.kernels
+    symbols = _symbols(lowered._program, kernel, lowered._symbols)
+    assert 1000 < sizes.evaluate(kernel.extents.n, symbols) < 3_000_000
 
 
 @pytest.mark.exhaustive

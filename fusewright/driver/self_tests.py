@@ -37,6 +37,8 @@ from fusewright.runtime.self_test import Region, Sample, SelfTest
 
 _FEW, _MATRIX_WIDTH, _ROW_WIDTH = 3, 416, 4640
 """Values for symbols. Every chunk divides the two widths, and no tile does."""
+_NARROW = 32
+"""For a symbol of a width that would be too long, as a product of several is."""
 _ROW_COUNTS = (157, 23, 5, 2)
 _MOST_ROWS, _MOST_ROW_ELEMENTS = 1024, 1 << 21
 _MOST_TILES, _MOST_DEEP_TILES, _DEEP = 16, 4, 2048
@@ -53,6 +55,9 @@ def _symbols(program: Program, kernel: Kernel, example: Mapping[str, int]) -> di
     (m, n, k, _), multiplies = kernel.extents, bool(kernel.find(Dot))
     tall = sizes.symbols(m, *(op.buffer.shape[0] for op in kernel.accesses if op.indirect))
     wide = dict.fromkeys(sizes.symbols(n, k), _MATRIX_WIDTH if multiplies else _ROW_WIDTH)
+    for name in sorted(wide):
+        if max(sizes.evaluate(size, wide) for size in (n, k)) > _MOST_ROW_ELEMENTS:
+            wide[name] = _NARROW
     for count in _ROW_COUNTS:
         small = dict.fromkeys(names, _FEW) | dict.fromkeys(tall, count) | wide
         rows, cols = sizes.evaluate(m, small), sizes.evaluate(n, small)
