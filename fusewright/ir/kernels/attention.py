@@ -162,7 +162,8 @@ class AttentionKernel(GemmKernel):
 
     def share_of_k(self, symbols: Mapping[str, int]) -> float:
         """All keys count if their range depends on data."""
-        keys, bounds = sizes.evaluate(self.k_extent, symbols), self.attention.operands[-2:]
+        keys = sizes.evaluate(self.k_extent, symbols)
+        bounds = self.attention.first, self.attention.end
         seen = [
             max(min(end, keys) - max(first, 0), 0)
             for first, end in sampled(bounds, (*self.batch, *self.m), symbols)
