@@ -33,16 +33,22 @@ def _is(node: Any, op: Any) -> bool:
     return isinstance(node, Node) and node.target is op and not node.kwargs
 
 
-def _is_silu(node: Any) -> bool:
-    """Inductor spells it `x / (exp(-x) + 1)` in fp32, and an exact division is slow."""
-    if not _is(node, aten.div.Tensor) or value(node).dtype != torch.float32:
-        return False
-    x, rest = node.args
+def _logit_of(node: Any) -> Any:
+    """The x of `exp(-x) + 1` in fp32, or None."""
     for op, others in [(aten.add.Tensor, (1,)), (aten.exp.default, ()), (aten.neg.default, ())]:
-        if not _is(rest, op) or rest.args[1:] != others:
-            return False
-        rest = rest.args[0]
-    return rest is x
+        if not _is(node, op) or node.args[1:] != others:
+            return None
+        node = node.args[0]
+    return node if value(node).dtype == torch.float32 else None
+
+
+def _as_activation(node: Node) -> tuple[Any, Any] | None:
+    """Inductor spells SiLU and the sigmoid in its gradient with exact divisions, which are slow."""
+    if _is(node, aten.div.Tensor) and (x := _logit_of(node.args[1])) is node.args[0]:
+        return aten.silu.default, x
+    if _is(node, aten.reciprocal.default) and (x := _logit_of(node.args[0])):
+        return aten.sigmoid.default, x
+    return None
 
 
 def _is_between_products(node: Node) -> bool:
@@ -186,8 +192,8 @@ class Encoded:
         return [*map(promoted, node.args[:2]), *node.args[2:]]
 
     def _computed(self, node: Node) -> Any:
-        if _is_silu(node):
-            return self._step(aten.silu.default, node.args[0])
+        if activation := _as_activation(node):
+            return self._step(*activation)
         if node.target in _RESHAPES:
             # Solving for a -1 may fix symbolic sizes, so each static size is spelled out.
             given: Any = node.args[1]

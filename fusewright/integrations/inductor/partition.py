@@ -56,6 +56,7 @@ class Partition:
         self._leave_work_on_moved_elements(nodes)
         self._leave_lone_reductions(nodes)
         self._sink_into_users(nodes)
+        self._leave_copies_of_work_that_is_left(nodes)
 
     def _grow_from_seeds(self, nodes: list[Node]) -> None:
         stage: dict[Node, int] = {}
@@ -125,6 +126,19 @@ class Partition:
                 elif len(users) > 1 and widens(node):
                     self.roles[node] = Role.FREE
             wanted[node] = users if self.roles[node] is Role.FREE else {self._homes.get(node)}
+
+    def _leave_copies_of_work_that_is_left(self, nodes: list[Node]) -> None:
+        """Inductor's kernel stores in the copy's layout, where a GEMM would have to repack."""
+        unstored: set[Node] = set()
+        for node in (node for node in nodes if node not in self._homes):
+            sources = unstored.intersection(node.all_input_nodes)
+            is_view = self.roles[node] is Role.FREE and any(
+                byte_count(node) == byte_count(x) for x in sources
+            )
+            if is_view and node.target is aten.clone.default:
+                self.roles[node] = "Inductor fuses it with the work before it"
+            elif (is_view or role(node) is Role.WORK) and len(node.users) == 1:
+                unstored.add(node)
 
     def is_free(self, node: Node) -> bool:
         """Whether each region that uses it has a copy."""
