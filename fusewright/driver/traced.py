@@ -43,6 +43,7 @@ class Options:
     quiet: bool = False
     """True if many specialisations are expected, so that they get no warning."""
     reassociate: bool = False
+    usual_rows: int = 0
 
 
 def frozen_error(name: str, why: str) -> FusewrightError:
@@ -81,6 +82,7 @@ class Traced:
             options.pinned,
             options.reassociate,
             self.interface.donated,
+            options.usual_rows,
         )
         return Lowered(self.graph, self.interface, context, symbols, self.as_released)
 

@@ -18,6 +18,9 @@ from fusewright.runtime.dispatch import Runner
 from fusewright.runtime.gradients import Passes
 from fusewright.runtime.results import Builder
 
+_USUAL_TOKENS = 512
+"""A training step rarely has fewer."""
+
 
 def _backward(
     parts: Parted, options: Options, outputs: Sequence[Slot], donates: bool = False
@@ -38,6 +41,7 @@ def _backward(
 
 class Training:
     def __init__(self, joint: Joint, options: Options) -> None:
+        options = replace(options, usual_rows=_USUAL_TOKENS)
         self.parts = parts = parted(joint)
         results = [Slot("result", number) for number in range(len(parts.forward.results))]
         self.forward = GraphFunction(parts.forward, results, options)

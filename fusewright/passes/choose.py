@@ -24,6 +24,8 @@ from fusewright.ir.regions import Extents, Range, Region
 _BUILDS, _FEWEST_VARIANTS, _MOST_VARIANTS = 32, 8, 12
 _POWER_OF_TWO = 0.5
 """How often a size is exactly that, beside all the others of its octave."""
+_RARE = 0.05
+"""How often a call has fewer rows than its usual ones, beside any other number."""
 
 
 def most_variants(kernel: Kernel, kernels: int) -> int:
@@ -50,6 +52,10 @@ class _Grid:
         """A size is as likely to lie in one octave as in another, and is often a power of two."""
         ends = np.log2([1, *(max(cell.last or cell.typical, 2) for cell in axis)])
         return np.diff(ends) + _POWER_OF_TWO * np.diff(np.floor(ends))
+
+    def likelihoods(self, usual_rows: int) -> NDArray[Any]:
+        is_rare = np.broadcast_to(self.extents.m < usual_rows, self.shape).ravel()
+        return np.where(is_rare, _RARE * self.weights, self.weights)
 
     def price(self, model: CostModel, variants: Sequence[Variant]) -> NDArray[Any]:
         """A row of cycles for each variant."""
@@ -127,14 +133,14 @@ def with_equal_bits(kernel: Kernel, model: CostModel, offered: Sequence[Variant]
 
 
 def choose(
-    kernel: Kernel, model: CostModel, offered: Sequence[Variant], most: int
+    kernel: Kernel, model: CostModel, offered: Sequence[Variant], most: int, usual_rows: int = 0
 ) -> list[Variant]:
     """At most so many, each with its regions. The last takes any size."""
     if len(offered) == 1:
         return list(offered)
     grid = _cells(kernel, model)
     cycles = grid.price(model, offered)
-    chosen = _cover(cycles, grid.weights, model.least_gain, most)
+    chosen = _cover(cycles, grid.likelihoods(usual_rows), model.least_gain, most)
     regions = grid.regions(cycles[chosen].argmin(0))
     limited = (replace(offered[chosen[n]], regions=tuple(regions[n])) for n in regions if n)
     return [*limited, offered[chosen[0]]]

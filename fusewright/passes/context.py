@@ -24,6 +24,8 @@ class Context:
     reassociate: bool = False
     donated: frozenset[str] = frozenset()
     """The arguments that may be overwritten. Each is dense and aligned."""
+    usual_rows: int = 0
+    """Calls with fewer rows are rare, and so get few of a kernel's variants."""
 
     def template(self, kernel: Kernel) -> Template[Any]:
         return self.templates[type(kernel)](kernel, self.target)

@@ -96,7 +96,8 @@ def _chosen(offer: Candidates, copier: _Copier, most: int) -> list[Variant]:
     def best_of(variants: Sequence[Variant], most: int) -> list[Variant]:
         if context.batch_invariant:
             variants = with_equal_bits(kernel, offer, variants)
-        return [_ready(offer, each, copier) for each in choose(kernel, offer, variants, most)]
+        few = choose(kernel, offer, variants, most, context.usual_rows)
+        return [_ready(offer, each, copier) for each in few]
 
     variants = best_of(allowed, most)
     if not variants[-1].general:
