@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32, Int32
 from fusewright.backends.cute.device.bits import decode, encode, register
 from fusewright.backends.cute.device.control import Value, ptx, select
 from fusewright.backends.cute.device.maths import *  # noqa: F403
-from fusewright.ir.dtypes import BOOL, E5M2, F32, I32, DType
+from fusewright.ir.dtypes import BF16, BOOL, E5M2, F32, I32, DType
 
 
 def packed(op: str, *operands: Sequence[Value]) -> Sequence[Value]:
@@ -87,6 +87,8 @@ def cast(x: Value, dtype: DType) -> Value:
             Float32(x),
         )
         return decode(pair, dtype)
+    if dtype == BF16:  # The upper half of a word whose lower half is 0 needs no decoding.
+        return encode([Float32(0), Float32(x)], BF16)[0].bitcast(Float32)
     if dtype.kind == "float":
         return Float32(x) if dtype == F32 else decode(encode([Float32(x)], dtype)[0], dtype)
     if isinstance(x, Float32):
