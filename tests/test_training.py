@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from support import ROOT, bf16
+from support import ROOT, bf16, schedule_at
 from test_gradients import LOSSES_OF_SEQUENCES, ROUNDED, mlp, mlp_arguments
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
@@ -95,7 +95,27 @@ def test_a_norms_backward_pass_has_a_row_of_partials_for_each_sm(width):
 def test_the_derivative_of_a_gate_keeps_enough_of_its_loads_in_flight():
     _, backward, _ = passes(mlp, meta(9000, 1024), meta(1024), meta(6144, 1024), meta(1024, 3072))
     schedule = gemms(backward)[0].untuned(math.inf).schedule
-    assert schedule.buffers * schedule.subtile >= 64
+    assert (schedule.buffers + schedule.extra_load_buffers) * schedule.subtile >= 64
+
+
+@pytest.mark.parametrize(("tokens", "hidden", "ffn"), [(6000, 3584, 18944), (9001, 5120, 17920)])
+def test_a_large_backward_pass_has_wide_tiles_and_a_deep_pipeline(tokens, hidden, ffn):
+    """On an H100, tiles of 128x128 take a fifth longer in these two GEMMs."""
+    weights = meta(2 * ffn, hidden), meta(hidden, ffn)
+    _, backward, _ = passes(mlp, meta(tokens, hidden), meta(hidden), *weights)
+    gate, inputs = (schedule_at(kernel, tokens) for kernel in gemms(backward)[:2])
+    assert math.prod(gate.tile) > 128 * 128 < math.prod(inputs.tile)
+    assert gate.stages >= 5
+
+
+def test_training_spends_its_variants_on_many_tokens():
+    def for_few_tokens(kernel):
+        return len({schedule_at(kernel, tokens) for tokens in range(8, 512, 8)})
+
+    args = meta(4096, 1152), meta(1152), meta(13824, 1152), meta(1152, 6912)
+    inference = fw.fuse(mlp).lower(*(x.detach() for x in args))._program
+    forward, *_ = passes(mlp, *args)
+    assert for_few_tokens(gemms(forward)[-1]) < for_few_tokens(gemms(inference)[-1])
 
 
 @pytest.mark.parametrize("width", [128, 131])

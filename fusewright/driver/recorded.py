@@ -21,7 +21,7 @@ from fusewright.passes.schedule import candidates
 from fusewright.runtime import records
 from fusewright.runtime.cache import digest
 
-_DERIVED_FIELDS = frozenset(["stages", "subtile", "buffers", "band"])
+_DERIVED_FIELDS = frozenset(["stages", "subtile", "buffers", "extra_load_buffers", "band"])
 """Fields of a record's schedule that follow from the others, and that a release may derive anew."""
 _LATER_FIELDS = {"ctas_per_sm": 1, "row_chunk": 1, "peel": False, "strip_rows": 16}
 """Fields that version 1 lacked, with the value that its kernels had."""
@@ -46,10 +46,16 @@ def describe(variant: Variant) -> Description:
 
 
 def _distance(record: records.Record, variant: Variant) -> float:
-    """How many derived fields differ, or infinity if `variant` is not the one that was recorded."""
+    """How many derived fields differ, or infinity if `variant` is not the one that was recorded.
+
+    A later release may also give a layout to an access that had none.
+    """
     schedule, packed = describe(variant)
     different = differences(_LATER_FIELDS | record.schedule, _LATER_FIELDS | schedule)
-    return len(different) if packed == record.packed and different <= _DERIVED_FIELDS else math.inf
+    if len(packed) != len(record.packed) or not different <= _DERIVED_FIELDS:
+        return math.inf
+    gained = [now - before for now, before in zip(packed, record.packed, strict=True)]
+    return math.inf if -1 in gained else len(different) + sum(gained)
 
 
 def _records_of(kernel: Kernel, context: Context, earlier: EarlierKernels) -> list[records.Record]:

@@ -32,6 +32,12 @@ def every_load(
     return (x @ w.T * alpha + bias) * scale[:, None] + beta * residual
 
 
+def several_tiles(x: Value, w: Value, a: Value, b: Value, dtype: torch.dtype = BF16) -> Any:
+    """It loads and stores as many as the backward pass of a gated MLP."""
+    y = x @ w.T
+    return [each.to(dtype) for each in (y * a, y * b, y + a * b)]
+
+
 def both_vectors(x: Value, w: Value, u: Value, v: Value) -> Any:
     return (x @ w.T) * u[:, None] * v
 
@@ -153,6 +159,18 @@ CASES = [
                 pinned=pinned,
             ),
         )
+    ),
+    *(
+        Case(
+            f"several-tiles-by-{subtile}-columns",
+            lambda x, w, a, b: several_tiles(x, w, a, b),
+            lambda x, w, a, b: several_tiles(x, w, a, b, torch.float64),
+            [X, W, Data((M, N)), Data((M, N))],
+            [BF16] * 3,
+            sizes=(*MANY_TILES, 1),
+            pinned={**PINGPONG, "tile": (128, 192), "subtile": subtile},
+        )
+        for subtile in (16, 32)
     ),
     Case(
         "square-with-both-vectors",

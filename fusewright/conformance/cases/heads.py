@@ -110,8 +110,14 @@ CASES = [
         "gemm-then-rotate-half",
         rotate_half(fw.cat),
         rotate_half(torch.cat),
-        [X, Data((320, K)), Data((M, 64)), Data((M, 64))],
+        [X, Data((320, K)), Data((M, 64)), Data((M, 64), F32)],
         pinned=COOPERATIVE,
+        also=[
+            X,
+            Data((320, K)),
+            Data((M, 65), view=lambda table: table[:, 1:]),
+            Data((M, 128), F32, view=lambda table: table[:, ::2]),
+        ],
     ),
     same(
         "ranges-with-own-bodies",

@@ -67,6 +67,10 @@ class Schedule:
         return self.warpgroups > 1
 
     @property
+    def extra_load_buffers(self) -> int:
+        return 0
+
+    @property
     def reduced_rows(self) -> int:
         return self.tile[0]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from fusewright.backends import tiles
 from fusewright.backends.cute.gemm.schedule import Schedule
@@ -56,6 +57,21 @@ def tile_layout(kernel: GemmKernel, op: MemoryOp) -> Layout | None:
     # TMA ends each row on a whole 16 bytes, which only a temporary has to spare.
     padded = buffer.role == "temporary" and buffer.shape[-1:] == (width,)
     return layout if widest_alignment(op, layout, 0 if padded else width) == ALIGNMENT else None
+
+
+def pairs_layout(kernel: GemmKernel, op: MemoryOp) -> Layout | None:
+    """For a load that rows or columns share, as of RoPE's tables: two columns are one vector."""
+    access, inner = op.access, kernel.n[-1:]
+    is_table = isinstance(op, Load) and not op.indirect and op not in kernel.mainloop_loads
+    if not is_table or tile_columns(kernel, op) or access.columns or access.among(kernel.pair_axes):
+        return None
+    layout = replace(
+        contiguous_along(kernel, op, inner),
+        alignment=2 * op.dtype.size,
+        certain=op.buffer.role != "argument",
+    )
+    varies = access.among(kernel.m) and access.among(inner)
+    return layout if varies and layout.expected(access) else None
 
 
 def coalesced_count(kernel: GemmKernel, op: MemoryOp) -> int | None:

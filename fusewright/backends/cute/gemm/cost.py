@@ -183,9 +183,11 @@ class HopperModel(GemmWork):
             instructions += _UNSTAGED
         if schedule.subtile * schedule.strip_rows > _ROOMY_SUBTILE:
             instructions *= _SPILLING
-        waits = strips * warp_cols / schedule.subtile / max(schedule.buffers, 1)
+        buffers = max(schedule.buffers + schedule.extra_load_buffers, 1)
+        waits = strips * warp_cols / schedule.subtile / buffers
         return {
             "stored_bytes": rows * cols * self.stored / schedule.split_k,
+            "loads_tiles": self.resources.staged_loads > 1 and not schedule.swap_ab,
             "epilogue_work": strips * warp_cols * schedule.strip_rows / WARP * instructions,
             "epilogue_waits": waits * _INPUT_WAITS if self.resources.loaded_tiles else waits,
             "transposed": transposed,

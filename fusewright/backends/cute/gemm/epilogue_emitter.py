@@ -15,7 +15,7 @@ from fusewright.backends.cute.functions import (
     store_inputs,
     stored_values,
 )
-from fusewright.backends.cute.gemm.accesses import coalesced_count
+from fusewright.backends.cute.gemm.accesses import coalesced_count, tile_columns
 from fusewright.backends.cute.gemm.schedule import EpilogueSchedule
 from fusewright.backends.cute.module import Module, group
 from fusewright.backends.tiles import block_shape, dots_by_part
@@ -106,6 +106,8 @@ class EpilogueModule(Module[_Kernel]):
 
     def tile(self, op: MemoryOp, kind: str, *given: str) -> str:
         kernel, arguments = self.kernel, ", ".join([self.memory(op), *given])
+        if self.layouts[op] and not tile_columns(kernel, op) and op not in kernel.operand_axes:
+            return f"direct.TileLoad({self.memory(op, {kernel.n[-1]: 1})}, run=2)"
         if self.layouts[op] and op not in kernel.operand_axes:
             return f"tma_tiles.{kind}({arguments})"
         if self.schedule.buffers and (count := coalesced_count(kernel, op)):

@@ -40,12 +40,16 @@ _WARPS_IN_A_GROUP = 4
 _REGISTERS = {(1, 1): 208, (2, 1): 208, (3, 1): 128, (1, 2): 128, (2, 2): 64}
 """A thread's registers for what lives through the mainloop, by warpgroups and by CTAs on an SM."""
 _COLUMNS_AHEAD = 64
+_NARROW_SUBTILE = 32
+"""On a wider one, a body that loads tiles takes twice the registers."""
 _GROUP_REGISTERS = 16
 """The registers that counting the tiles of groups takes."""
 _PARTIALS_IN_FLIGHT = 4
 """The partials of another GEMM that a thread loads ahead for each of its rows."""
 _FOR_A_DECODED_MMA = 12
 """Four registers each for the MMA that runs, the one being decoded and the one being loaded."""
+_FROM_AN_IDLE_PRODUCER = 12
+"""A consumer thread has about this many more if the producer only issues TMA."""
 _THREADED_REGISTERS = 40
 """The registers that each consumer thread gives up to a producer that loads operands itself."""
 
@@ -68,6 +72,7 @@ class Resources:
         self.by_col = sum(bool(a.among(kernel.n)) and not a.among(kernel.m) for a in loads)
         self.by_row = sum(not a.among(kernel.n) for a in loads)
         self.loaded_tiles = len(loads) - self.by_col - self.by_row
+        self.staged_loads = sum(kernel.accesses[number].op == "load" for number in self.tiles)
         self.full = self.loaded_tiles + len(kernel.stores)
         self.reducing_loads = len(kernel.find(ReducingLoad))
         self._scales: dict[tuple[int, ...], list[int]] = {}
@@ -134,14 +139,16 @@ class Resources:
         )
 
     def epilogue_bytes(self, schedule: Schedule, layouts: Sequence[Layout | None]) -> int:
-        warps, subtile, buffers = self.warps(schedule), schedule.subtile, schedule.buffers
+        warps, subtile = self.warps(schedule), schedule.subtile
         scratch = _SCRATCH_FOR_THIN_STRIPS if schedule.is_thin else SCRATCH_FOR_A_WARP
         used = warps * (scratch + self.column_partials * subtile * 8)
         rows = STRIP_ROWS * (self.grid(schedule).busy_warps if schedule.swap_ab else warps)
-        for number, each in self.staged.items() if buffers else ():
-            used += round_up(int(rows * subtile * each) * (buffers if layouts[number] else 1), 1024)
+        for number, each in self.staged.items() if schedule.buffers else ():
+            buffers = schedule.buffers
             if self.kernel.accesses[number].op == "load":
+                buffers += schedule.extra_load_buffers
                 used += 8 * warps * buffers
+            used += round_up(int(rows * subtile * each) * (buffers if layouts[number] else 1), 1024)
         return used
 
     def beside_sums(self, schedule: Schedule) -> int:
@@ -191,6 +198,11 @@ class Resources:
         in_epilogue = self.parts * schedule.subtile * schedule.strip_rows // WARP + self.for_body()
         if schedule.ctas_per_sm > 1:
             needed = max(needed, in_epilogue)
+        if schedule.subtile > _NARROW_SUBTILE and self.loaded_tiles and not schedule.swap_ab:
+            needed += self.for_body()
+        is_ragged = self.kernel.offsets or self.kernel.k_range
+        if not (schedule.swap_ab or schedule.threaded or self.promotes or is_ragged):
+            needed -= _FROM_AN_IDLE_PRODUCER
         return _REGISTERS[schedule.warpgroups, schedule.ctas_per_sm] - needed
 
     def shared_bytes(self, variant: Variant) -> int:
@@ -198,6 +210,23 @@ class Resources:
         assert isinstance(schedule, Schedule)
         epilogue = self.epilogue_bytes(schedule, variant.layouts)
         return self.stage_bytes(schedule, schedule.stages) + epilogue
+
+    def _bufferings(self, shape: Schedule, subtiles: int) -> Iterator[list[Schedule]]:
+        """Lists of `shape` with ever fewer buffers. The first list of which one fits is taken."""
+        counts = [
+            n for n in (4, 3, 2, 1) if (n <= subtiles if shape.swap_ab else subtiles % n == 0)
+        ]
+        staged = [replace(shape, buffers=n) for n in counts]
+        # An epilogue that loads several tiles waits for each, unless enough columns are in flight.
+        enough = ceil_div(_COLUMNS_AHEAD, shape.subtile)
+        if self.staged_loads > 1 and not shape.swap_ab and subtiles % enough == 0:
+            yield [replace(s, extra_load_buffers=max(enough - s.buffers, 0)) for s in staged]
+        # A thin strip needs no buffers, since neighbouring lanes have neighbouring columns.
+        if not shape.is_thin:
+            yield staged
+        # Without buffers a swap-AB tile takes three times as long to build, and others can serve.
+        if shape.is_thin or not shape.swap_ab:
+            yield [replace(shape, buffers=0)]
 
     def deepest(
         self, shape: Schedule, layouts: Sequence[Layout | None], target: Target
@@ -212,16 +241,7 @@ class Resources:
             if not in_a_stage:
                 return None
             fewest = max(fewest, ceil_div(shape.tile[0] // STRIP_ROWS, in_a_stage))
-        counts = [
-            n for n in (4, 3, 2, 1) if (n <= subtiles if shape.swap_ab else subtiles % n == 0)
-        ]
-        # An epilogue that loads several tiles waits for each, unless enough columns are in flight.
-        ample = [n for n in counts if self.loaded_tiles < 2 or n * shape.subtile >= _COLUMNS_AHEAD]
-        # Without buffers a swap-AB tile takes three times as long to build, and others can serve.
-        # A thin strip needs none, since neighbouring lanes have neighbouring columns.
-        in_order = [counts] if shape.swap_ab else [ample, counts, [0]]
-        for choices in [[0]] if shape.is_thin else in_order:
-            options = [replace(shape, buffers=buffers) for buffers in choices]
+        for options in self._bufferings(shape, subtiles):
             needed = [self.epilogue_bytes(option, layouts) for option in options]
             for stages in range(min(self.most_stages(shape), room // each), fewest - 1, -1):
                 left = room - self.stage_bytes(shape, stages)

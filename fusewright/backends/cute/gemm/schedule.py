@@ -33,6 +33,8 @@ class EpilogueSchedule(Protocol):
     @property
     def buffers(self) -> int: ...
     @property
+    def extra_load_buffers(self) -> int: ...
+    @property
     def pingpong(self) -> bool: ...
     @property
     def reduced_rows(self) -> int: ...
@@ -72,6 +74,8 @@ class Schedule:
     """A stage has this many times 128 bytes of K, so that packed weights fill whole cache lines."""
     strip_rows: int = STRIP_ROWS
     """Rows that a warp of the epilogue takes at a time. Only swap-AB has thin strips."""
+    extra_load_buffers: int = 0
+    """A load by TMA has this many more buffers, since it waits for DRAM and a store does not."""
 
     @property
     def is_thin(self) -> bool:
@@ -80,6 +84,15 @@ class Schedule:
     @property
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1] * self.split_k
+
+    @property
+    def fetches_two_lines(self) -> bool:
+        """Whether the L2 fetches 256 bytes of B at a time, for this step and the next.
+
+        With so many columns to an SM, DRAM would close a page between two steps that read it.
+        """
+        is_wide = self.tile[1] * self.ctas_per_sm >= 256
+        return is_wide and self.swap_ab and self.cluster_size == self.panels == 1
 
     @property
     def mma_n_side(self) -> int:

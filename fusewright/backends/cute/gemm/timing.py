@@ -65,6 +65,8 @@ class Geometry:
 
     stored_bytes: Any
     """Bytes that one CTA stores for one tile."""
+    loads_tiles: Any
+    """Whether the epilogue loads several tiles, behind which the operands queue for DRAM."""
     epilogue_work: Any
     """Instructions of the busiest warp for one tile."""
     epilogue_waits: Any
@@ -111,7 +113,12 @@ class Rates:
     straddling: float = 1.85
     drift: float = 0.172
     steps_to_drift: float = 58.6
+    lines_at_limit: float = 0.45
+    steps_to_scatter: float = 2500
+    steps_to_scatter_sharing_b: float = 1800
+    scattered: float = 0.16
     latency: float = 1610
+    latency_behind_tiles: float = 2600
     sharing_b: float = 5.72
     sharing_b_in_pingpong: float = 16.3
 
@@ -151,6 +158,17 @@ def _drift(g: Geometry, r: Rates) -> Any:
     return 1 + r.drift * np.log2(waves) * g.steps / (g.steps + r.steps_to_drift)
 
 
+def _scatter(g: Geometry, r: Rates) -> Any:
+    """A tile that loads as fast as an SM can never catches up after a stall.
+
+    Over a long launch such CTAs fall so far apart that they read their operands from DRAM again.
+    """
+    at_limit = np.logical_and(g.lines > r.lines_at_limit * g.tensor_cycles, not g.promotes)
+    onset = np.where(g.shares_b, r.steps_to_scatter_sharing_b, r.steps_to_scatter)
+    excess = np.clip(np.ceil(g.ctas / g.wave) * g.steps / onset - 1, 0, 4)
+    return 1 + np.where(at_limit & np.equal(g.transposed, 0), r.scattered * excess, 0)
+
+
 def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
     """The cycles of so many CTAs side by side, if DRAM keeps up."""
     # With more CTAs than SMs, the SMs that have two set the pace.
@@ -170,7 +188,8 @@ def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
     issuing = g.decoding * smooth_max(r.decoding * warps, r.decoding_alone)
     multiplying = np.maximum(tensor, one_warpgroup)
     busy = smooth_max(multiplying, issuing, sharpness=r.sharpness_of_decoding)
-    limits = busy, into_sm, out_of_l2, r.latency / g.stages
+    latency = np.where(g.loads_tiles, r.latency_behind_tiles, r.latency)
+    limits = busy, into_sm, out_of_l2, latency / g.stages
     sharing = np.where(g.overlaps, r.sharing_b_in_pingpong, r.sharing_b) * g.shares_b
     step = smooth_max(*limits, g.by_threads, sharpness=r.sharpness_of_step)
     return step + sharing + r.scale * g.scales
@@ -223,7 +242,7 @@ def cycles(g: Geometry, r: Rates, sm_count: int) -> Any:
 
     # CTAs that miss the L2 on the same lines at the same time wait for each other.
     reread = r.reread_byte * (g.reread_bytes - r.paired_reread * g.paired_bytes)
-    busy = full_waves * full + last + reread / (full_waves + 1) ** r.later_waves
+    busy = (full_waves * full + last) * _scatter(g, r) + reread / (full_waves + 1) ** r.later_waves
     # On idle SMs the next kernel starts early, and prefetches during this one's epilogue.
     early = np.clip(sm_count / g.ctas - 1, 0, 1)
     tail = epilogue + storing * in_last - early * r.hidden_in_tail * r.instruction * g.epilogue_work

@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from fusewright.backends.cute.conventions import PAIR, POSITION
 from fusewright.backends.cute.device.bits import decode
 from fusewright.backends.cute.device.control import WARP, Value, both, imax, imin
-from fusewright.backends.cute.device.memory import Memory, Point
+from fusewright.backends.cute.device.memory import Memory, Point, load_run
 from fusewright.backends.cute.gemm.device.elements import Function
 from fusewright.backends.cute.gemm.device.epilogue import Epilogue, Input, Output
 from fusewright.backends.cute.gemm.device.fragment import Subtile, Values
@@ -65,6 +65,11 @@ class RowVector(Input):
 
 
 class TileLoad(Input):
+    def __init__(self, memory: Memory, *, run: int = 1) -> None:
+        """`run` neighbouring columns are known to be one aligned vector."""
+        super().__init__(memory)
+        self.run = run
+
     def get(self, subtile: Subtile) -> Values:
         nowhere = [None] * len(subtile.columns)
         return self.gather(subtile, [nowhere] * self.warp.fragment.rows_per_thread)
@@ -88,21 +93,23 @@ class TileLoad(Input):
         return cols.point(first + fragment.col(warp.lane, 0)), steps
 
     def gather(self, subtile: Subtile, positions: Values) -> Values:
-        def load(element: Memory) -> Value:
-            if PAIR in element.strides:
-                return tuple(element.at({PAIR: part}).load() for part in range(2))
-            return element.load()
-
         warp, values = self.warp, []
         origin, points = self._columns(subtile)
+        run = self.run if origin else 1
+
+        def load(element: Memory) -> list[Value]:
+            if PAIR in element.strides:
+                return [tuple(element.at({PAIR: part}).load() for part in range(2))]
+            return load_run("global", element.address, element.dtype, run)
+
         firsts = [warp.fragment.col(0, n) - self._repeats(n) for n in range(len(points))]
         for row, along in zip(warp.rows(subtile.strip), positions, strict=True):
             line, loaded = self.memory.at({**warp.row_point(row), **origin}), {}
-            keys = list(zip(firsts, map(id, along), strict=True))
-            for key, point, position in zip(keys, points, along, strict=True):
+            keys = list(zip(firsts, map(id, along), strict=True))[::run]
+            for key, point, position in zip(keys, points[::run], along[::run], strict=True):
                 if key not in loaded:
                     loaded[key] = load(line.at({**point, POSITION: position}))
-            values.append([loaded[key] for key in keys])
+            values.append([value for key in keys for value in loaded[key]])
         return values
 
 

@@ -55,9 +55,6 @@ class Access:
     def request_tile(self) -> None:
         """Like `begin_tile`, but only called in warps that have a strip. It keeps no values."""
 
-    def end_subtile(self, subtile: Subtile) -> None:
-        """The warp is done with the subtile's shared memory, and TMA may have it."""
-
 
 class Input(Access):
     def settle(self) -> None:
@@ -84,6 +81,9 @@ class Output(Access):
 
     def put(self, subtile: Subtile, values: Values) -> None:
         raise NotImplementedError
+
+    def end_subtile(self, subtile: Subtile) -> None:
+        """The warp is done with the subtile's shared memory, and TMA may have it."""
 
 
 @dataclass(kw_only=True)
@@ -183,20 +183,22 @@ class Epilogue(Warp):
             for access in self.accesses:
                 access.request_tile()
 
+    def hand_to_tma(self) -> None:
+        """Order every lane's accesses to shared memory before those of TMA's next requests."""
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()
+
     def _put(self, subtile: Subtile, results: dict[Output, Values]) -> None:
         """Store a subtile. Threads' own stores go last, or the fence would wait for them."""
         if self.stages_stores:
+            staged = [output for output in results if output.tensor_map]
             cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
             cute.arch.sync_warp()
-        for output in (output for output in results if output.tensor_map):
-            output.put(subtile, results[output])
-        if self.maps:
-            # Orders this thread's accesses to shared memory before TMA's.
-            cute.arch.fence_proxy("async.shared", space="cta")
-            cute.arch.sync_warp()
-        for access in (*self.gemm.inputs, *results):
-            access.end_subtile(subtile)
-        if self.stages_stores:
+            for output in staged:
+                output.put(subtile, results[output])
+            self.hand_to_tma()
+            for output in staged:
+                output.end_subtile(subtile)
             cute.arch.cp_async_bulk_commit_group()
         for output in (output for output in results if not output.tensor_map):
             output.put(subtile, results[output])

@@ -160,6 +160,7 @@ class Product:
             (operand, n, copy) for operand, n, copy in self.parts if isinstance(copy, TmaCopy)
         ]
         self.maps = [tensor_map for *_, copy in self.by_tma for tensor_map in copy.maps]
+        self.tma_of_b = [copy for operand, _, copy in self.by_tma if operand is self.b]
 
     def allocate(self, shared: SharedMemory, address: Value, pitch: int) -> None:
         """An MMA with more rows than its operand reads on into the other one, and no further."""
@@ -196,5 +197,5 @@ class Product:
             copy.load(operand.part_address(stage, part), operand.items_in(k), barrier)
 
     def prefetch_b(self, k: Value) -> None:
-        for copy in (copy for operand, _, copy in self.by_tma if operand is self.b):
+        for copy in self.tma_of_b:
             copy.prefetch(self.b.items_in(k))

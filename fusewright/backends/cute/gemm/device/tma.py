@@ -12,7 +12,7 @@ from cutlass import Int32, Int64
 from cutlass.experimental.cuda import tensor_map
 
 from fusewright.backends.cute.conventions import ALIGNMENT
-from fusewright.backends.cute.device.control import Value, at_least_one, imax, ptx, when
+from fusewright.backends.cute.device.control import Value, at_least_one, imax, ptx, select, when
 from fusewright.backends.cute.device.memory import Group, Memory
 from fusewright.backends.hardware import STAGE_K_BYTES
 
@@ -38,6 +38,15 @@ def _clear_bit(address: Value, bit: int) -> None:
     words[word] = words[word] & ~(1 << within)
 
 
+def eviction_policy(goes_first: Value) -> Value:
+    """If `goes_first`, the L2 evicts lines with this policy before any others."""
+    first, normal = (
+        ptx(f"createpolicy.fractional.L2::evict_{when}.b64 %0;", Int64)
+        for when in ("first", "normal")
+    )
+    return select(goes_first, first, normal)
+
+
 class TensorMap:
     """A matrix, or a batch of them, that moves in boxes of `lines` lines of `width` bytes.
 
@@ -59,6 +68,10 @@ class TensorMap:
         self.groups = dense, across, *filter(memory.moves_along, batches)
         self.address: Value = None
         """On the device, the address of the encoded map, which is a kernel parameter."""
+        self.promotion = 128
+        """The bytes that the L2 fetches from DRAM together."""
+        self.policy: Value = None
+        """On the device, an `eviction_policy` for what is loaded, if it has one."""
 
     def encode(self) -> Any:
         """Make the tensor map, on the host."""
@@ -75,7 +88,7 @@ class TensorMap:
             [at_least_one(pitch // ALIGNMENT) for pitch in pitches],
             [self.width // size, self.lines, *(1 for _ in self.groups[2:])],
             swizzle=tensor_map.TensorMapSwizzle[f"s{self.width}b"],
-            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
+            l2_promotion=tensor_map.TensorMapL2Promotion[f"l2_{self.promotion}b"],
         )
         spans = ((n - 1) * pitch for n, pitch in zip(extents[1:], pitches, strict=True))
         with when(sum(spans, extents[0] * size) < _SMALL_TENSOR):
@@ -96,6 +109,16 @@ class TensorMap:
         code = code.format(rank=f"{rank}d", box=f"[%{first}, {{ {position} }}]")
         ptx(code, (), *others, address, *map(Int32, box[:rank]))
 
+    def _fetch(
+        self, name: str, operands: str, address: Value, box: Sequence[Value], *others: Value
+    ) -> None:
+        if self.policy is not None:
+            name, operands = f"{name}.L2::cache_hint", f"{operands}, %{len(others)}"
+            others = (*others, self.policy)
+        self._request(
+            f"{name} {operands};", self.address if address is None else address, box, *others
+        )
+
     def load(
         self,
         target: Value,
@@ -108,17 +131,14 @@ class TensorMap:
 
         `address` is that of another map of the same rank, where the GPU chooses between the two.
         """
-        code = "cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
-        others = [Int32(target), Int32(barrier.toint())]
-        tail = ""
+        name = "cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = "[%0], {box}, [%1]"
         if ctas > 1:
-            code, tail = f"{code}.multicast::cluster", f", {(1 << ctas) - 1}"
-        code += f" [%0], {{box}}, [%1]{tail};"
-        self._request(code, self.address if address is None else address, box, *others)
+            name, operands = f"{name}.multicast::cluster", f"{operands}, {(1 << ctas) - 1}"
+        self._fetch(name, operands, address, box, Int32(target), Int32(barrier.toint()))
 
     def prefetch(self, box: Sequence[Value], address: Value = None) -> None:
-        code = "cp.async.bulk.prefetch.tensor.{rank}.L2.global {box};"
-        self._request(code, self.address if address is None else address, box)
+        self._fetch("cp.async.bulk.prefetch.tensor.{rank}.L2.global", "{box}", address, box)
 
     def store(self, source: Value, box: Sequence[Value]) -> None:
         code = "cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group {box}, [%0];"

@@ -23,7 +23,9 @@ class _TmaTile(Access):
         return self.warp.fragment.height
 
     def attach(self, warp: Epilogue) -> None:
-        self.warp, self.staging = warp, Staging(warp, self.memory, warp.buffers)
+        extra = warp.gemm.schedule.extra_load_buffers if isinstance(self, Input) else 0
+        self.warp, self.buffers = warp, warp.buffers + extra
+        self.staging = Staging(warp, self.memory, self.buffers)
         self.step = self.staging.step
         memory, cols, self.start = self.memory, self.staging.cols, 0
         if segment := memory.segment:
@@ -50,23 +52,22 @@ class _TmaTile(Access):
 class TileLoad(_TmaTile, Input):
     def allocate(self, shared: SharedMemory) -> None:
         super().allocate(shared)
-        own = 8 * self.warp.buffers
+        own = 8 * self.buffers
         self.landed = Barriers(shared.take_small(self.warp.warps * own) + self.warp.number * own)
-        self.landed.initialise(self.warp.buffers, 1)
-        cute.arch.fence_proxy("async.shared", space="cta")
-        cute.arch.sync_warp()
+        self.landed.initialise(self.buffers, 1)
+        self.warp.hand_to_tma()
         self.parities = Variable(Int32(0))
         """The phase parity of each buffer's barrier, as one bit each."""
 
     def request(self, subtile: Subtile) -> None:
-        buffer = subtile.number % self.warp.buffers
+        buffer = subtile.number % self.buffers
         with when(self.warp.present[subtile.strip]), cute.arch.elect_one():
             self.landed.expect(buffer, self.staging.length)
             for address, box in self.transfers(subtile):
                 self.tensor_map.load(address, box, self.landed[buffer])
 
     def request_tile(self) -> None:
-        subtiles, buffers = self.warp.subtiles, self.warp.buffers
+        subtiles, buffers = self.warp.subtiles, self.buffers
         for subtile in subtiles[:buffers]:
             self.request(subtile)
         # The rest can only be requested as buffers free up. A prefetch to L2 makes that quick,
@@ -78,14 +79,15 @@ class TileLoad(_TmaTile, Input):
                     self.tensor_map.prefetch(box)
 
     def get(self, subtile: Subtile) -> Values:
-        buffer, parities = subtile.number % self.warp.buffers, self.parities.get()
+        buffer, parities = subtile.number % self.buffers, self.parities.get()
         self.landed.wait(buffer, parities >> buffer & 1)
         self.parities.set(parities ^ 1 << buffer)
-        return self.staging.read(subtile)
-
-    def end_subtile(self, subtile: Subtile) -> None:
-        for later in self.warp.subtiles[subtile.number + self.warp.buffers :][:1]:
+        values = self.staging.read(subtile)
+        # The buffer is refilled while the body runs: with a later subtile, or at the next tile.
+        self.warp.hand_to_tma()
+        for later in self.warp.subtiles[subtile.number + self.buffers :][:1]:
             self.request(later)
+        return values
 
 
 class TileStore(_TmaTile, Output):
