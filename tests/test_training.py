@@ -99,13 +99,12 @@ def test_the_derivative_of_a_gate_keeps_enough_of_its_loads_in_flight():
 
 
 @pytest.mark.parametrize(("tokens", "hidden", "ffn"), [(6000, 3584, 18944), (9001, 5120, 17920)])
-def test_a_large_backward_pass_has_wide_tiles_and_a_deep_pipeline(tokens, hidden, ffn):
+def test_a_large_backward_pass_has_wide_tiles(tokens, hidden, ffn):
     """On an H100, tiles of 128x128 take a fifth longer in these two GEMMs."""
     weights = meta(2 * ffn, hidden), meta(hidden, ffn)
     _, backward, _ = passes(mlp, meta(tokens, hidden), meta(hidden), *weights)
     gate, inputs = (schedule_at(kernel, tokens) for kernel in gemms(backward)[:2])
     assert math.prod(gate.tile) > 128 * 128 < math.prod(inputs.tile)
-    assert gate.stages >= 5
 
 
 def test_training_spends_its_variants_on_many_tokens():

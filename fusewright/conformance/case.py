@@ -155,8 +155,9 @@ class Case:
 
 def sm100_pins(pinned: Pinned) -> dict[str, object]:
     """The nearest SM100 schedule: an M of 128 unless it is swap-AB, and clusters only along M."""
-    hoppers = "pingpong", "ctas_per_sm", "panels", "subtile"
-    pins: dict[str, Any] = {key: pin for key, pin in pinned.items() if key not in hoppers}
+    pins: dict[str, Any] = {
+        key: pin for key, pin in pinned.items() if key not in ("pingpong", "ctas_per_sm", "panels")
+    }
     if "pingpong" in pinned or "tile" in pinned:
         pins.setdefault("swap_ab", "split_k" in pinned)
     if pins.get("cluster") == (1, 2) or pins.get("swap_ab"):

@@ -32,7 +32,7 @@ def every_load(
     return (x @ w.T * alpha + bias) * scale[:, None] + beta * residual
 
 
-def several_tiles(x: Value, w: Value, a: Value, b: Value, dtype: torch.dtype = BF16) -> Any:
+def several_tiles(x: Value, w: Value, a: Value, b: Value, dtype: torch.dtype) -> Any:
     """It loads and stores as many as the backward pass of a gated MLP."""
     y = x @ w.T
     return [each.to(dtype) for each in (y * a, y * b, y + a * b)]
@@ -160,17 +160,14 @@ CASES = [
             ),
         )
     ),
-    *(
-        Case(
-            f"several-tiles-by-{subtile}-columns",
-            lambda x, w, a, b: several_tiles(x, w, a, b),
-            lambda x, w, a, b: several_tiles(x, w, a, b, torch.float64),
-            [X, W, Data((M, N)), Data((M, N))],
-            [BF16] * 3,
-            sizes=(*MANY_TILES, 1),
-            pinned={**PINGPONG, "tile": (128, 192), "subtile": subtile},
-        )
-        for subtile in (16, 32)
+    Case(
+        "several-tiles-beside-the-most-sums",
+        lambda x, w, a, b: several_tiles(x, w, a, b, BF16),
+        lambda x, w, a, b: several_tiles(x, w, a, b, torch.float64),
+        [X, W, Data((M, N)), Data((M, N))],
+        [BF16] * 3,
+        sizes=(*MANY_TILES, 1),
+        pinned={**PINGPONG, "tile": (128, 192)},
     ),
     Case(
         "square-with-both-vectors",

@@ -187,7 +187,6 @@ class HopperModel(GemmWork):
         waits = strips * warp_cols / schedule.subtile / buffers
         return {
             "stored_bytes": rows * cols * self.stored / schedule.split_k,
-            "loads_tiles": self.resources.staged_loads > 1 and not schedule.swap_ab,
             "epilogue_work": strips * warp_cols * schedule.strip_rows / WARP * instructions,
             "epilogue_waits": waits * _INPUT_WAITS if self.resources.loaded_tiles else waits,
             "transposed": transposed,

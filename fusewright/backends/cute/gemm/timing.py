@@ -65,8 +65,6 @@ class Geometry:
 
     stored_bytes: Any
     """Bytes that one CTA stores for one tile."""
-    loads_tiles: Any
-    """Whether the epilogue loads several tiles, behind which the operands queue for DRAM."""
     epilogue_work: Any
     """Instructions of the busiest warp for one tile."""
     epilogue_waits: Any
@@ -118,7 +116,6 @@ class Rates:
     steps_to_scatter_sharing_b: float = 1800
     scattered: float = 0.16
     latency: float = 1610
-    latency_behind_tiles: float = 2600
     sharing_b: float = 5.72
     sharing_b_in_pingpong: float = 16.3
 
@@ -188,8 +185,7 @@ def _step(g: Geometry, r: Rates, ctas: Any, sm_count: int) -> Any:
     issuing = g.decoding * smooth_max(r.decoding * warps, r.decoding_alone)
     multiplying = np.maximum(tensor, one_warpgroup)
     busy = smooth_max(multiplying, issuing, sharpness=r.sharpness_of_decoding)
-    latency = np.where(g.loads_tiles, r.latency_behind_tiles, r.latency)
-    limits = busy, into_sm, out_of_l2, latency / g.stages
+    limits = busy, into_sm, out_of_l2, r.latency / g.stages
     sharing = np.where(g.overlaps, r.sharing_b_in_pingpong, r.sharing_b) * g.shares_b
     step = smooth_max(*limits, g.by_threads, sharpness=r.sharpness_of_step)
     return step + sharing + r.scale * g.scales

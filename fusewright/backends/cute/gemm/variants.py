@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fusewright.backends.cute.gemm.accesses import pairs_layout, tile_layout
@@ -24,14 +24,13 @@ from fusewright.ir.kernels import (
     SIDES,
     GemmKernel,
     Layout,
-    Reduce,
     Variant,
 )
 from fusewright.ir.sizes import estimate
 from fusewright.ir.target import Target
 
 _ENOUGH_STAGES = 5
-"""With fewer, a mainloop waits whenever an epilogue's tiles keep DRAM busy."""
+"""Stages beyond these may go to an epilogue that would have one narrow buffer for each tile."""
 _NARROW = 640
 """With no more columns than these, neighbouring CTAs do better to share A."""
 _NARROWEST_SWIZZLE = 32
@@ -99,27 +98,10 @@ def _with_thin_strips(resources: Resources) -> Iterator[Schedule]:
             yield thin
 
 
-def _subtiles(resources: Resources, widths: Iterable[int]) -> list[int]:
-    """Those of `widths` that fill a swizzle and hold whole blocks."""
-    narrowest = _NARROWEST_SWIZZLE / min(resources.tiles.values(), default=1)
-    return [n for n in widths if n >= max(largest_block(resources.kernel)[1], narrowest)]
-
-
-def _traded(resources: Resources, deepest: Schedule) -> Iterator[Schedule]:
-    """Other ways to divide shared memory between the stages and the epilogue of a ping-pong."""
-    stages, (subtile, buffers) = deepest.stages, (deepest.subtile, deepest.buffers)
-    if (subtile, buffers) != (32, 1):
-        return
-    if stages > _ENOUGH_STAGES and deepest.tile[1] % (2 * resources.parts * subtile) == 0:
-        yield replace(deepest, stages=stages - 1, buffers=2, extra_load_buffers=0)
-    if stages < _ENOUGH_STAGES and not resources.kernel.find(Reduce):
-        for narrow in _subtiles(resources, [16]):
-            yield replace(deepest, stages=stages + 1, subtile=narrow, extra_load_buffers=0)
-
-
 def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Iterator[Variant]:
     kernel, widest = resources.kernel, largest_block(resources.kernel)[1]
-    subtiles = _subtiles(resources, (64, 32)) or [widest]
+    narrowest = _NARROWEST_SWIZZLE / min(resources.tiles.values(), default=1)
+    subtiles = [n for n in (64, 32) if n >= max(widest, narrowest)] or [widest]
     subtiles = [n for n in subtiles if not any(boundary % n for boundary in kernel.boundaries)]
     grain = segment_grain(kernel)
     for tiled, (threaded, layouts) in itertools.product(
@@ -150,14 +132,17 @@ def _variants(resources: Resources, target: Target, *, may_spill: bool) -> Itera
         )
         if deepest is None:
             continue
+        stages, subtile, buffers = deepest.stages, deepest.subtile, deepest.buffers
         kept = tuple(
-            p if deepest.buffers or n not in resources.tiles else None
-            for n, p in enumerate(layouts)
+            p if buffers or n not in resources.tiles else None for n, p in enumerate(layouts)
         )
         yield Variant(deepest, kept)
-        for traded in _traded(resources, deepest) if deepest.pingpong else ():
-            if resources.shared_bytes(variant := Variant(traded, kept)) <= target.shared_memory:
-                yield variant
+        if deepest.pingpong and (subtile, buffers) == (32, 1) and stages > _ENOUGH_STAGES:
+            traded = replace(deepest, stages=stages - 1, buffers=2, extra_load_buffers=0)
+            doubled = Variant(traded, kept)
+            even = deepest.tile[1] % (2 * resources.parts * subtile) == 0
+            if even and resources.shared_bytes(doubled) <= target.shared_memory:
+                yield doubled
 
 
 def declines_decoding(resources: Resources, target: Target) -> str | None:
