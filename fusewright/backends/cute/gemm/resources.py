@@ -48,8 +48,8 @@ _PARTIALS_IN_FLIGHT = 4
 """The partials of another GEMM that a thread loads ahead for each of its rows."""
 _FOR_A_DECODED_MMA = 12
 """Four registers each for the MMA that runs, the one being decoded and the one being loaded."""
-_FROM_AN_IDLE_PRODUCER = 12
-"""A consumer thread has about this many more if the producer only issues TMA."""
+_SAVED_BY_TMA = 12
+"""A consumer has about this many more if no thread moves scales, offsets or tiles itself."""
 _THREADED_REGISTERS = 40
 """The registers that each consumer thread gives up to a producer that loads operands itself."""
 
@@ -75,6 +75,8 @@ class Resources:
         self.staged_loads = sum(kernel.accesses[number].op == "load" for number in self.tiles)
         self.full = self.loaded_tiles + len(kernel.stores)
         self.reducing_loads = len(kernel.find(ReducingLoad))
+        by_tma = all(tile_layout(kernel, kernel.accesses[number]) for number in self.tiles)
+        self._moves_all_by_tma = by_tma and not (self.promotes or kernel.offsets or kernel.k_range)
         self._scales: dict[tuple[int, ...], list[int]] = {}
 
     def _with_own_buffers(self) -> dict[int, float]:
@@ -200,9 +202,8 @@ class Resources:
             needed = max(needed, in_epilogue)
         if schedule.subtile > _NARROW_SUBTILE and self.loaded_tiles and not schedule.swap_ab:
             needed += self.for_body()
-        is_ragged = self.kernel.offsets or self.kernel.k_range
-        if not (schedule.swap_ab or schedule.threaded or self.promotes or is_ragged):
-            needed -= _FROM_AN_IDLE_PRODUCER
+        if self._moves_all_by_tma and not (schedule.swap_ab or schedule.threaded):
+            needed -= _SAVED_BY_TMA
         return _REGISTERS[schedule.warpgroups, schedule.ctas_per_sm] - needed
 
     def shared_bytes(self, variant: Variant) -> int:
