@@ -5,6 +5,9 @@ import math
 import pytest
 import torch
 from support import WITHOUT_COMPILER, bf16, output_of, python
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import fusewright as fw
 
@@ -26,6 +29,9 @@ MISTAKES = [
     (lambda x, w: torch.nn.functional.dropout(x), r"draws random numbers.*pass them in"),
     (lambda x, w: torch.nn.functional.linear(x, w.T), r"`linear` cannot take these"),
     (lambda x, w: torch.add(x, CAPTURED), r"not an argument.*Pass it"),
+    (lambda x, w: sdpa(x, w, w, causal_lower_right(4, 6)), r"CausalBias.*fw\.arange"),
+    (lambda x, w: causal_lower_right(x.shape[0], 6), r"CausalBias.*fw\.arange"),
+    (lambda x, w: flex_attention(x, w, w), r"FlexAttention cannot be traced.*softmax"),
     (lambda x, w: x.to("cpu"), r"one device.*`device=x\.device`"),
     (lambda x, w: x.is_cuda, r"no `\.is_cuda`"),
     (lambda x, w: x.stride(), r"has no memory"),

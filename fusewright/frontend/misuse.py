@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -19,6 +21,17 @@ NEEDS_MEMORY = (
     *("stride", "data_ptr", "storage_offset", "is_contiguous", "is_set_to", "element_size"),
     *("cpu", "cuda", "get_device", "is_pinned", "pin_memory", "record_stream"),
 )
+_UNTRACEABLE = {
+    "torch.nn.attention.bias": (
+        "PyTorch's `CausalBias` cannot be traced. Pass `is_causal=True`, or for the lower right "
+        "corner the mask `fw.arange(keys) <= fw.arange(queries)[:, None] + (keys - queries)`."
+    ),
+    "torch.nn.attention.flex_attention": (
+        "FlexAttention cannot be traced. Write `softmax(scores) @ v` with its score and mask "
+        "functions applied to `fw.arange`, which also becomes one kernel."
+    ),
+}
+"""What to write instead of using each of these modules."""
 
 
 class _NoSuchAttribute(FusewrightError, AttributeError):
@@ -78,6 +91,20 @@ def takes_pytorch_arguments(cls: _Class) -> _Class:
     return cls
 
 
+@contextlib.contextmanager
+def naming_untraceable_modules() -> Iterator[None]:
+    """Those fail on whatever they try first, which would tell the user nothing."""
+    try:
+        yield
+    except (FusewrightError, TypeError) as problem:
+        users = None
+        for frame, line in traceback.walk_tb(problem.__traceback__):
+            if instead := _UNTRACEABLE.get(frame.f_globals.get("__name__", "")):
+                raise FusewrightError(instead, users) from problem
+            users = Origin(frame.f_code.co_filename, line)
+        raise
+
+
 def warn(message: str, origin: Origin | None = None) -> None:
     """At the user's line, which may be any number of our frames up."""
     origin = origin or user_origin() or Origin(__file__, 0)
@@ -128,6 +155,8 @@ def no_data() -> FusewrightError:
 
 
 def not_an_operand(value: object) -> FusewrightError:
+    if instead := _UNTRACEABLE.get(type(value).__module__):
+        return FusewrightError(instead)
     if isinstance(value, torch.Tensor):
         return FusewrightError(
             f"A torch.Tensor of shape {tuple(value.shape)} is used here, but is not an argument of "

@@ -188,7 +188,8 @@ def trace(
     given = flatten(containers) if containers else None
     name = getattr(fn, "__name__", type(fn).__name__)
     with ActiveTrace(tracer.solver, is_training=bool(wanted)) as active, TorchCalls():
-        returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
+        with misuse.naming_untraceable_modules():
+            returns = map_leaves(fn(*proxies.args, **proxies.kwargs), tracer.slot)
         writes = tuple(write for contents in tracer.contents for write in contents.writes())
         graph = Graph(name, tuple(tracer.inputs), tuple(tracer.results), writes)
         joint = tracer.differentiated(graph, wanted) if wanted else None
