@@ -186,7 +186,6 @@ class Warp:
 
         yield tma_copies.TmaCopy, "load", bulk
         yield tma_copies.TmaCopy, "prefetch", nothing
-        yield producer, "eviction_policy", nothing
         yield copies.ThreadCopy, "load", lambda copy, at, k, short: write(at, copy.extent * 128)
         yield copies.ScaleCopy, "load", lambda copy, at, k: write(at, copy.count * 4)
         yield block_scales.BlockScales, "load", lambda s, at, k, short: write(s.at(at), s.length)

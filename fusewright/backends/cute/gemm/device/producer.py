@@ -24,12 +24,9 @@ from fusewright.backends.cute.device.memory import SharedMemory
 from fusewright.backends.cute.gemm.device.operands import Product
 from fusewright.backends.cute.gemm.device.problem import Gemm
 from fusewright.backends.cute.gemm.device.scheduler import Scheduler, Steps, Tile
-from fusewright.backends.cute.gemm.device.tma import eviction_policy
 
 _FEW_ROWS = 32
 """Up to this M, a GEMM only streams its weights, and gains from a deeper prefetch."""
-_ROWS_THAT_READ_ONCE = 192
-"""Up to this M, all CTAs that need a line of B load it at about the same time."""
 
 
 class _Role(NamedTuple):
@@ -73,7 +70,7 @@ class Producer:
         Each role has a short loop of its own, since it shares a scheduler with the MMAs' warps.
         """
         self.pipeline, self.state, self.thread = pipeline, PipelineState(pipeline.stages), thread
-        self._mark_streamed_weights()
+        self._mark_streamed_weights(scheduler.height)
         if not self.copiers:
             self._load_tiles(scheduler, _Role(copies=False, drives_tma=True), lent)
         elif self.threaded:
@@ -88,17 +85,16 @@ class Producer:
         if drains:
             pipeline.drain(self.state)
 
-    def _mark_streamed_weights(self) -> None:
-        """Weights that are read once should push nothing else out of the L2.
+    def _mark_streamed_weights(self, height: Value) -> None:
+        """Weights that only one cluster reads should push nothing else out of the L2.
 
         A line that is fetched a step early must stay for that long, so it keeps its priority.
         """
         gemm = self.gemm
-        if not gemm.schedule.fetches_two_lines:
-            matrices = gemm.batch.size if gemm.offsets else 1
-            policy = eviction_policy(gemm.m.size <= _ROWS_THAT_READ_ONCE * matrices)
-            for each in self.maps_of_b:
-                each.policy = policy
+        # Groups differ in size, so their mean must leave room in a tile.
+        rows = height * gemm.batch.size // 2 if gemm.offsets else height
+        for each in () if gemm.schedule.fetches_two_lines else self.maps_of_b:
+            each.read_once = gemm.m.size <= rows
 
     def _load_tiles(self, scheduler: Scheduler, role: _Role, lent: int) -> None:
         """All that comes before the first load overlaps the previous kernel."""

@@ -12,7 +12,7 @@ from cutlass import Int32, Int64
 from cutlass.experimental.cuda import tensor_map
 
 from fusewright.backends.cute.conventions import ALIGNMENT
-from fusewright.backends.cute.device.control import Value, at_least_one, imax, ptx, select, when
+from fusewright.backends.cute.device.control import Value, at_least_one, imax, ptx, when
 from fusewright.backends.cute.device.memory import Group, Memory
 from fusewright.backends.hardware import STAGE_K_BYTES
 
@@ -38,15 +38,6 @@ def _clear_bit(address: Value, bit: int) -> None:
     words[word] = words[word] & ~(1 << within)
 
 
-def eviction_policy(goes_first: Value) -> Value:
-    """If `goes_first`, the L2 evicts lines with this policy before any others."""
-    first, normal = (
-        ptx(f"createpolicy.fractional.L2::evict_{when}.b64 %0;", Int64)
-        for when in ("first", "normal")
-    )
-    return select(goes_first, first, normal)
-
-
 class TensorMap:
     """A matrix, or a batch of them, that moves in boxes of `lines` lines of `width` bytes.
 
@@ -70,8 +61,8 @@ class TensorMap:
         """On the device, the address of the encoded map, which is a kernel parameter."""
         self.promotion = 128
         """The bytes that the L2 fetches from DRAM together."""
-        self.policy: Value = None
-        """On the device, an `eviction_policy` for what is loaded, if it has one."""
+        self.read_once: Value = None
+        """On the device, whether the L2 is to evict what is loaded before anything else."""
 
     def encode(self) -> Any:
         """Make the tensor map, on the host."""
@@ -112,12 +103,15 @@ class TensorMap:
     def _fetch(
         self, name: str, operands: str, address: Value, box: Sequence[Value], *others: Value
     ) -> None:
-        if self.policy is not None:
-            name, operands = f"{name}.L2::cache_hint", f"{operands}, %{len(others)}"
-            others = (*others, self.policy)
-        self._request(
-            f"{name} {operands};", self.address if address is None else address, box, *others
-        )
+        """Lines that several SMs read take no policy: even `evict_normal` slows them greatly."""
+        address = self.address if address is None else address
+        if self.read_once is not None:
+            with when(self.read_once):
+                policy = ptx("createpolicy.fractional.L2::evict_first.b64 %0;", Int64)
+                code = f"{name}.L2::cache_hint {operands}, %{len(others)};"
+                self._request(code, address, box, *others, policy)
+        with when(self.read_once is None or self.read_once == 0):
+            self._request(f"{name} {operands};", address, box, *others)
 
     def load(
         self,
