@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -88,6 +89,18 @@ def test_a_function_whose_partials_depend_on_its_sizes_is_tuned():
     lowered = fw.fuse(column_sums).lower(*args)
     assert lowered.explain().count("as tuned on CPU") == len(lowered.kernels) == 2
     assert_close(Simulated(lowered)(*args), column_sums(*(t.double() for t in args)))
+
+
+def test_a_record_outlives_a_layout_that_one_of_its_loads_has_gained():
+    def scaled_heads(x, w, table):
+        return (x @ w.T).unflatten(-1, (-1, 64)) * table[:, None]
+
+    args = bf16(100, 64), bf16(256, 64), bf16(100, 64)
+    with mock.patch("fusewright.backends.cute.gemm.variants.pairs_layout", return_value=None):
+        favourite = tune(fw.fuse(scaled_heads), *args)
+    (kernel,) = fw.fuse(scaled_heads).lower(*args)._program.kernels
+    tuned = kernel.variants[0]
+    assert (tuned.gpu, tuned.schedule) == ("CPU", favourite) and all(tuned.layouts)
 
 
 def test_a_gain_within_the_noise_keeps_the_untuned_choice():
