@@ -106,10 +106,10 @@ class EpilogueModule(Module[_Kernel]):
 
     def tile(self, op: MemoryOp, kind: str, *given: str) -> str:
         kernel, arguments = self.kernel, ", ".join([self.memory(op), *given])
-        if self.layouts[op] and not tile_columns(kernel, op) and op not in kernel.operand_axes:
-            return f"direct.TileLoad({self.memory(op, {kernel.n[-1]: 1})}, run=2)"
         if self.layouts[op] and op not in kernel.operand_axes:
-            return f"tma_tiles.{kind}({arguments})"
+            if tile_columns(kernel, op):
+                return f"tma_tiles.{kind}({arguments})"
+            return f"direct.TileLoad({self.memory(op, {kernel.n[-1]: 1})}, run=2)"
         if self.schedule.buffers and (count := coalesced_count(kernel, op)):
             return f"coalesced.{'RowScatter' if op.indirect else kind}({arguments}, count={count})"
         axes = (*(() if kernel.offsets else kernel.batch), *kernel.m, *kernel.n)

@@ -186,8 +186,6 @@ class PipelinedExchange(Exchange):
 
     def end_strip(self, strip: int) -> None:
         if finished := range(self._finished_stages(strip), self._finished_stages(strip + 1)):
-            # Orders this thread's accesses before TMA's next writes.
-            cute.arch.fence_proxy("async.shared", space="cta")
-            cute.arch.sync_warp()
+            self.epilogue.hand_to_tma()
         for number in finished:
             self.pipeline.release(self._stage(number))
