@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import fusewright as fw
 from fusewright.backends.cute.attention.operands import Operands
-from fusewright.backends.cute.attention.scores import fitting_32_bits
+from fusewright.backends.cute.attention.scores import fitting_32_bits, shortcut_in
 from fusewright.conformance.case import assert_close, poisoned
 from fusewright.conformance.cases import CASES, attention
 from fusewright.conformance.cases.attention import LN2
@@ -113,6 +113,25 @@ def test_positions_take_32_bits_only_where_they_cannot_overflow(bias, op, fits):
     (kernel,) = lowered(fn, *args, reassociate=True, dynamic={"k": [0]})._program.kernels
     last = [x for x in kernel.body if x.op == op and x.dtype.kind == "int"][-1]
     assert (last in fitting_32_bits(kernel)) == fits
+
+
+@pytest.mark.parametrize(
+    ("bias", "holds"),
+    [
+        (lambda x, flags: fw.where(flags[:, None], 0, x), True),
+        (lambda x, flags: fw.where(flags[:, None], 2 * x, x[:, :1]), False),
+        (lambda x, flags: fw.where(flags[:, None], -x, x), None),
+        (lambda x, flags: fw.where(flags, 0, x), None),
+    ],
+)
+def test_queries_that_select_no_load_take_a_shortcut(bias, holds):
+    def fn(q, x, flags):
+        return fw.softmax(q @ q.mT + bias(x, flags)).to(q.dtype) @ q
+
+    args = bf16(40, 64), bf16(40, 40), torch.ones(40, dtype=torch.bool)
+    (kernel,) = lowered(fn, *args, reassociate=True)._program.kernels
+    found = shortcut_in(kernel, kernel.products[0].a.body)
+    assert (found and found.holds) is holds
 
 
 @pytest.mark.parametrize("name", sampled(NAMES[::-1], 15))

@@ -202,6 +202,12 @@ def _lowest_from(end: Value, key: Value, scores: Value) -> Value:
     return scores.masked_fill(key >= end, torch.finfo(F32).min)
 
 
+def _bias_for_some(scores: Value, query: Value, key: Value, bias: Value) -> Value:
+    """Some warps have no query that reads the bias, some have a few, and some have only those."""
+    is_plain = (query < 37) | (query >= 150)
+    return ((scores + bias[key // 4].masked_fill(is_plain, 0)) * LN2, key <= query + 20)
+
+
 def _powers_of_two(shape: list[int], source: torch.Generator) -> torch.Tensor:
     return 2.0 ** torch.randint(2, shape, generator=source)
 
@@ -258,6 +264,7 @@ CASES = [
         lambda s, query, key, table: ((s + table[(query - key).clamp(-8, 8)]) * LN2,),
         Data((17,), whole=True),
     ),
+    _plain("bias-for-some-queries", _bias_for_some, Data((64,), whole=True)),
     _case(
         "attend-as-in-transformers",
         as_in_transformers,

@@ -8,7 +8,13 @@ from collections.abc import Sequence
 from fusewright.backends.body import indent, items
 from fusewright.backends.cute.attention.operands import Lines
 from fusewright.backends.cute.attention.schedule import Schedule
-from fusewright.backends.cute.attention.scores import NarrowScope, fitting_32_bits, without_scale
+from fusewright.backends.cute.attention.scores import (
+    NarrowScope,
+    Shortcut,
+    fitting_32_bits,
+    shortcut_in,
+    without_scale,
+)
 from fusewright.backends.cute.attention.variants import resources_for
 from fusewright.backends.cute.body import Scope
 from fusewright.backends.cute.gemm.epilogue_emitter import GEMM_DEVICE, EpilogueModule
@@ -47,8 +53,10 @@ class _RunFunctions(Functions):
 
 
 class _ScoreFunctions(Functions):
-    def __init__(self, module: AttentionModule) -> None:
+    def __init__(self, module: AttentionModule, shortcut: Shortcut | None = None) -> None:
+        """With a `shortcut`, the body is only right for the queries that take it."""
         super().__init__(module)
+        self.sides = {shortcut.select: shortcut.side} if shortcut else {}
         self.kernel, self.small = module.kernel, fitting_32_bits(module.kernel)
         self.root, self.scale = without_scale(module.kernel.products[0].a.body)
 
@@ -59,6 +67,8 @@ class _ScoreFunctions(Functions):
         return 1 if self.kernel.varies_along(node, self.kernel.k) else _WHOLE_LINE
 
     def needs(self, node: Value) -> tuple[Value, ...]:
+        if node in self.sides:
+            return (self.sides[node],)
         return () if isinstance(node, Scores) else node.operands
 
     def callees(self, node: Value) -> Sequence[Value]:
@@ -72,6 +82,8 @@ class _ScoreFunctions(Functions):
     def leaf(self, node: Value, scope: Scope) -> str | None:
         if node in self.defined:
             return super().leaf(node, scope)
+        if node in self.sides:
+            return scope.value(self.sides[node])
         if isinstance(node, Scores):
             return f"at.product({self.kernel.find(Scores).index(node)})"
         if isinstance(node, Index) and node in self.small:
@@ -99,7 +111,8 @@ class AttentionModule(EpilogueModule[AttentionKernel]):
         self.skeleton = "few_queries" if self.schedule.few_queries else "sm90"
         self.imports += (
             f"from {_DEVICE} import {self.skeleton}",
-            f"from {_DEVICE}.problem import Attention, Computed, ScoreBody, Statistic, Stored",
+            f"from {_DEVICE}.problem import Attention, Computed, Statistic, Stored",
+            f"from {_DEVICE}.problem import ScoreBody, Shortcut",
             f"from {GEMM_DEVICE}.prologue import Source",
         )
         self.functions: list[Functions] = []
@@ -129,10 +142,19 @@ class AttentionModule(EpilogueModule[AttentionKernel]):
             fields.append(f"guard={self._function(lines.guard)}")
         return f"{'Stored' if load else 'Computed'}({', '.join(fields)})"
 
+    def _scores(self) -> list[str]:
+        whole = _ScoreFunctions(self)
+        self.functions.append(whole)
+        fields = [f"scores={whole.body()},"]
+        if shortcut := shortcut_in(self.kernel, whole.root):
+            self.functions.append(short := _ScoreFunctions(self, shortcut))
+            condition = self._function(shortcut.select.operands[0])
+            fields.append(f"shortcut=Shortcut({short.body()}, {condition}, {shortcut.holds}),")
+        return fields
+
     def description(self) -> list[str]:
         attention, operands = self.kernel.attention, self.resources.operands
-        (epilogue, accesses), scores = self.epilogue(), _ScoreFunctions(self)
-        self.functions.append(scores)
+        epilogue, accesses = self.epilogue()
         fields = [
             "schedule=SCHEDULE,",
             f"shared_bytes={self.resources.shared_bytes(self.schedule)},",
@@ -141,12 +163,12 @@ class AttentionModule(EpilogueModule[AttentionKernel]):
             *items("queries=[", map(self.operand, operands.queries), "],"),
             *items("keys=[", map(self.operand, operands.keys), "],"),
             f"values={self.operand(operands.values)},",
-            f"scores={scores.body()},",
+            *self._scores(),
             f"end={self._function(attention.end)},",
             "statistics=statistics,",
             *accesses,
         ]
-        if not (isinstance(attention.first, Const) and attention.first.value <= 0):
+        if not attention.starts_at_zero:
             fields.append(f"first={self._function(attention.first)},")
         return [
             *(line for functions in self.functions for line in functions.lines),

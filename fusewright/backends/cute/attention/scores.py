@@ -1,20 +1,23 @@
-"""What makes a generated body of scores cheap: a scale that folds away, and 32-bit positions."""
+"""What makes a body of scores cheap: a folded scale, skipped loads and 32-bit positions."""
 
 from __future__ import annotations
 
 import itertools
 import operator
 from collections.abc import Callable, Container, Iterator
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from fusewright.backends.cute.body import Scope
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import BOOL, I32, I64
+from fusewright.ir.graph import postorder
 from fusewright.ir.kernels import (
     AttentionKernel,
     Const,
     Index,
+    Load,
     Pointwise,
+    Scores,
     Value,
     extent_of,
     position,
@@ -43,6 +46,35 @@ def without_scale(scores: Value) -> tuple[Value, float]:
             break
         scores, scale = scores.operands[0], scale * factor.value
     return scores, scale
+
+
+class Shortcut(NamedTuple):
+    """A select between a side that loads for each key and one that does not, made by the query."""
+
+    select: Value
+    holds: bool
+    """The condition of the side that does not load."""
+
+    @property
+    def side(self) -> Value:
+        return self.select.operands[1 if self.holds else 2]
+
+
+def shortcut_in(kernel: AttentionKernel, scores: Value) -> Shortcut | None:
+    """The outermost one."""
+
+    def work(root: Value) -> list[Value]:
+        return postorder([root], lambda node: () if isinstance(node, Scores) else node.operands)
+
+    def loads(side: Value) -> bool:
+        return any(isinstance(x, Load) and kernel.varies_along(x, kernel.k) for x in work(side))
+
+    for node in reversed(work(scores)):
+        if node.op == "select" and not kernel.varies_along(node.operands[0], kernel.k):
+            yes, no = map(loads, node.operands[1:])
+            if yes != no:
+                return Shortcut(node, holds=no)
+    return None
 
 
 def _of_index(kernel: AttentionKernel, index: Index) -> _Bounds | None:

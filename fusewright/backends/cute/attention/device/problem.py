@@ -55,6 +55,14 @@ class ScoreBody(NamedTuple):
     """The parts of `value` that are the same for every key."""
 
 
+class Shortcut(NamedTuple):
+    """A cheaper body with the same scale, for the queries whose `condition` equals `holds`."""
+
+    scores: ScoreBody
+    condition: Function
+    holds: bool
+
+
 class Statistic:
     """An input of the epilogue that the softmax fills, with a value for each of a thread's rows."""
 
@@ -73,6 +81,7 @@ class Attention(FusedResult):
     """As many as `queries`: one for each product that the scores use."""
     values: Operand
     scores: ScoreBody
+    shortcut: Shortcut | None = None
     end: Function
     """Gives the end of the keys that a query sees."""
     first: Function | None = None
@@ -83,3 +92,7 @@ class Attention(FusedResult):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.k = self.k.narrowed()
+
+    @property
+    def bodies(self) -> list[ScoreBody]:
+        return [self.shortcut.scores, self.scores] if self.shortcut else [self.scores]

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
-from fusewright.backends.cute.attention.device.problem import Attention
+from fusewright.backends.cute.attention.device.problem import Attention, ScoreBody
 from fusewright.backends.cute.attention.device.scheduler import keys_of_query, query_line
 from fusewright.backends.cute.conventions import POSITION
 from fusewright.backends.cute.device import ops
-from fusewright.backends.cute.device.control import Value, Variable, imax, select, when
+from fusewright.backends.cute.device.control import Value, Variable, first_true, imax, select, when
 from fusewright.backends.cute.gemm.device.prologue import Line, Place, Source
 from fusewright.backends.cute.gemm.device.wgmma import FRAGMENT, register
 
@@ -50,7 +50,7 @@ class _Query:
         self.keys = keys_of_query(problem, self.place)
         self.known = Place(self.place.line)
         """Its memo has what the scores of all keys share."""
-        for function in problem.scores.per_query:
+        for function in (each for body in problem.bodies for each in body.per_query):
             function(self.known)
         self.top, self.total = Variable(Float32(-math.inf)), Variable(Float32(0))
         """The largest score so far, and this thread's share of the sum around it."""
@@ -71,10 +71,27 @@ class OnlineSoftmax:
         self.queries = [_Query(problem, batch, row) for row in rows]
         self.columns = range(keys // FRAGMENT.lanes_per_row)
         self.to_exponent = Float32(problem.scores.scale * math.log2(math.e))
+        self.takes_shortcut: list[Value] = []
+        """If there is a shortcut, whether all the queries of the warp take it."""
+        if short := problem.shortcut:
+            first, second = (short.condition(x.place) == short.holds for x in self.queries)
+            self.takes_shortcut.append(cute.arch.vote_all_sync(first & second))
 
     def _scores(self, products: Sequence[Sequence[Variable]], first_key: Value) -> list[Variable]:
         """In the order of the accumulators."""
-        problem, scores = self.problem, {}
+        scores = [Variable(cell.get()) for cell in products[0]]
+        for way in first_true(self.takes_shortcut):
+            self._evaluate(self.problem.bodies[way], products, first_key, scores)
+        return scores
+
+    def _evaluate(
+        self,
+        body: ScoreBody,
+        products: Sequence[Sequence[Variable]],
+        first_key: Value,
+        scores: Sequence[Variable],
+    ) -> None:
+        problem = self.problem
         starts = [(Line(x.place.line.point), dict(x.known.memo)) for x in self.queries]
         for column in self.columns:
             offset, above = FRAGMENT.col(0, column), None
@@ -82,8 +99,8 @@ class OnlineSoftmax:
             for row, (line, memo) in enumerate(starts):
                 own = [each[register(row, column)].get() for each in products]
                 at = _Score(line, point, inside, offset, memo, products=own, above=above)
-                scores[register(row, column)], above = Variable(problem.scores.value(at)), at
-        return [scores[number] for number in sorted(scores)]
+                scores[register(row, column)].set(body.value(at))
+                above = at
 
     def _mask(self, rows: Sequence[Sequence[Variable]], start: Value, first_key: Value) -> None:
         """A warp whose queries all see the whole step tests nothing."""
