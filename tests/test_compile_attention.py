@@ -1,5 +1,7 @@
 """The attention that the `torch.compile` backend takes. Here the CPU's kernel counts as a GPU's."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -7,7 +9,8 @@ from support import bf16
 from test_compile import DECODER, SIZES, assert_like_eager, compiled, fresh  # noqa: F401
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from fusewright.integrations.inductor import attention
+from fusewright.integrations import inductor
+from fusewright.integrations.inductor import attention, masks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -38,6 +41,79 @@ def test_without_a_mask_it_is_one_kernel(shared, options):
     assert taken(report) == 1 and all(what.endswith("kernels: 1") for what in report.taken)
 
 
+def added(seen, fill=-math.inf):
+    return torch.where(seen, 0, fill).bfloat16()
+
+
+def with_nan(i, j):
+    return added(j <= i).masked_fill((i == 5) & (j == 20), math.nan)
+
+
+LOWEST = torch.finfo(torch.bfloat16).min
+STARTS = torch.tensor([0, 17])[:, None, None, None]
+MASKS = {
+    "causal": lambda i, j: j <= i,
+    "window": lambda i, j: (j <= i) & (i - j < 9),
+    "padding": lambda i, j: j >= STARTS,
+    "rows with no key": lambda i, j: (j <= i) & (j >= STARTS),
+    "holes": lambda i, j: (j <= i) & ((i < 20) | (j % 3 == 0)),
+    "lowest": lambda i, j: added((j <= i) & (j >= STARTS), LOWEST),
+    "lowest of float16": lambda i, j: added(j <= i, -65504),
+    "a fill that hides nothing": lambda i, j: added(j <= i, -2),
+    "a bias": lambda i, j: added(j <= i) + ((j - i) / 8).bfloat16(),
+    "a key far above the zeros": lambda i, j: added(j != 7 + 0 * i, 2**16),
+    "expanded": lambda i, j: added(j <= i).expand(2, 4, -1, -1),
+    "NaN": with_nan,
+}
+
+
+@pytest.mark.parametrize("tokens", [41, pytest.param(700, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_that_the_heads_share(name, tokens):
+    positions = torch.arange(tokens)
+    mask = MASKS[name](positions[:, None], positions).to(DEVICE)
+    (fast, report), args = compiled(lambda *args: sdpa(*args)), heads(4, 4, 4, tokens=tokens)
+    got = fast(*args, mask).double()
+    want = sdpa(*(x.double() for x in args), mask.double() if mask.is_floating_point() else mask)
+    assert got.isnan().equal(want.isnan())
+    assert (got - want).nan_to_num().norm() < 2**-8 * want.nan_to_num().norm()
+    assert taken(report) == 1 and all(what.endswith("kernels: 1") for what in report.taken)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("window", (22, 31, True)),
+        ("lowest of float16", (0, 31, True)),
+        ("holes", (0, 31, False)),
+        ("a fill that hides nothing", (0, 41, False)),
+        ("a key far above the zeros", (7, 8, False)),
+    ],
+)
+def test_the_range_of_one_query(name, expected):
+    mask = MASKS[name](torch.tensor([[30]]), torch.arange(41))
+    found = masks._measured(mask if mask.is_floating_point() else added(mask))
+    assert tuple(x.item() for x in found) == expected
+
+
+@pytest.mark.parametrize("codegen", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_padded_prompts_of_any_length_measure_their_mask_once(codegen, monkeypatch, caplog):
+    config = transformers.LlamaConfig(**{**SIZES, **DECODER, "num_hidden_layers": 3})
+    model = transformers.LlamaForCausalLM(config).to(DEVICE, torch.bfloat16).requires_grad_(False)
+    measured, measure = [], masks._key_range
+    monkeypatch.setattr(masks, "_key_range", lambda *args: measured.append(1) or measure(*args))
+    fast, report = compiled(model, dynamic=True)
+    if codegen:
+        fast = torch.compile(model, backend=inductor.backend, dynamic=True)
+    for batch, tokens in (3, 45), (5, 150):
+        prompts = torch.randint(96, (batch, tokens), device=DEVICE)
+        seen = (torch.arange(tokens) >= 6 * torch.arange(batch)[:, None]).to(DEVICE)
+        got, want = (f(prompts, seen).logits[seen].double() for f in (fast, model))
+        assert (got - want).norm() < 2**-7 * want.norm()
+    assert not [record for record in caplog.records if record.name == "fusewright"]
+    assert codegen or (taken(report), len(measured)) == (3, 1)
+
+
 def test_a_decoding_step_reads_its_static_cache_in_place():
     """PyTorch would first repeat each head of the cache for the queries that share it."""
     config = transformers.LlamaConfig(**{**SIZES, **DECODER, "num_hidden_layers": 2})
@@ -57,7 +133,7 @@ def test_a_decoding_step_reads_its_static_cache_in_place():
 @pytest.mark.parametrize(
     ("fn", "width", "reason"),
     [
-        (lambda q: sdpa(q, q, q, q[..., :40].contiguous()), 64, "a mask in memory"),
+        (lambda q: sdpa(q, q, q, q[..., :40].contiguous()), 64, "a bias for each head"),
         (lambda q: sdpa(q[:, :, :7], q, q, is_causal=True), 64, "not square"),
         (lambda q: sdpa(q.float(), q.float(), q.float()), 64, "not in 16 bits"),
         (lambda q: sdpa(q, q, q), 320, "would store its scores"),

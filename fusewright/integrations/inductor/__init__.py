@@ -1,9 +1,9 @@
 """`torch.compile(model, backend="fusewright")`: Inductor, with some regions given to us.
 
 A pass runs on Inductor's functional ATen graph, before its own. `nodes` says what each node is to
-us, `attention` does so for PyTorch's attention kernels, `gathers` sets aside the work before a
-gather, `partition` groups nodes into regions, `encoding` writes a region as text, `rewrite` puts a
-call in its place, and `region` is the operator that runs that text.
+us, `attention` does so for PyTorch's attention kernels, `masks` measures their masks, `gathers`
+sets aside the work before a gather, `partition` groups nodes into regions, `encoding` writes a
+region as text, `rewrite` puts a call in its place, and `region` is the operator that runs it.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 from torch.nn.functional import scaled_dot_product_attention
 
 from fusewright.integrations.inductor.nodes import HALVES, aten, value
-from fusewright.runtime.custom_op import size_hint
+from fusewright.runtime.custom_op import meta_example, size_hint
 
 KERNELS = [
     aten._scaled_dot_product_cudnn_attention.default,
@@ -60,6 +60,21 @@ class Call(NamedTuple):
     def shares_heads(self) -> bool:
         return bool(value(self.query).shape[1] != value(self.key).shape[1])
 
+    @property
+    def has_bias(self) -> bool:
+        """Whether its mask is other than a row of keys for each query, the same in all heads."""
+        if self.mask is None:
+            return False
+        mask = meta_example(value(self.mask))
+        by_head = mask.ndim > 2 and mask.shape[-3] > 1 and mask.stride(-3) != 0
+        return by_head or mask.shape[-1:] != (size_hint(value(self.key).shape[2]),)
+
+
+def shared_masks(nodes: Iterable[Node]) -> dict[Node, Node]:
+    """The mask of each call among `nodes` whose heads have the same one."""
+    calls = {node: Call.of(node) for node in nodes if node.target in KERNELS}
+    return {node: call.mask for node, call in calls.items() if call.mask and not call.has_bias}
+
 
 def objection(node: Node) -> str | None:
     """Why a call of one of the `KERNELS` stays with PyTorch."""
@@ -73,6 +88,6 @@ def objection(node: Node) -> str | None:
         return "the heads of this attention have symbolic sizes"
     if call.is_causal and not statically_known_true(q.shape[2] == k.shape[2]):
         return "PyTorch's kernels differ on causal masks that are not square"
-    if call.mask and size_hint(q.shape[2]) > _FEW_QUERIES:
-        return "with many queries and a mask in memory, our attention is no faster"
+    if call.has_bias and size_hint(q.shape[2]) > _FEW_QUERIES:
+        return "with many queries and a bias for each head, our attention is no faster"
     return None

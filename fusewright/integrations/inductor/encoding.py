@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fusewright.frontend.strides import axis_order
 from fusewright.integrations.inductor import attention
+from fusewright.integrations.inductor.masks import KeyRange
 from fusewright.integrations.inductor.nodes import (
     CONVERT,
     HALVES,
@@ -98,11 +100,19 @@ def inverse(order: Sequence[int]) -> list[int]:
 class Encoded:
     """A region's text, the nodes that its operator takes, and those that it stands for."""
 
-    def __init__(self, members: Sequence[Node], is_free: _Test, reassociate: bool) -> None:
+    def __init__(
+        self,
+        members: Sequence[Node],
+        is_free: _Test,
+        ranges: Mapping[Node, KeyRange],
+        reassociate: bool,
+    ) -> None:
         self.members, self.attends = members, attention.is_among(members)
         self._reassociate, self.device = reassociate, device_of(members[-1])
         inside, nodes = set(members), _with_sources(members, is_free)
         inputs = [x for x in nodes if x not in inside and not is_free(x)]
+        inputs += [x for member in members for x in ranges.get(member, ())]
+        self._ranges = ranges
         self.tensors = {x: _order(x) for x in inputs if isinstance(value(x), torch.Tensor)}
         """Each input, and the order of its axes in memory, in which the region takes it."""
         self._shapes = [_permuted(value(x).shape, order) for x, order in self.tensors.items()]
@@ -191,6 +201,23 @@ class Encoded:
 
         return [*map(promoted, node.args[:2]), *node.args[2:]]
 
+    def _within_range(self, call: attention.Call, keys: KeyRange) -> Any:
+        """The mask, spelled so that the compiler finds the range in it."""
+        step, count = self._step, {"size": [self._references[call.key]["value"], 2]}
+        key = step(aten.arange.default, count, device=self.device)
+        bounds = step(aten.le.Tensor, keys.first, key), step(aten.lt.Tensor, key, keys.end)
+        added = step(aten.where.ScalarSelf, keys.is_plain, 0.0, call.mask)
+        return step(
+            aten.where.ScalarOther, step(aten.logical_and.default, *bounds), added, -math.inf
+        )
+
+    def _attention(self, node: Node) -> Any:
+        call, keys = attention.Call.of(node), self._ranges.get(node)
+        if keys:
+            call = call._replace(mask=self._within_range(call, keys))
+        op = aten.scaled_dot_product_attention.default
+        return self._step(op, *call[:-1], scale=call.scale, enable_gqa=call.shares_heads)
+
     def _computed(self, node: Node) -> Any:
         if activation := _as_activation(node):
             return self._step(*activation)
@@ -201,8 +228,7 @@ class Encoded:
             shape = [int(size) if is_concrete_int(size) else asked for asked, size in pairs]
             return self._step(aten.reshape.default, node.args[0], shape)
         if node.target in attention.KERNELS:
-            call, op = attention.Call.of(node), aten.scaled_dot_product_attention.default
-            return self._step(op, *call[:-1], scale=call.scale, enable_gqa=call.shares_heads)
+            return self._attention(node)
         if node.target is operator.getitem and node.all_input_nodes[0].target in attention.KERNELS:
             result = self._encoded(node.args[0])
         elif node.target is operator.getitem or role(node) is Role.FREE:

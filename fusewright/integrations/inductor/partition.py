@@ -118,8 +118,10 @@ class Partition:
     def _sink_into_users(self, nodes: list[Node]) -> None:
         wanted: dict[Node, set[_Home | None]] = {}
         """The regions that use each value, with None for Inductor."""
+        measured = set(attention.shared_masks(self._homes).values())
         for node in reversed(nodes):
             users = {home for user in node.users for home in wanted.get(user, {None})}
+            users |= {None} if node in measured else set()
             if self.roles[node] is Role.WORK and node not in self._homes:
                 if len(users) == 1 and (home := next(iter(users))):
                     self._homes[node] = home

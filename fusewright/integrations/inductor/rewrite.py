@@ -24,6 +24,7 @@ from fusewright.driver.lowered import Lowered
 from fusewright.integrations.inductor import attention, region
 from fusewright.integrations.inductor.encoding import Encoded, inverse
 from fusewright.integrations.inductor.gathers import copy_work_for_gathers
+from fusewright.integrations.inductor.masks import key_ranges, merge_masks
 from fusewright.integrations.inductor.nodes import aten, device_of, prims, value
 from fusewright.integrations.inductor.partition import Partition
 from fusewright.ir.errors import FusewrightError
@@ -153,11 +154,13 @@ class TakeRegions(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         report, regions = self.report or Report(), []
         with _disable_current_modes():
+            merge_masks(graph)
             partition = Partition(graph, copy_work_for_gathers(graph))
             left = partition.left()
+            ranges = key_ranges(node for members in partition.regions() for node in members)
             for members in partition.regions():
                 if sum(map(_computes, members)) > 1 or attention.is_among(members):
-                    regions.append(Encoded(members, partition.is_free, self.reassociate))
+                    regions.append(Encoded(members, partition.is_free, ranges, self.reassociate))
                 else:
                     left |= dict.fromkeys(members, "there is nothing to fuse it with")
             outcomes = _outcomes(regions)
@@ -170,8 +173,7 @@ class TakeRegions(CustomGraphPass):
                 work = _summary(filter(_computes, encoded.members))
                 report.taken[f"{work}; kernels: {len(outcome._program.kernels)}"] += 1
                 replaced |= _replace(graph, encoded, replaced)
-        if replaced:
-            stable_topological_sort(graph)
-            graph.eliminate_dead_code()
+        stable_topological_sort(graph)
+        graph.eliminate_dead_code()
         for node in filter(_computes, left):
             report.left.setdefault(left[node], []).append(node)
