@@ -19,9 +19,9 @@ from fusewright.ir.dtypes import F32
 from fusewright.ir.graph import Graph, Node
 from fusewright.passes.context import Context
 from fusewright.passes.fusion.attention.choices import constant
-from fusewright.passes.fusion.attention.matching import attended_scores, is_scores, reduces
+from fusewright.passes.fusion.attention.matching import attended_scores, is_scores
+from fusewright.passes.nodes import is_per_row, reduces_rows, with_operands
 from fusewright.passes.rounded_rows import RoundedRows, rounded_rows
-from fusewright.passes.split_exponentials.rows import is_per_row, with_operands
 
 _POWERS = "exp", "exp2"
 
@@ -121,7 +121,7 @@ class _Softmax:
         for x, form in self.forms.items():
             kind, join = ("sum", "add") if form.power else ("max", "max")
             for node in self.users[x]:
-                if reduces(node, kind, x) and form.power in (None, power):
+                if reduces_rows(node, kind, x) and form.power in (None, power):
                     value = form.peak
                     if form.power:
                         value = op("mul", self._of_rows("sum", weights), value)
@@ -149,7 +149,9 @@ def respell_softmax(graph: Graph, context: Context) -> Graph:
     attended, seen = attended_scores(graph), set[Node]()
     replacements: dict[Node, Node] = {}
     for node in nodes:
-        starts = node.op in _POWERS or (node.op == "reduce" and reduces(node, "max", node.operand))
+        starts = node.op in _POWERS or (
+            node.op == "reduce" and reduces_rows(node, "max", node.operand)
+        )
         if not starts or node.operand in seen or not is_scores(_without_sink(node.operand)[0]):
             continue
         softmax = _Softmax(node.operand, users)

@@ -12,7 +12,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.context import Context
-from fusewright.passes.split_exponentials.rows import peel_views
+from fusewright.passes.nodes import peel_views
 
 
 def _tiles(root: Node) -> list[Node]:

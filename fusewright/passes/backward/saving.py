@@ -17,7 +17,7 @@ from fusewright.ir.dtypes import BF16, F16, F32, DType
 from fusewright.ir.graph import Graph, Node, dependants, postorder, reachable
 from fusewright.ir.ops import VIEWS
 from fusewright.passes.min_cut import minimum_cut
-from fusewright.passes.split_exponentials.rows import peel_views
+from fusewright.passes.nodes import peel_views
 
 _COMPARISONS = "eq", "ne", "lt", "le"
 _STEPS = "floor", "ceil", "roundeven", "pack_e2m1", "bitcast"

@@ -119,11 +119,9 @@ class Memory:
 
     def explained(self) -> dict[str, str]:
         """The text that `explain` prints for each buffer that links kernels."""
-        texts = {
-            self.buffers[
-                node
-            ].name: f"{node.op}{f' at {node.origin}' if node.origin else ''}: {why}"
-            for node, (why, _) in self.stored.items()
-            if node in self.buffers
-        }
+        texts = {}
+        for node, (why, _) in self.stored.items():
+            if node in self.buffers:
+                where = f" at {node.origin}" if node.origin else ""
+                texts[self.buffers[node].name] = f"{node.op}{where}: {why}"
         return texts | self.reasons

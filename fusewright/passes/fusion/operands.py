@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Sequence
 
-from fusewright.ir import sizes
 from fusewright.ir.dtypes import BF16, F16
 from fusewright.ir.graph import Graph, Node, elements_of, merges_axes, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
@@ -17,6 +16,7 @@ from fusewright.passes.fusion.gemm.kernels import Declines
 from fusewright.passes.fusion.gemm.rule import objection_to_bare
 from fusewright.passes.fusion.memory import Memory, Readers
 from fusewright.passes.fusion.sums import operand_pairs
+from fusewright.passes.nodes import estimated_bytes
 
 _OPERAND = "a GEMM reads its operands from memory"
 _DEQUANTISED = (
@@ -28,10 +28,6 @@ _POSITIONS = "a GEMM's loader reads the numbers of its rows from memory"
 _IN_A_PROLOGUE = POINTWISE | VIEWS | {"scaled", "gather", "concat", "const", "iota", "size"}
 _MOVES = VIEWS | {"gather", "select", "cast", "bitcast", "const"}
 _MOST_OPS = 128
-
-
-def _bytes(node: Node) -> int:
-    return sizes.estimate(sizes.product(node.shape)) * node.dtype.size
 
 
 def _is_in_memory(node: Node, memory: Memory) -> bool:
@@ -57,11 +53,15 @@ def _cone(root: Node, memory: Memory) -> list[Node] | None:
 def _widens(operand: Node, memory: Memory) -> bool:
     def bytes_read(node: Node) -> int:
         if _is_in_memory(node, memory):
-            return min(_bytes(node), _bytes(memory.base(node)))
-        return min(_bytes(node), _bytes(node.operands[0])) if node.op == "gather" else 0
+            return min(estimated_bytes(node), estimated_bytes(memory.base(node)))
+        return (
+            min(estimated_bytes(node), estimated_bytes(node.operands[0]))
+            if node.op == "gather"
+            else 0
+        )
 
     cone = _cone(operand, memory)
-    return cone is not None and sum(map(bytes_read, cone)) < _bytes(operand)
+    return cone is not None and sum(map(bytes_read, cone)) < estimated_bytes(operand)
 
 
 def _positions(operand: Node, memory: Memory) -> Node | None:
@@ -83,7 +83,11 @@ def _as_read(operand: Node, memory: Memory) -> Node:
     views = postorder([operand], lambda node: () if node is base else node.operands)[1:]
     permuted = itertools.dropwhile(lambda view: view.op != "permute", views)
     joined = next(filter(merges_axes, permuted), base)
-    return joined if _bytes(joined) == _bytes(base) and not memory.holds(base) else base
+    return (
+        joined
+        if estimated_bytes(joined) == estimated_bytes(base) and not memory.holds(base)
+        else base
+    )
 
 
 def objection_to_alone(declines: Declines, product: Node, own: Container[Node] = ()) -> str | None:
@@ -155,7 +159,7 @@ def store_operands(product: Node, memory: Memory, declines: Declines) -> None:
     stored: Sequence[Node] = ()
     if objection := objection_without(stored):
         # The backend may still take the others, such as the weights beside quantised activations.
-        alone = ([base] for base in sorted(offered, key=_bytes) if offered[1:])
+        alone = ([base] for base in sorted(offered, key=estimated_bytes) if offered[1:])
         stored = next((bases for bases in alone if not objection_without(bases)), offered)
     for base in stored:
         kind = "a dequantising kernel" if base.op == "scaled" else "another kernel"

@@ -20,7 +20,8 @@ _BLOCKS = 64, 256, 1024, 4096
 def _decomposed(node: Node) -> Node:
     (a, b, offsets), (groups, m, n), build = node.operands, node.shape, Builder(node.origin)
     op, k, column = build.pointwise, b.shape[0], build.unsqueeze
-    block = next((x for x in _BLOCKS if sizes.estimate(k) <= 2 * x * sizes.estimate(groups)), 4096)
+    long_enough = (x for x in _BLOCKS if sizes.estimate(k) <= 2 * x * sizes.estimate(groups))
+    block = next(long_enough, _BLOCKS[-1])
     count, end = sizes.blocks(k, block) + groups, build.size(k)
     marks = op("min", op("max", build.cast(offsets, I64), 0), end)
 

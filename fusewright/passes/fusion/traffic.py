@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 
-from fusewright.ir import sizes
 from fusewright.ir.graph import Node, postorder
 from fusewright.ir.ops import VIEWS
 from fusewright.passes.fusion.memory import is_view
 from fusewright.passes.fusion.sums import PRODUCTS
 from fusewright.passes.min_cut import minimum_cut
+from fusewright.passes.nodes import estimated_bytes
 
 _LEAST_SAVING = 1 << 17
 """The bytes that row work must save by storing one more value, which may take another launch."""
@@ -22,18 +22,14 @@ _LONGEST_RECOMPUTED_CHAIN = 64
 """In ops. Without a limit, each stage of a long chain could repeat all the stages before it."""
 
 
-def _bytes(node: Node) -> int:
-    return node.dtype.size * sizes.estimate(sizes.product(node.shape))
-
-
 def _loaded_bytes(node: Node, in_memory: Callable[[Node], bool]) -> int | None:
     """The bytes to load for a value that follows from memory with no arithmetic."""
-    least = _bytes(node)
+    least = estimated_bytes(node)
     while not in_memory(node):
         if not is_view(node):
             return None
         node = node.operand
-        least = min(least, _bytes(node))
+        least = min(least, estimated_bytes(node))
     return least
 
 
@@ -64,7 +60,7 @@ def cheapest_to_store(
         storable = node in made and (node.op not in VIEWS or (node.op == "slice" and in_epilogue))
         if loaded[node] is not None or not storable:
             return loaded[node]
-        return _bytes(node) * (1 if node in results else 2) + overhead
+        return estimated_bytes(node) * (1 if node in results else 2) + overhead
 
     cone = postorder(needed, sources)
     if all(loaded[node] is not None or price(node) is None for node in cone):

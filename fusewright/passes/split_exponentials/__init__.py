@@ -22,9 +22,10 @@ from fusewright.ir.definitions import folded
 from fusewright.ir.dtypes import F32
 from fusewright.ir.graph import Graph, Node
 from fusewright.passes.context import Context
+from fusewright.passes.nodes import with_last
 from fusewright.passes.split_exponentials import argmax, blocks, picks
 from fusewright.passes.split_exponentials.orientation import oriented
-from fusewright.passes.split_exponentials.rows import Dependencies, Row, late_row, with_last
+from fusewright.passes.split_exponentials.rows import Dependencies, Row, late_row
 from fusewright.passes.split_exponentials.slices import with_rows_sliced_first
 
 _SHORTEST_ROW = 33

@@ -10,8 +10,9 @@ import math
 
 from fusewright.ir.graph import Node
 from fusewright.ir.ops import identity
+from fusewright.passes.nodes import is_per_row, reduces_rows, with_operands
 from fusewright.passes.split_exponentials.blocks import Blocks
-from fusewright.passes.split_exponentials.rows import Row, is_per_row, with_operands
+from fusewright.passes.split_exponentials.rows import Row
 
 
 def _row_maximum(comparison: Node, logits: Node) -> Node | None:
@@ -20,8 +21,7 @@ def _row_maximum(comparison: Node, logits: Node) -> Node | None:
     if len(operands) != 1 or operands[0].op != "reshape":
         return None
     maximum, reduce = operands[0], operands[0].operand
-    along_row = {"kind": "max", "axes": (len(logits.shape) - 1,)}
-    if reduce.op != "reduce" or reduce.operand is not logits or reduce.attrs != along_row:
+    if not reduces_rows(reduce, "max", logits):
         return None
     compares = comparison.op == "eq" or (comparison.op, comparison.operands[0]) == ("le", maximum)
     return maximum if compares and maximum.shape == (*reduce.shape, 1) else None

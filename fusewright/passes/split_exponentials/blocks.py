@@ -19,8 +19,9 @@ from fusewright.ir import sizes
 from fusewright.ir.graph import Node, postorder
 from fusewright.ir.ops import identity
 from fusewright.ir.sizes import Size
+from fusewright.passes.nodes import with_last
 from fusewright.passes.split_exponentials.picks import where_selected
-from fusewright.passes.split_exponentials.rows import Dependencies, Row, with_last
+from fusewright.passes.split_exponentials.rows import Dependencies, Row
 from fusewright.passes.split_exponentials.terms import (
     Affine,
     NotSeparable,

@@ -6,13 +6,8 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.dtypes import I32
 from fusewright.ir.graph import Node
 from fusewright.ir.sizes import Size
+from fusewright.passes.nodes import is_per_row, peel_views, with_last, without_views
 from fusewright.passes.patterns import Apply, Variable, match
-from fusewright.passes.split_exponentials.rows import (
-    is_per_row,
-    peel_views,
-    with_last,
-    without_views,
-)
 
 _hit, _places = Variable(), Variable()
 _value, _index = Variable(is_per_row), Variable(is_per_row)

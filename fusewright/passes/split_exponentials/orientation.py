@@ -8,15 +8,9 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.definitions import view_of_broadcast
 from fusewright.ir.graph import Node, elements_of
 from fusewright.ir.ops import POINTWISE
+from fusewright.passes.nodes import is_per_row, peel_views, without_views
 from fusewright.passes.split_exponentials.blocks import block_length
-from fusewright.passes.split_exponentials.rows import (
-    MOST_NODES,
-    Dependencies,
-    Row,
-    is_per_row,
-    peel_views,
-    without_views,
-)
+from fusewright.passes.split_exponentials.rows import MOST_NODES, Dependencies, Row
 
 
 def _source(row: Row, dependencies: Dependencies) -> tuple[Node, list[Node]]:

@@ -7,9 +7,10 @@ import math
 from fusewright.ir.dtypes import BOOL, I32, I64
 from fusewright.ir.graph import Node
 from fusewright.ir.ops import REDUCTIONS, VIEWS, identity
+from fusewright.passes.nodes import is_per_row, without_views
 from fusewright.passes.patterns import Apply, Variable, match
 from fusewright.passes.split_exponentials.one_hot import any_hit, in_32_bits
-from fusewright.passes.split_exponentials.rows import MOST_NODES, Row, is_per_row, without_views
+from fusewright.passes.split_exponentials.rows import MOST_NODES, Row
 
 _MONOTONE = {"neg", "exp", "exp2", "log", "sqrt", "tanh", "cast", "add", "sub", "mul", "max", "min"}
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.ir import sizes
-from fusewright.ir.builder import Builder, broadcast_shape
-from fusewright.ir.definitions import folded, view_of_broadcast
+from fusewright.ir.builder import Builder
 from fusewright.ir.dtypes import F32
 from fusewright.ir.graph import Node, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.ir.sizes import Shape
+from fusewright.passes.nodes import is_per_row, with_operands, without_views
 
 _NO_GEMM = -1
 _SHORT_REDUCTIONS = (2, 4, 8, 16, 32, 64, 128)
@@ -26,11 +26,6 @@ class _Stage(NamedTuple):
     """The last GEMM from whose result the value follows element by element."""
     waits_for: int
     """The last GEMM that must be complete before the value can be computed."""
-
-
-def is_per_row(node: Node) -> bool:
-    """Whether it does not vary along the last axis."""
-    return node.shape[-1:] in ((), (1,))
 
 
 def _stays_in_tile(node: Node) -> bool:
@@ -75,38 +70,6 @@ class Dependencies:
         """Whether it follows from a GEMM's elements and also needs that GEMM to be complete."""
         gemm, waits_for = self._stage(node)
         return _NO_GEMM < gemm <= waits_for
-
-
-def peel_views(node: Node) -> tuple[Node, list[Node]]:
-    """What `node` is a view of, and the views in the order in which they were taken."""
-    views: list[Node] = []
-    while node.op in VIEWS and len(views) < MOST_NODES:
-        views.append(node)
-        node = node.operand
-    return node, views[::-1]
-
-
-def without_views(node: Node) -> Node:
-    """A view of a pointwise op as that op on views of its operands. Any other node as it is."""
-    inner, views = peel_views(node)
-    if not views or inner.op not in POINTWISE:
-        return node
-    operands = inner.operands
-    for view in views:
-        operands = tuple(view_of_broadcast(view, x) for x in operands)
-    return with_operands(inner, operands)
-
-
-def with_last(build: Builder, node: Node, axis: int) -> Node:
-    """`node` with that axis moved to the end."""
-    others = (other for other in range(len(node.shape)) if other != axis)
-    return folded(build.permute(node, [*others, axis]))
-
-
-def with_operands(pointwise: Node, operands: tuple[Node, ...]) -> Node:
-    shape = broadcast_shape([x.shape for x in operands])
-    assert shape is not None
-    return replace(pointwise, operands=operands, shape=shape)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.definitions import folded
 from fusewright.ir.dtypes import F32
 from fusewright.ir.graph import Node
-from fusewright.passes.split_exponentials.rows import Row, is_per_row
+from fusewright.passes.nodes import is_per_row
+from fusewright.passes.split_exponentials.rows import Row
 
 _MOST_PRODUCTS = 4
 _NEGATED = {"add": "sub", "sub": "add", "mul": "mul", "div": "div"}

@@ -12,7 +12,7 @@ import numpy as np
 from fusewright.ir.builder import Builder
 from fusewright.ir.dtypes import BF16, BOOL, F16, F32, DType
 from fusewright.ir.graph import Node
-from fusewright.passes.split_exponentials.rows import peel_views, without_views
+from fusewright.passes.nodes import peel_views, without_views
 
 _MOST_NODES, _MOST_OUTCOMES = 64, 16
 _EXACT_INTEGERS = 2**24

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from fusewright.ir.builder import Builder
 from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I64
 from fusewright.ir.graph import Node, postorder, reshape_groups
-from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.ir.sizes import Size
 from fusewright.passes.fusion.attention.choices import (
     Branch,
@@ -22,7 +21,7 @@ from fusewright.passes.fusion.attention.choices import (
     outcomes,
     plain,
 )
-from fusewright.passes.split_exponentials.rows import is_per_row, peel_views, with_operands
+from fusewright.passes.nodes import elementwise_operands, is_per_row, peel_views, with_operands
 
 _MOST_STEPS = 256
 """A mask with more ops than this is left as it is."""
@@ -225,11 +224,8 @@ class _Solver:
 
 def _reads_only_products(scores: Node) -> bool:
     """Whether no tensor is added to them, which could be another mask."""
-
-    def operands(node: Node) -> tuple[Node, ...]:
-        return node.operands if node.op in POINTWISE or node.op in VIEWS else ()
-
-    leaves = (node for node in postorder([scores], operands) if not operands(node))
+    cone = postorder([scores], elementwise_operands)
+    leaves = (node for node in cone if not elementwise_operands(node))
     return all(node.op in ("matmul", "iota") or not node.shape for node in leaves)
 
 

@@ -18,8 +18,8 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.definitions import folded
 from fusewright.ir.dtypes import BF16, F16, F32
 from fusewright.ir.graph import Graph, Node, postorder
-from fusewright.ir.ops import POINTWISE, VIEWS
 from fusewright.passes.fusion.attention.key_ranges import with_key_range
+from fusewright.passes.nodes import elementwise_operands, reduces_rows
 from fusewright.passes.rounded_rows import rounded_rows
 
 _NEEDS_FLAG = (
@@ -47,27 +47,18 @@ def _softmax_of(weights: Node) -> _Softmax | None:
             return None
     if shift.op != "reshape" or shift.shape != (*scores.shape[:-1], 1):
         return None
-    is_maximum = reduces(shift.operand, "max", scores)
+    is_maximum = reduces_rows(shift.operand, "max", scores)
     return _Softmax(weights, scores, shift.operand) if is_maximum else None
-
-
-def reduces(node: Node, kind: str, x: Node) -> bool:
-    along_keys = {"kind": kind, "axes": (len(x.shape) - 1,)}
-    return node.op == "reduce" and node.operand is x and node.attrs == along_keys
 
 
 def _scoring(scores: Node, op: str = "matmul") -> tuple[list[Node], list[Node]]:
     """The products of queries and keys, and all the work from those up to `scores`."""
-
-    def operands(node: Node) -> Sequence[Node]:
-        return node.operands if node.op in POINTWISE or node.op in VIEWS else ()
-
     count, products, work = sizes.product(scores.shape), [], dict[Node, None]()
-    for node in postorder([scores], operands):
+    for node in postorder([scores], elementwise_operands):
         plain = node.op == op and all(x.dtype in (BF16, F16) for x in node.operands)
         if plain and sizes.product(node.shape) == count:
             products.append(node)
-        if node in products or any(x in work for x in operands(node)):
+        if node in products or any(x in work for x in elementwise_operands(node)):
             work[node] = None
     return products, list(work)
 
@@ -133,7 +124,7 @@ def _match(graph: Graph, product: Node, sums: dict[Node, Node], reassociate: boo
 def _matches(graph: Graph, reassociate: bool) -> Iterator[_Match]:
     nodes = graph.nodes
     reductions = (node for node in nodes if node.op == "reduce")
-    sums = {node.operand: node for node in reductions if reduces(node, "sum", node.operand)}
+    sums = {node.operand: node for node in reductions if reduces_rows(node, "sum", node.operand)}
     return filter(None, (_match(graph, node, sums, reassociate) for node in nodes))
 
 
