@@ -71,7 +71,7 @@ def reductions_over_m(kernel: GemmKernel) -> list[Reduce]:
 
 
 def declines_sum_of_products(kernel: GemmKernel) -> str | None:
-    if len(kernel.products) > 1 or any(dot.factor for dot in kernel.dots):
+    if kernel.is_sum_of_products:
         return "this backend's mainloop does not add several products in one set of accumulators"
     return None
 

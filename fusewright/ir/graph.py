@@ -17,7 +17,7 @@ _Item = TypeVar("_Item", bound=Hashable)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One value, compared by identity. Kernel bodies are made of nodes too, with no shape."""
+    """One value, compared by identity."""
 
     op: str
     operands: tuple[Node, ...]

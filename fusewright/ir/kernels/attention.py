@@ -77,6 +77,11 @@ class Attention(Dot):
     op: ClassVar[str] = "attention"
 
     @property
+    def starts_at_zero(self) -> bool:
+        """Whether every query's range of keys is known to start with the first key."""
+        return isinstance(self.first, Const) and self.first.value <= 0
+
+    @property
     def _streamed(self) -> tuple[Value, ...]:
         return *super()._streamed, self.first, self.end
 

@@ -98,6 +98,11 @@ class GemmKernel(Kernel):
         """The first dot's products. All dots agree on each product's A and K, and differ in B."""
         return self.dots[0].products
 
+    @property
+    def is_sum_of_products(self) -> bool:
+        """Whether its dots have several products, or a factor on their first."""
+        return len(self.products) > 1 or any(dot.factor for dot in self.dots)
+
     def operands(self, side: Side) -> list[Operand]:
         """The first product's A, or its B in each dot."""
         dots = self.dots[:1] if side == "a" else self.dots
@@ -356,7 +361,7 @@ class GemmKernel(Kernel):
 
     def split(self, ranges: int) -> tuple[Kernel, Kernel] | None:
         """Split-K. The ranges become a batch, so only an unbatched GEMM with a static K has it."""
-        plain = len(self.products) == 1 and not self.batch and not any(d.factor for d in self.dots)
+        plain = not (self.is_sum_of_products or self.batch)
         if (
             not (plain and self.k and self._epilogue_fits_rows())
             or self.has_segmented_b

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fusewright.backends.cute.gemm.cost import OCTAVES, HopperModel
 from fusewright.backends.cute.gemm.schedule import Schedule
+from fusewright.backends.cute.gemm.sm100_resources import TENSOR_LANES
 from fusewright.backends.cute.gemm.timing import Geometry, Rates
 from fusewright.ir.backend import Cell
 from fusewright.ir.kernels import (
@@ -16,7 +17,6 @@ from fusewright.ir.regions import Extents
 
 _CYCLES_PER_COLUMN = 2
 """The cycles for a stage of 128 rows of any type, at 8,192 products of bytes in a cycle."""
-_LANES = 128
 _PROMOTION = 200
 """Cycles that each stage waits for its accumulator."""
 _SCALE_WORDS_PER_CYCLE = 3
@@ -45,7 +45,7 @@ class Sm100Model(HopperModel):
         for scales in (scales for scales in self.kernel.products[0].scales if scales.codes):
             lines = schedule.tile[0 if scales.side == "a" else 1]
             each = lines if scales.side == "a" else lines // self.parts
-            if apart[scales.side] or each % _LANES or not scales.swizzled:
+            if apart[scales.side] or each % TENSOR_LANES or not scales.swizzled:
                 words += lines * 32 // scales.block[1]
         return words
 
@@ -53,7 +53,7 @@ class Sm100Model(HopperModel):
         """One thread issues each MMA for the whole tile, and a pair of CTAs each load half of B."""
         schedule, hopper = variant.schedule, super().geometry(variant, at)
         assert isinstance(schedule, Schedule)
-        mma = _CYCLES_PER_COLUMN * schedule.tile[0] * schedule.tile[1] / _LANES
+        mma = _CYCLES_PER_COLUMN * schedule.tile[0] * schedule.tile[1] / TENSOR_LANES
         return replace(
             hopper,
             piece=max(

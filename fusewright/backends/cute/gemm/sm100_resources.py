@@ -18,7 +18,7 @@ from fusewright.ir.kernels import (
 from fusewright.ir.sizes import ceil_div, round_up
 
 TENSOR_COLUMNS = 512
-_LANES = 128
+TENSOR_LANES = 128
 _WIDTHS = (256, 192, 128, 64)
 _SWAP_AB_TILES = tuple(itertools.product((16, 32, 64, 128), (128, 256)))
 _EPILOGUE_WARPS, _MOST_STAGES = 8, 8
@@ -42,7 +42,7 @@ class Sm100Resources(Resources):
 
     def shapes(self) -> Iterator[Schedule]:
         for width, cluster in itertools.product(_WIDTHS, _CLUSTERS):
-            yield open_schedule((_LANES, width), cluster)
+            yield open_schedule((TENSOR_LANES, width), cluster)
         yield from swap_ab_shapes(self.kernel, _SWAP_AB_TILES)
 
     def warps(self, schedule: Schedule) -> int:
@@ -50,20 +50,23 @@ class Sm100Resources(Resources):
 
     def _chunks(self, schedule: Schedule) -> int:
         """The chunks of block scales in one stage."""
-        return self.words * sum(ceil_div(extent, _LANES) for extent in schedule.tile)
+        return self.words * sum(ceil_div(extent, TENSOR_LANES) for extent in schedule.tile)
 
     def _sum_columns(self, schedule: Schedule) -> int:
-        return schedule.tile[0] * schedule.tile[1] // _LANES
+        return schedule.tile[0] * schedule.tile[1] // TENSOR_LANES
+
+    def _scale_columns(self, schedule: Schedule) -> int:
+        return schedule.stages * self._chunks(schedule) * _CHUNK_COLUMNS
 
     def accumulators(self, schedule: Schedule) -> int:
         """A swap-AB CTA has one tile, and so needs more than one only to promote."""
-        left = TENSOR_COLUMNS - schedule.stages * self._chunks(schedule) * _CHUNK_COLUMNS
+        left = TENSOR_COLUMNS - self._scale_columns(schedule)
         wanted = _MOST_ACCUMULATORS if self.promotes else 1 if schedule.swap_ab else 2
         return min(wanted, left // self._sum_columns(schedule))
 
     def tensor_columns(self, schedule: Schedule) -> int:
-        scales = schedule.stages * self._chunks(schedule) * _CHUNK_COLUMNS
-        return self.accumulators(schedule) * self._sum_columns(schedule) + scales
+        sums = self.accumulators(schedule) * self._sum_columns(schedule)
+        return sums + self._scale_columns(schedule)
 
     def operand_bytes(self, schedule: Schedule) -> int:
         return (schedule.tile[0] + schedule.tile[1] // schedule.cluster[0]) * STAGE_K_BYTES

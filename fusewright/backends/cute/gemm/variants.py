@@ -40,8 +40,7 @@ _MOST_THIN_ROWS, _WIDE_BLOCK = 64, 64
 
 def declines_mainloop(kernel: GemmKernel) -> str | None:
     """Why Hopper's mainloops cannot take the kernel's products, or the weights of its segments."""
-    is_sum = len(kernel.products) > 1 or any(dot.factor for dot in kernel.dots)
-    if is_sum and (kernel.operand_dtype.size != 2 or promotes(kernel)):
+    if kernel.is_sum_of_products and (kernel.operand_dtype.size != 2 or promotes(kernel)):
         return "only plain 16-bit products can share accumulators"
     if len({dot.factor for dot in kernel.dots}) > 1:
         return "the parts of a tile would need different factors"

@@ -18,7 +18,7 @@ from fusewright.backends.triton.module import module, store_once
 from fusewright.backends.triton.tile import Tile, filled, text
 from fusewright.ir import sizes
 from fusewright.ir.dtypes import F32
-from fusewright.ir.kernels import AttentionKernel, Const, Scores, Statistic, Variant, extent_of
+from fusewright.ir.kernels import AttentionKernel, Scores, Statistic, Variant, extent_of
 
 
 def _features(scores: Scores) -> Span:
@@ -76,7 +76,7 @@ def attention_source(kernel: AttentionKernel, variant: Variant) -> str:
         f"top, total = {filled((m, 1), -math.inf, F32)}, {filled((m, 1), 0, F32)}",
         f"sums = {filled((m, n), 0, F32)}",
     ]
-    if not (isinstance(attention.first, Const) and attention.first.value <= 0):
+    if not attention.starts_at_zero:
         _walk_keys(kernel, tile, schedule, "before, whole", is_edge=True)
     _walk_keys(kernel, tile, schedule, "whole, after", is_edge=False)
     _walk_keys(kernel, tile, schedule, "after, highest", is_edge=True)

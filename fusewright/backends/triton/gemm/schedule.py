@@ -115,7 +115,7 @@ def epilogue_layout(plan: GemmLanes, op: MemoryOp) -> Layout | None:
 def declines(kernel: GemmKernel) -> str | None:
     if objection := tiles.declines_epilogue(kernel, _WIDEST_BLOCK):
         return objection
-    if kernel.has_segmented_b and tiles.declines_sum_of_products(kernel):
+    if kernel.has_segmented_b and kernel.is_sum_of_products:
         return "a sum of products cannot also switch weights between ranges of columns"
     return tiles.declines_switching_b(kernel, max(_NARROWEST_TILE, tiles.largest_block(kernel)[1]))
 
