@@ -13,10 +13,10 @@ from support import ROOT, bf16
 
 import fusewright as fw
 from fusewright import cli
-from fusewright.backends.released import stored_fields
 from fusewright.compat import flashinfer
 from fusewright.driver.fused import Fused
 from fusewright.driver.lowered import Lowered
+from fusewright.driver.recorded import stored_fields
 from fusewright.frontend.tensor import Tensor
 from fusewright.runtime import records
 from fusewright.runtime.compiled import Compiled

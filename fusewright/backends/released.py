@@ -26,8 +26,8 @@ are its mask, and the bounds of its segment.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, KeysView, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from collections.abc import Hashable, Iterable, KeysView, Sequence
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -350,30 +350,3 @@ def form(typed: ir.Kernel) -> Hashable:
     # This form has no way to say where one product's K ends and the next one's starts.
     more = [product.k for dot in typed.find(ir.Dot)[:1] for product in dot.products[1:]]
     return kernel.skeleton, groups, *map(anonymous, kernel.body), *more
-
-
-_STORED_NAMES = {
-    "raster_group": "band",
-    "swap_ab": "swapped",
-    "split_k": "split",
-    "rows_per_cta": "rows_per_block",
-    "ctas_per_row": "blocks_per_row",
-    "warp_n": "subtile",
-}
-
-
-def stored_fields(variant: ir.Variant) -> dict[str, Any]:
-    """The fields of a variant's schedule, under the names that tuning records give them."""
-    named = asdict(variant.schedule).items()
-    fields = {_STORED_NAMES.get(name, name): value for name, value in named}
-    return {**fields, "split": variant.split.ranges} if variant.split else fields
-
-
-def differences(recorded: Mapping[str, Any], fields: Mapping[str, Any]) -> set[str]:
-    """The recorded fields that have other values in `fields`.
-
-    Old records have every field of `GemmSchedule`, even those that their backend never read.
-    """
-    fields = {"split": 1, **fields}
-    unread = GemmSchedule.__dataclass_fields__.keys() - fields.keys()
-    return {name for name, value in recorded.items() if fields.get(name) != value} - unread

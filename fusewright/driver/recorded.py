@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import msgspec
 
-from fusewright.backends.released import differences, form, stored_fields
+from fusewright.backends.released import GemmSchedule, form
 from fusewright.driver.earlier_kernels import EarlierKernels
 from fusewright.ir.kernels import Kernel, Variant
 from fusewright.ir.program import Program
@@ -21,6 +21,15 @@ from fusewright.passes.schedule import candidates
 from fusewright.runtime import records
 from fusewright.runtime.cache import digest
 
+_STORED_NAMES = {
+    "raster_group": "band",
+    "swap_ab": "swapped",
+    "split_k": "split",
+    "rows_per_cta": "rows_per_block",
+    "ctas_per_row": "blocks_per_row",
+    "warp_n": "subtile",
+}
+"""The fields of schedules that have other names in a record."""
 _DERIVED_FIELDS = frozenset(["stages", "subtile", "buffers", "extra_load_buffers", "band"])
 """Fields of a record's schedule that follow from the others, and that a release may derive anew."""
 _LATER_FIELDS = {"ctas_per_sm": 1, "row_chunk": 1, "peel": False, "strip_rows": 16}
@@ -31,6 +40,13 @@ def record_key(kernel: Kernel, context: Context) -> str:
     """The name of the folder that holds the kernel's records."""
     facts = context.backend.name, context.target.name, context.batch_invariant, form(kernel)
     return digest(repr(facts).encode())[:32]
+
+
+def stored_fields(variant: Variant) -> dict[str, Any]:
+    """The fields of a variant's schedule, under the names that tuning records give them."""
+    named = asdict(variant.schedule).items()
+    fields = {_STORED_NAMES.get(name, name): value for name, value in named}
+    return {**fields, "split": variant.split.ranges} if variant.split else fields
 
 
 class Description(NamedTuple):
@@ -45,13 +61,23 @@ def describe(variant: Variant) -> Description:
     return Description(schedule, [layout is not None for layout in variant.layouts])
 
 
+def _differences(recorded: Mapping[str, Any], fields: Mapping[str, Any]) -> set[str]:
+    """The recorded fields that have other values in `fields`.
+
+    Old records have every field of `GemmSchedule`, even those that their backend never read.
+    """
+    fields = {"split": 1, **fields}
+    unread = GemmSchedule.__dataclass_fields__.keys() - fields.keys()
+    return {name for name, value in recorded.items() if fields.get(name) != value} - unread
+
+
 def _distance(record: records.Record, variant: Variant) -> float:
     """How many derived fields differ, or infinity if `variant` is not the one that was recorded.
 
     A later release may also give a layout to an access that had none.
     """
     schedule, packed = describe(variant)
-    different = differences(_LATER_FIELDS | record.schedule, _LATER_FIELDS | schedule)
+    different = _differences(_LATER_FIELDS | record.schedule, _LATER_FIELDS | schedule)
     if len(packed) != len(record.packed) or not different <= _DERIVED_FIELDS:
         return math.inf
     gained = [now - before for now, before in zip(packed, record.packed, strict=True)]
