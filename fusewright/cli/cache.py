@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fusewright.driver.pool import batch
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime import cache, records
+from fusewright.runtime import cache, first_use, records
 
 
 def _counted(count: int, what: str) -> str:
@@ -63,8 +63,8 @@ def list_cache() -> int:
 
 @_reading()
 def clear_cache(tuning: bool) -> int:
-    entries, verdicts = _entries(), cache.cache_folder() / "checks"
-    folders = [*entries, verdicts, batch.folder()]
+    entries = _entries()
+    folders = [*entries, first_use.folder(), batch.folder()]
     if tuning:
         folders.append(records.folder())
     try:

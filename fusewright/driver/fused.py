@@ -8,7 +8,6 @@ import functools
 import inspect
 import pkgutil
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,12 +21,13 @@ from fusewright.driver.lowered import Lowered
 from fusewright.driver.registry import REFERENCE, device_of, find_backend
 from fusewright.driver.traced import FROZEN, Options, Traced, frozen_error, is_capturing, target_for
 from fusewright.driver.training import Training
+from fusewright.frontend import misuse
 from fusewright.frontend.active import ACTIVE
 from fusewright.frontend.aliasing import Aliasing
 from fusewright.frontend.dims import Dim
 from fusewright.frontend.tensor import Tensor, is_real
 from fusewright.frontend.trace import trace
-from fusewright.ir.errors import FusewrightError, user_origin
+from fusewright.ir.errors import FusewrightError
 from fusewright.ir.target import TARGETS
 from fusewright.pytrees import leaves
 from fusewright.runtime.call import Call
@@ -177,12 +177,9 @@ class Fused(Dispatcher):
         self._traces.append(found)
         count = sum(known.wanted == wanted for known in self._traces)
         if count == _QUIET_SPECIALISATIONS + 1 and not self._options.quiet:
-            origin = user_origin()
-            warnings.warn_explicit(
+            misuse.warn(
                 f"{self._name} has been specialised more than {_QUIET_SPECIALISATIONS} times, now "
-                f"because {why}. Pass numbers that vary as floats, and name axes in `dynamic=`.",
-                UserWarning,
-                *((origin.path, origin.line) if origin else (__file__, 0)),
+                f"because {why}. Pass numbers that vary as floats, and name axes in `dynamic=`."
             )
         return found, found.example
 

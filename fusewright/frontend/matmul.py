@@ -55,8 +55,7 @@ class Factor:
         return varies and (self.rounds or self.block[axis] % SCALE_K != 0)
 
     def oriented(self, x: Node) -> Node:
-        rank = len(x.shape)
-        return build.permute(x, [*range(rank - 2), rank - 1, rank - 2]) if self.transposed else x
+        return build.builder().transpose(x) if self.transposed else x
 
     def operand(self, k_axis: int, dtype: DType | None) -> Node:
         """With its elements in `dtype`, or else as they are."""

@@ -42,7 +42,7 @@ class _BadArguments(FusewrightError, TypeError):
     """Also the TypeError that Python raises for such a call."""
 
 
-def as_in_pytorch(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_pytorch_method(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Call the method of `torch.Tensor` that has this name."""
     try:
         return getattr(torch.Tensor, name)(*args, **kwargs)
@@ -83,7 +83,9 @@ def takes_pytorch_arguments(cls: _Class) -> _Class:
     """A call that a method's own signature does not take goes to PyTorch's method of that name."""
 
     def lenient(name: str, method: _Function) -> _Function:
-        return _on_bad_call(method, lambda _, args, kwargs: as_in_pytorch(name, *args, **kwargs))
+        return _on_bad_call(
+            method, lambda _, args, kwargs: call_pytorch_method(name, *args, **kwargs)
+        )
 
     for name, method in list(vars(cls).items()):
         if inspect.isfunction(method) and not name.startswith("_"):

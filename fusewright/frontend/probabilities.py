@@ -19,7 +19,7 @@ from fusewright.ir.dtypes import F32
 from fusewright.ir.graph import Node, postorder
 from fusewright.ir.ops import POINTWISE, VIEWS
 
-LARGEST = torch.finfo(torch.float32).max
+FP32_MAX = torch.finfo(torch.float32).max
 _BLOCK = 128
 
 
@@ -88,7 +88,7 @@ def scaled_exponentials(solver: Solver, x: Node, shift: Node, factor: Node) -> N
         largest, spread = blocks.largest, blocks.for_each_column
         anchor = make("select", make("lt", make("abs", largest), math.inf), largest, 0.0)
         # Under another shift than the maximum it may overflow, which must not turn 0 into NaN.
-        rest = make("mul", make("min", make("exp", make("sub", largest, shift)), LARGEST), factor)
+        rest = make("mul", make("min", make("exp", make("sub", largest, shift)), FP32_MAX), factor)
         return whole(x, spread(anchor), spread(rest))
 
     axis = axis_of_logits(solver, x, shift)

@@ -146,7 +146,7 @@ class Proxy:
     def to(self, dtype: torch.dtype) -> Self:
         """Round to `dtype`. Arithmetic in a fused function does not."""
         if isinstance(dtype, torch.Tensor | torch.device | str):
-            return misuse.as_in_pytorch("to", self, dtype)  # type: ignore[no-any-return]
+            return misuse.call_pytorch_method("to", self, dtype)  # type: ignore[no-any-return]
         target = from_torch(dtype, "The argument of `.to`")
         if target == self.place.dtype == self.place.eager_dtype:
             return self

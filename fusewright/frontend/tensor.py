@@ -257,7 +257,7 @@ class Tensor(Views, Reductions):
         computes = name in _PLAIN_METHODS or hasattr(torch.ops.aten, name)
         if not callable(method) or not computes or name in misuse.NEEDS_MEMORY:
             raise misuse.no_such_attribute(name)
-        return functools.partial(misuse.as_in_pytorch, name, self)
+        return functools.partial(misuse.call_pytorch_method, name, self)
 
     @classmethod
     def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:

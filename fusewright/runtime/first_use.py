@@ -25,6 +25,11 @@ class _Outcome(msgspec.Struct):
     """`_PASSED`, or what was wrong."""
 
 
+def folder() -> Path:
+    """Where the cache keeps the verdicts."""
+    return cache_folder() / "checks"
+
+
 def _is_unproven(target: str) -> bool:
     return target not in TARGETS or not TARGETS[target].proven
 
@@ -70,7 +75,7 @@ def _check(
     on_gpu = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     key = digest(f"{self_test.VERSION}\n{name}\n".encode() + code)[:32]
-    record = cache_folder() / "checks" / f"{key}.json"
+    record = folder() / f"{key}.json"
     if (verdict := _recall(record)) is None:
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
             if on_gpu and torch.cuda.is_current_stream_capturing():

@@ -10,7 +10,7 @@ from fusewright.frontend import build
 from fusewright.frontend import library as fw
 from fusewright.frontend.arithmetic import compute
 from fusewright.frontend.probabilities import (
-    LARGEST,
+    FP32_MAX,
     axis_of_logits,
     equals_maximum,
     scaled_exponentials,
@@ -23,7 +23,7 @@ from fusewright.ir.graph import Node
 
 def _finite(x: Tensor) -> Tensor:
     """An exponential that overflowed in a branch that is not taken must not turn 0 into NaN."""
-    return fw.minimum(x, LARGEST)
+    return fw.minimum(x, FP32_MAX)
 
 
 def _of_winner(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
