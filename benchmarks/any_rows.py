@@ -22,6 +22,7 @@ from benchmarks.workload import (
     Function,
     Workload,
     dequantized,
+    in_fp8,
     inductor,
     normal,
     wide,
@@ -71,10 +72,8 @@ def quantized(lib: Any, y: Any, fmt: fw.Format) -> Any:
         return fw.quantize(y, fmt)
     if y.dtype == torch.float64:
         return y
-    blocks = y.unflatten(-1, (-1, 128 if fmt == fw.FP8_1x128 else y.shape[-1]))
-    peak = blocks.abs().amax((0, 1, 2) if fmt == fw.FP8_TENSOR else -1, keepdim=True)
-    scale = peak.clamp(min=1e-10) / 448
-    return (blocks * (1 / scale)).to(torch.float8_e4m3fn).flatten(-2), scale.squeeze(-1)
+    block = 128 if fmt == fw.FP8_1x128 else y.shape[-1]
+    return in_fp8(y, block, (0, 1, 2) if fmt == fw.FP8_TENSOR else -1)
 
 
 def compared_in(fmt: fw.Format, workload: Workload) -> Workload:

@@ -11,7 +11,7 @@ from torch.nn import functional
 import fusewright as fw
 from benchmarks.gemm import quack_swiglu, torch_interleaved_swiglu, torch_swiglu
 from benchmarks.rows import quack_rms_norm
-from benchmarks.workload import Function, Peer, Workload, inductor, normal
+from benchmarks.workload import Function, Peer, Workload, inductor, normal, weight
 
 BLOCKS = ((4096, 4096, 14336), (8192, 1024, 3072), (16, 4096, 14336))
 """Tokens, hidden size and FFN size."""
@@ -52,12 +52,9 @@ def _block(shape: tuple[int, int, int]) -> Workload:
     tokens, hidden, ffn = shape
 
     def inputs(device: str) -> list[torch.Tensor]:
-        def weights(n: int, k: int) -> torch.Tensor:
-            return normal(device, n, k, scale=k**-0.5)
-
         rows = [normal(device, tokens, hidden) for _ in range(2)]
-        mlp = weights(2 * ffn, hidden), weights(hidden, ffn)
-        return [*rows, weights(hidden, hidden), normal(device, hidden), *mlp]
+        mlp = weight(device, 2 * ffn, hidden), weight(device, hidden, ffn)
+        return [*rows, weight(device, hidden, hidden), normal(device, hidden), *mlp]
 
     peers = {
         "QuACK": Peer(quack_block, _in_pytorch(torch_interleaved_swiglu), warm=False),
@@ -107,7 +104,7 @@ def _qkv(tokens: int) -> Workload:
     def inputs(device: str) -> list[torch.Tensor]:
         return [
             normal(device, tokens, HIDDEN),
-            normal(device, sum(WIDTHS), HIDDEN, scale=HIDDEN**-0.5),
+            weight(device, sum(WIDTHS), HIDDEN),
             normal(device, 2, HEAD),
             torch.randn(PLACES, HEAD, device=device),
             torch.randint(PLACES, (tokens,), device=device),

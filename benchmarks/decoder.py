@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.programs import Program
-from benchmarks.workload import Function, Peer, Workload, normal, wide
+from benchmarks.workload import Function, Peer, Workload, normal, weight, wide
 
 ROW = "decoder"
 _MODELS = {"Llama-3.2-1B": (2048, 8192, 32, 8, 64), "Llama-3-8B": (4096, 14336, 32, 8, 128)}
@@ -71,19 +71,16 @@ def workload(name: str, shape: Sequence[int], batch: int, keys: int = _KEYS) -> 
     hidden, ffn, heads, shared, width = shape
 
     def inputs(device: str) -> list[torch.Tensor]:
-        def weight(n: int, k: int) -> torch.Tensor:
-            return normal(device, n, k, scale=k**-0.5)
-
         pages = torch.arange(batch * keys // _PAGE, device=device).view(batch, -1)
         frequencies = 1e4 ** -(torch.arange(0, width, 2, device=device) / width)
         angles = torch.arange(keys, device=device)[:, None] * frequencies
         found = [normal(device, batch, 1, hidden), angles.cos(), angles.sin()]
         found += [pages, torch.full([batch], keys - 1, device=device)]
         for _ in range(_LAYERS):
-            found += [normal(device, hidden), weight((heads + 2 * shared) * width, hidden)]
+            found += [normal(device, hidden), weight(device, (heads + 2 * shared) * width, hidden)]
             found += [normal(device, pages.numel(), _PAGE, shared, width) for _ in range(2)]
-            found += [weight(hidden, heads * width), normal(device, hidden)]
-            found += [weight(2 * ffn, hidden), weight(hidden, ffn)]
+            found += [weight(device, hidden, heads * width), normal(device, hidden)]
+            found += [weight(device, 2 * ffn, hidden), weight(device, hidden, ffn)]
         return found
 
     case, peers = (

@@ -17,12 +17,11 @@ from benchmarks.workload import Function, Peer, Workload, inductor, normal
 
 _FAST_ACCUMULATION_ERROR = 0.05
 """That peer keeps all of a sum in the tensor cores, which have fewer digits than fp32."""
-_CUBLAS = {"cuBLAS": Peer(lambda: gemm.torch_linear, warm=False)}
 
 
 def _bare(case: Case) -> Workload:
     shape = case.m, case.n, case.k
-    return gemm.workload("", shape, gemm.linear, gemm.torch_linear, _CUBLAS)
+    return gemm.workload("", shape, gemm.linear, gemm.torch_linear, gemm.CUBLAS)
 
 
 def _addmm(x: torch.Tensor, w: torch.Tensor, term: torch.Tensor) -> torch.Tensor:

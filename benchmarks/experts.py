@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import fusewright as fw
-from benchmarks.workload import Peer, Workload, normal
+from benchmarks.workload import Peer, Workload, normal, weight
 
 EXPERTS, HIDDEN, FFN, CHOSEN, TOKENS = 128, 2048, 768, 8, 4096
 
@@ -33,7 +33,7 @@ def _workload(name: str, n: int, k: int) -> Workload:
         offsets = (routes + 1).bincount(minlength=EXPERTS + 1).cumsum(0).to(device, torch.int32)
         return [
             normal(device, len(routes), k),
-            normal(device, EXPERTS, n, k, scale=k**-0.5),
+            weight(device, EXPERTS, n, k),
             offsets,
         ]
 

@@ -9,7 +9,16 @@ import torch
 from torch.nn import functional
 
 import fusewright as fw
-from benchmarks.workload import E4M3_ERROR, Function, Peer, Workload, dequantized, inductor, normal
+from benchmarks.workload import (
+    E4M3_ERROR,
+    Function,
+    Peer,
+    Workload,
+    dequantized,
+    in_fp8,
+    inductor,
+    normal,
+)
 
 PLAIN = ((4096, 4096, 7168), (4096, 7168, 2048), (4096, 7168, 16384), (4096, 24576, 1536))
 GATED = ((4096, 4096, 7168), (4096, 24576, 1536))
@@ -46,9 +55,7 @@ def _gate(y: torch.Tensor) -> torch.Tensor:
 
 
 def torch_gate_and_quantize(y: torch.Tensor) -> Any:
-    blocks = _gate(y.float()).unflatten(-1, (-1, BLOCK))
-    scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
-    return (blocks * (1 / scale)).to(torch.float8_e4m3fn).flatten(-2), scale.squeeze(-1)
+    return in_fp8(_gate(y.float()), BLOCK)
 
 
 def cublas(a: Any, a_scale: Any, w: Any, w_scale: Any, fast: bool = False) -> torch.Tensor:

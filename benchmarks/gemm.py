@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import fusewright as fw
-from benchmarks.workload import Function, Peer, Workload, inductor, normal
+from benchmarks.workload import Function, Peer, Workload, inductor, normal, weight
 
 DENSE = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 28672, 4096), (4096, 4096, 14336))
 GATED = ((4096, 28672, 4096), (8192, 4096, 1024))
@@ -59,17 +59,14 @@ def workload(
     m, n, k = shape
 
     def inputs(device: str) -> list[torch.Tensor]:
-        return [normal(device, m, k), normal(device, n, k, scale=k**-0.5)]
+        return [normal(device, m, k), weight(device, n, k)]
 
     return Workload(row, f"{m}x{n}x{k}", inputs, ours, oracle, peers)
 
 
-_DENSE_PEERS = {
-    "cuBLAS": Peer(lambda: torch_linear, warm=False),
-    "QuACK": Peer(quack_linear, warm=False),
-}
-_CUBLAS = {"cuBLAS": _DENSE_PEERS["cuBLAS"]}
-_UNALIGNED_PEERS = {"Inductor, which pads": inductor(torch_linear), **_CUBLAS}
+CUBLAS = {"cuBLAS": Peer(lambda: torch_linear, warm=False)}
+_DENSE_PEERS = {**CUBLAS, "QuACK": Peer(quack_linear, warm=False)}
+_UNALIGNED_PEERS = {"Inductor, which pads": inductor(torch_linear), **CUBLAS}
 _GATED_PEERS = {
     # QuACK reads the weights as interleaved, which is its native arrangement.
     "QuACK": Peer(quack_swiglu, torch_interleaved_swiglu, warm=False),
@@ -81,5 +78,5 @@ WORKLOADS = [
     *(workload("dense", shape, linear, torch_linear, _DENSE_PEERS) for shape in DENSE),
     *(workload("gated", shape, swiglu, torch_swiglu, _GATED_PEERS) for shape in GATED),
     *(workload("unaligned", shape, linear, torch_linear, _UNALIGNED_PEERS) for shape in UNALIGNED),
-    *(workload("decode-gemm", shape, linear, torch_linear, _CUBLAS) for shape in DECODE),
+    *(workload("decode-gemm", shape, linear, torch_linear, CUBLAS) for shape in DECODE),
 ]

@@ -14,7 +14,16 @@ from torch.nn import functional
 import fusewright as fw
 from benchmarks.programs import Program
 from benchmarks.shapes import MODELS, Model, log_uniform
-from benchmarks.workload import Function, Peer, Workload, dequantized, inductor, normal, repacking
+from benchmarks.workload import (
+    Function,
+    Peer,
+    Workload,
+    dequantized,
+    inductor,
+    normal,
+    repacking,
+    weight,
+)
 
 ROW, MXFP4_ROW = "moe", "moe-mxfp4"
 CHOSEN = {"Qwen3-30B-A3B": 8, "Mixtral-8x7B": 2, "gpt-oss-20b": 4}
@@ -26,7 +35,7 @@ def workload(model: Model, chosen: int, tokens: int) -> Workload:
     def inputs(device: str) -> list[torch.Tensor]:
         count, hidden, ffn = model.experts, model.hidden, model.ffn
         shapes = (count, hidden), (count, 2 * ffn, hidden), (count, hidden, ffn)
-        weights = (normal(device, *shape, scale=shape[-1] ** -0.5) for shape in shapes)
+        weights = (weight(device, *shape) for shape in shapes)
         return [normal(device, tokens, hidden), *weights]
 
     def layer(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
@@ -79,10 +88,7 @@ def in_mxfp4(model: Model, chosen: int, tokens: int) -> Workload:
 
     def inputs(device: str) -> list[torch.Tensor]:
         x, router, *experts = plain.inputs("meta")
-        tensors = [
-            normal(device, *x.shape),
-            normal(device, *router.shape, scale=x.shape[1] ** -0.5),
-        ]
+        tensors = [normal(device, *x.shape), weight(device, *router.shape)]
         for *lines, k in (w.shape for w in experts):
             tensors.append(torch.randint(256, (*lines, k // 2), dtype=torch.uint8, device=device))
             scales = torch.empty(*lines, k // 32, device=device).uniform_(1 / 256, 1 / 64)

@@ -18,6 +18,7 @@ from benchmarks.workload import (
     Peer,
     Workload,
     dequantized,
+    in_fp8,
     inductor,
     normal,
     wide,
@@ -63,9 +64,7 @@ def normed(x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
 
 def torch_add_norm_fp8(x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor) -> Any:
     h = x + residual
-    blocks = normed(h, gain).unflatten(-1, (-1, 128))
-    scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
-    return h, ((blocks * (1 / scale)).to(torch.float8_e4m3fn).flatten(-2), scale.squeeze(-1))
+    return h, in_fp8(normed(h, gain))
 
 
 def torch_norm_fp4(x: torch.Tensor, gain: torch.Tensor) -> Any:

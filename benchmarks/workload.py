@@ -82,9 +82,21 @@ def normal(device: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=scale)
 
 
+def weight(device: str, *shape: int) -> torch.Tensor:
+    """With K last, and scaled so that a product is as large as its other operand."""
+    return normal(device, *shape, scale=shape[-1] ** -0.5)
+
+
 def wide(x: Any) -> Any:
     """In fp32, as our arithmetic is, unless it is an oracle's float64."""
     return x if x.dtype == torch.float64 else x.float()
+
+
+def in_fp8(y: torch.Tensor, block: int = 128, axes: int | tuple[int, ...] = -1) -> Any:
+    """A peer's elements and scales. Each scale covers those `axes` of the rows' blocks."""
+    blocks = y.unflatten(-1, (-1, block))
+    scale = blocks.abs().amax(axes, keepdim=True).clamp(min=1e-10) / 448
+    return (blocks * (1 / scale)).to(torch.float8_e4m3fn).flatten(-2), scale.squeeze(-1)
 
 
 def dequantized(result: Any, fmt: fw.Format) -> Any:

@@ -9,10 +9,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-import torch
 
 from fusewright.backends.released import templates_of
-from fusewright.conformance.case import Data, M
 from fusewright.conformance.cases import CASES
 from fusewright.driver.registry import backend_for
 from fusewright.ir.target import TARGETS
@@ -28,19 +26,9 @@ OTHER_TARGETS = "sm89", "sm100", "sm120"
 UNSCHEDULED = list(PASSES)[: list(PASSES).index("schedule")]
 
 
-def argument(arg, rows):
-    if not isinstance(arg, Data):
-        return arg
-    if arg.fill:
-        return arg.view(arg.make(rows, torch.Generator()))
-    shape = [rows if extent == M else extent for extent in arg.shape]
-    return arg.view(torch.empty(shape, dtype=arg.dtype))
-
-
 def measure(case, targets):
     """The kernels and the bytes on each target. A reduction's partials count as one tile's."""
-    args = [argument(arg, case.sizes[0]) for arg in case.args]
-    call = Call(case.name, inspect.signature(case.fn), args, {})
+    call = Call(case.name, inspect.signature(case.fn), case.examples(), {})
     trace, known = case.fused()._trace(call)
     symbols, measured = defaultdict(lambda: 1, known), {}
     for name in targets:
