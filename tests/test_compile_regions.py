@@ -12,6 +12,7 @@ from test_compile import (  # noqa: F401
     fresh,
     matmuls_left,
 )
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
@@ -194,3 +195,34 @@ def test_a_gather_copies_no_work_that_reads_more_than_it_writes(stored):
     args = bf16(8, 32), bf16(32, 96) / 8, bf16(32, 96), torch.tensor([5, 1])
     assert_like_eager(compiled(fn)[0](*args), fn(*args))
     assert stored == {(torch.float32, 8 * 96)}
+
+
+@pytest.fixture
+def always_padded(monkeypatch):
+    """Inductor's own pass, as on a GPU where each padding seems to pay."""
+    monkeypatch.setattr(pad_mm, "check_device", lambda *_: True)
+    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    with torch._inductor.config.patch(force_shape_pad=True):
+        yield
+
+
+@pytest.mark.parametrize(("hidden", "stays_padded"), [(64, False), (61, True)])
+@torch.no_grad()
+def test_padding_stays_only_where_it_aligns_a_matrix(hidden, stays_padded, always_padded):
+    def fn(x, up, bias, down):
+        return (torch.addmm(bias, x * 2, up.T).relu() @ down.T).tanh()
+
+    args = bf16(37, 32), bf16(hidden, 32) / 8, bf16(hidden), bf16(32, hidden) / 8
+    fast, report = compiled(fn)
+    assert_like_eager(fast(*args), fn(*args))
+    assert ("constant_pad_nd" in str(report)) == stays_padded
+    assert stays_padded or (report.taken.total(), report.left) == (1, {})
+
+
+def test_a_weights_gradient_sums_over_unpadded_tokens(always_padded):
+    def fn(x, w):
+        return ((x * 2) @ w.T).tanh()
+
+    x, w, (fast, report) = bf16(37, 32), (bf16(64, 32) / 8).requires_grad_(), compiled(fn)
+    assert_like_eager(*(torch.autograd.grad(f(x, w).sum(), w)[0] for f in (fast, fn)))
+    assert "constant_pad_nd" not in str(report)

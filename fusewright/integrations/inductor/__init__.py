@@ -1,9 +1,9 @@
 """`torch.compile(model, backend="fusewright")`: Inductor, with some regions given to us.
 
 A pass runs on Inductor's functional ATen graph, before its own. `nodes` says what each node is to
-us, `attention` does so for PyTorch's attention kernels, `masks` measures their masks, `gathers`
-sets aside the work before a gather, `partition` groups nodes into regions, `encoding` writes a
-region as text, `rewrite` puts a call in its place, and `region` is the operator that runs it.
+us, and `attention` does so for PyTorch's attention kernels. `padding`, `masks` and `gathers`
+prepare the graph. `partition` groups nodes into regions, `encoding` writes a region as text,
+`rewrite` puts a call in its place, and `region` is the operator that runs that text.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
 from fusewright.integrations.inductor.attention import spread_masks_over_keys
+from fusewright.integrations.inductor.padding import DropIdlePadding
 from fusewright.integrations.inductor.rewrite import Report, TakeRegions
 
 __all__ = ["backend", "explain"]
 
 _KEEP_ROUNDINGS = "emulate_precision_casts"
+_UNPADDED = {"joint_custom_post_pass": DropIdlePadding()}
 
 
 def backend(
@@ -38,6 +40,7 @@ def backend(
     patches = {
         _KEEP_ROUNDINGS: not reassociate,
         **list_mode_options(mode or "default"),
+        **_UNPADDED,
         **settings,
         "post_grad_custom_pre_pass": TakeRegions(reassociate),
     }
@@ -53,7 +56,7 @@ def without_codegen(take: TakeRegions) -> Callable[..., Any]:
         graph.recompile()
         return make_boxed_func(graph.forward)
 
-    patches = {_KEEP_ROUNDINGS: not take.reassociate, "fx_graph_cache": False}
+    patches = {_KEEP_ROUNDINGS: not take.reassociate, "fx_graph_cache": False, **_UNPADDED}
     return lambda graph, inputs: compile_fx(graph, inputs, finish, patches)
 
 
