@@ -299,6 +299,7 @@ def test_its_gradient_is_that_of_pytorch():
     ("call", "message"),
     [
         (lambda q, k: sdpa(q, q, q, dropout_p=0.1), "no random numbers"),
+        (lambda q, k: sdpa(q, q, q.float()), "no float32 queries, keys or values"),
         (lambda q, k: sdpa(q, k, k, enable_gqa=True), "4 heads of queries cannot share 3"),
     ],
 )

@@ -28,7 +28,7 @@ _UNTRACEABLE = {
     ),
     "torch.nn.attention.flex_attention": (
         "FlexAttention cannot be traced. Write `softmax(scores) @ v` with its score and mask "
-        "functions applied to `fw.arange`, which also becomes one kernel."
+        "functions applied to `fw.arange`. With `reassociate=True` that is one kernel too."
     ),
 }
 """What to write instead of using each of these modules."""

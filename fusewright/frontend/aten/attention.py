@@ -37,6 +37,11 @@ def scaled_dot_product_attention(
     if isinstance(dropout_p, Tensor) or dropout_p:
         raise FusewrightError("A fused function has no random numbers. Leave out `dropout_p`.")
     q, k, v = map(as_in_pytorch, (query, key, value))
+    if torch.float32 in (q.dtype, k.dtype, v.dtype):
+        raise FusewrightError(
+            "Attention takes no float32 queries, keys or values. Round them first, with "
+            "`.to(torch.bfloat16)`."
+        )
     if min(q.ndim, k.ndim, v.ndim) < (3 if enable_gqa else 2):
         raise FusewrightError("Attention takes tensors of (..., heads, tokens, features).")
     q.solver.keep_symbolic(k.node.shape[-2])
