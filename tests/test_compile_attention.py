@@ -9,6 +9,7 @@ from support import bf16
 from test_compile import DECODER, SIZES, assert_like_eager, compiled, fresh  # noqa: F401
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from fusewright.driver.fused import Fused
 from fusewright.integrations import inductor
 from fusewright.integrations.inductor import attention, masks
 
@@ -50,12 +51,12 @@ def with_nan(i, j):
 
 
 LOWEST = torch.finfo(torch.bfloat16).min
-STARTS = torch.tensor([0, 17])[:, None, None, None]
+STARTS = torch.tensor([0, 17], device=DEVICE)[:, None, None, None]
 MASKS = {
     "causal": lambda i, j: j <= i,
     "window": lambda i, j: (j <= i) & (i - j < 9),
     "padding": lambda i, j: j >= STARTS,
-    "rows with no key": lambda i, j: (j <= i) & (j >= STARTS),
+    "rows with no key": lambda i, j: added((j <= i) & (j >= STARTS)),
     "holes": lambda i, j: (j <= i) & ((i < 20) | (j % 3 == 0)),
     "lowest": lambda i, j: added((j <= i) & (j >= STARTS), LOWEST),
     "lowest of float16": lambda i, j: added(j <= i, -65504),
@@ -70,8 +71,8 @@ MASKS = {
 @pytest.mark.parametrize("tokens", [41, pytest.param(700, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_that_the_heads_share(name, tokens):
-    positions = torch.arange(tokens)
-    mask = MASKS[name](positions[:, None], positions).to(DEVICE)
+    positions = torch.arange(tokens, device=DEVICE)
+    mask = MASKS[name](positions[:, None], positions)
     (fast, report), args = compiled(lambda *args: sdpa(*args)), heads(4, 4, 4, tokens=tokens)
     got = fast(*args, mask).double()
     want = sdpa(*(x.double() for x in args), mask.double() if mask.is_floating_point() else mask)
@@ -142,6 +143,13 @@ def test_a_decoding_step_reads_its_static_cache_in_place():
 def test_what_stays_with_pytorch(fn, width, reason):
     (q,), (fast, report) = heads(2, width=width), compiled(fn)
     assert fast(q).equal(fn(q)) and not taken(report) and reason in str(report)
+
+
+def test_attention_stays_with_pytorch_where_ours_would_be_tritons(monkeypatch):
+    lower = Fused.lower
+    monkeypatch.setattr(Fused, "lower", lambda *args, target: lower(*args, target="sm80"))
+    (q,), (fast, report) = heads(2), compiled(lambda q: sdpa(q, q, q))
+    assert fast(q).equal(sdpa(q, q, q)) and "only known to be faster" in str(report)
 
 
 def test_a_mask_that_repeats_along_the_keys_is_made_dense_for_pytorchs_kernels():

@@ -57,7 +57,8 @@ class Report:
     def __str__(self) -> str:
         taken = [f"  {count} x {what}" for what, count in self.taken.items()]
         left = [f"  {_summary(nodes)}: {why}" for why, nodes in self.left.items()]
-        return "\n".join(["taken:", *taken, "left to Inductor:", *left])
+        none = ["  nothing"]
+        return "\n".join(["taken:", *(taken or none), "left to Inductor:", *(left or none)])
 
 
 def _function(encoded: Encoded) -> Fused:
@@ -77,10 +78,12 @@ def _lowered(encoded: Encoded) -> Lowered | str:
         )
     if len(lowered._graph.results) < len(encoded.outputs):
         raise FusewrightError("Two of its results would be one tensor.")
-    if encoded.attends and not any(
-        isinstance(k, AttentionKernel) for k in lowered._program.kernels
-    ):
+    if not encoded.attends:
+        return lowered
+    if not any(isinstance(kernel, AttentionKernel) for kernel in lowered._program.kernels):
         return "here our attention would store its scores"
+    if lowered._context.backend.name != "cute":
+        return "our attention is only known to be faster in the CuTe backend"
     return lowered
 
 
