@@ -7,6 +7,7 @@ import torch
 import transformers
 from support import bf16
 from test_compile import DECODER, SIZES, assert_like_eager, compiled, fresh  # noqa: F401
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fusewright.driver.fused import Fused
@@ -177,3 +178,18 @@ def test_training_stays_with_pytorch():
     (q,), (fast, report) = heads(2), compiled(lambda q: sdpa(q, q, q))
     fast(q.requires_grad_()).sum().backward()
     assert not taken(report) and "part of training" in str(report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+def test_each_of_pytorchs_kernels_prepares_the_mask_in_its_own_way(kernel):
+    def fn(q, k, v, mask):
+        with sdpa_kernel(kernel):
+            return sdpa(sdpa(q, k, v, mask), k, v, mask)
+
+    positions = torch.arange(333, device=DEVICE)
+    args = *heads(4, 4, 4, tokens=333), MASKS["holes"](positions[:, None], positions)
+    (fast, report), want = compiled(fn), fn(*args).double()
+    for run in fast, torch.compile(fn, backend=inductor.backend):
+        assert (run(*args).double() - want).norm() < 2**-7 * want.norm()
+    assert taken(report) == 2
