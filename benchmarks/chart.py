@@ -33,7 +33,7 @@ _TITLES = {
 _NOT_RIVALS = ("Fusewright", "our ", "copy", "cuBLAS, GEMM alone")
 _WIDTH, _LINE, _TOP = 760, 19, 58
 _PEER, _EVEN, _LONGEST_BAR = 200, 420, 260
-"""Where peers' names start, where a ratio of 1 is, and how far the last tick is, in pixels."""
+"""Where peers' names start, where a ratio of 1 is, and how far a bar may go, in pixels."""
 _BLUE, _ORANGE = "#1f6fb2", "#c8561b"
 _RATIO_TICKS = (0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 4, 6, 8)
 
@@ -67,11 +67,12 @@ def models_chart(results: Mapping[str, Any]) -> str:
             if ratio := scores.ratio(case):
                 bars.append(("" if number else model, case["label"].removeprefix(model), ratio))
     title = f"How many times as fast as Inductor the backend is, on an {results['card']}"
-    return _bar_chart(title, bars, (1, 1.5, 2, 3))
+    return _bar_chart(title, bars, (1, 1.5, 2, 3, 4))
 
 
 def _bar_chart(title: str, bars: Sequence[tuple[str, str, float]], ticks: Sequence[float]) -> str:
-    height, per_doubling = _TOP + _LINE * len(bars), _LONGEST_BAR / math.log2(ticks[-1])
+    farthest = max([*ticks, *(ratio for *_, ratio in bars)])
+    height, per_doubling = _TOP + _LINE * len(bars), _LONGEST_BAR / math.log2(farthest)
     parts = []
     for tick in ticks:
         x, colour = _EVEN + per_doubling * math.log2(tick), "#222" if tick == 1 else "#ddd"

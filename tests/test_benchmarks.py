@@ -482,3 +482,9 @@ def test_a_listed_and_a_drawn_row_are_timed(tmp_path):
     (results,) = (json.loads(path.read_bytes()) for path in tmp_path.rglob("*.json"))
     assert results["rows"]["masked-softmax"]["workloads"][0]["us"] > 0
     assert results["drawn"]["batch-invariant"]["cases"][0]["peers"]["cuBLAS"] > 0
+
+
+def test_a_long_bar_and_its_figure_stay_inside_the_chart():
+    picture = ElementTree.fromstring(chart._bar_chart("", [("", "", 40.0)], (1, 2)))
+    (figure,) = (part for part in picture if part.text == "40.00")
+    assert int(figure.get("x")) + 50 < int(picture.get("width"))
