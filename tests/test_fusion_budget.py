@@ -47,7 +47,7 @@ def check(name, targets):
         assert moved <= most_bytes, f"on {target}"
 
 
-@pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.parametrize("name", CASES)
 def test_a_case_stays_within_its_budget(name):
     check(name, BUDGETS[name])
 
