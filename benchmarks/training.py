@@ -14,7 +14,16 @@ from torch.nn import functional
 import fusewright as fw
 from benchmarks.programs import Program
 from benchmarks.shapes import MODELS, Model, log_uniform
-from benchmarks.workload import Function, Peer, Workload, inductor, normal, wide, with_gradients
+from benchmarks.workload import (
+    Function,
+    Peer,
+    Workload,
+    inductor,
+    normal,
+    weight,
+    wide,
+    with_gradients,
+)
 from fusewright.runtime.timing import race
 
 _EPS = 1e-6
@@ -98,7 +107,7 @@ def workload(row: str, kind: str, model: Model, tokens: int) -> Workload:
 
     def inputs(device: str) -> list[torch.Tensor]:
         x = normal(device, tokens, hidden)
-        weights = [normal(device, *n, scale=n[-1] ** -0.5 if n[1:] else 1) for n in shapes[kind]]
+        weights = [weight(device, *n) if n[1:] else normal(device, *n) for n in shapes[kind]]
         if kind != "head":
             return [normal(device, tokens, hidden), x, *weights]
         labels = torch.randint(model.vocabulary, (tokens,), device=device)
