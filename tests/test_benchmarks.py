@@ -207,13 +207,13 @@ SHRUNK = {"vocab_size": 99, "num_key_value_heads": 1, "head_dim": 16}
         [(1, "decode"), (4, "train"), (0, "encode"), (2, "decode"), (3, "encode"), (1, "train")], 2
     ),
 )
-def test_a_model_is_checked_against_itself_in_float32(work, benchmark, tmp_path, monkeypatch):
+def test_a_model_is_checked_against_itself_in_float32(work, run_rows, tmp_path, monkeypatch):
     """Nothing is compiled here. test_compile.py has the backend's own tests."""
     (number, step), asked = work, []
     monkeypatch.setattr(torch, "compile", lambda model, **how: asked.append(how) or model)
     model = models.ARCHITECTURES[number]
     model = model._replace(settings={**SMALL, **(SHRUNK if model.decodes else {})})
-    benchmark({"models": [models.workload("models", model, step, 2, 1 if step == "decode" else 9)]})
+    run_rows({"models": [models.workload("models", model, step, 2, 1 if step == "decode" else 9)]})
     (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["models"]["cases"]
     assert 0 < case["error"] < 2**-4 and all(case["peers"].values())
     assert [sorted(how.keys() - {"dynamic"}) for how in asked] == [["backend"], [], ["mode"]]
@@ -237,7 +237,7 @@ def test_each_step_of_decoding_finds_a_sliding_cache_as_it_was():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("workload", LAYER_WORKLOADS, ids=lambda workload: workload.label)
 def test_a_layer_and_its_peers_are_right_and_are_recorded(
-    workload, benchmark, tmp_path, monkeypatch
+    workload, run_rows, tmp_path, monkeypatch
 ):
     """QuACK, FlashAttention and cuDNN are the peers that cannot run here."""
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
@@ -246,15 +246,15 @@ def test_a_layer_and_its_peers_are_right_and_are_recorded(
         is_attention = lowered._program.kernels[0].skeleton == "attention"
         assert is_attention == (workload.row in attention.ROWS)
         workload = replace(workload, ours=Simulated(lowered))
-    benchmark({"moe": [workload]})
+    run_rows({"moe": [workload]})
     (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["moe"]["cases"]
     absent = "cuDNN", "FlashAttention", "Humming", "Liger", "QuACK"
     assert all(time or name.startswith(absent) for name, time in case["peers"].items())
 
 
-def test_the_decoders_layers_and_their_peer_are_right(benchmark, tmp_path, monkeypatch):
+def test_the_decoders_layers_and_their_peer_are_right(run_rows, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    benchmark({"decoder": [decoder.workload("tiny", (128, 64, 4, 2, 32), 3, 128)]})
+    run_rows({"decoder": [decoder.workload("tiny", (128, 64, 4, 2, 32), 3, 128)]})
     (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["decoder"]["cases"]
     assert 0 < case["error"] < 2**-5 and case["peers"]["Inductor"]
 
@@ -286,7 +286,7 @@ def test_the_check_sees_one_wrong_row_in_any_slab(row, damage, monkeypatch):
 
 
 @pytest.fixture
-def benchmark(monkeypatch, tmp_path):
+def run_rows(monkeypatch, tmp_path):
     """Runs the command in this process on the CPU, where ours takes 10 µs and any peer 12."""
 
     def race(contenders, calls, rounds):
@@ -333,13 +333,13 @@ def benchmark(monkeypatch, tmp_path):
     return run
 
 
-def test_a_peer_that_fails_or_is_wrong_is_recorded_as_missing(benchmark, tmp_path, capsys):
+def test_a_peer_that_fails_or_is_wrong_is_recorded_as_missing(run_rows, tmp_path, capsys):
     good = small("any-m")
     broken = {
         "raises": Peer(lambda: lambda x, w: x @ w),
         "wrong": Peer(lambda: lambda x, w: -x @ w.T),
     }
-    benchmark(
+    run_rows(
         {"any-m": [replace(good, peers={**broken, **good.peers}), replace(good, peers=broken)]}
     )
     measured = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-m"]
@@ -348,27 +348,27 @@ def test_a_peer_that_fails_or_is_wrong_is_recorded_as_missing(benchmark, tmp_pat
     assert re.search(r"2, 2 with a peer missing .* \*\*1\.20\*\*", capsys.readouterr().out)
 
 
-def test_a_wrong_result_of_ours_loses_its_row_and_no_other(benchmark, tmp_path, capsys):
+def test_a_wrong_result_of_ours_loses_its_row_and_no_other(run_rows, tmp_path, capsys):
     good = small("any-m")
     wrong = replace(good, ours=lambda x, w: x @ w.T * 1.02)
     with pytest.raises(SystemExit, match="not recorded: any-m"):
-        benchmark({"any-m": [wrong, good], "long-k": [small("long-k")]})
+        run_rows({"any-m": [wrong, good], "long-k": [small("long-k")]})
     assert "OUR RESULT IS WRONG" in capsys.readouterr().err
     assert list(json.loads((tmp_path / "card.json").read_bytes())["drawn"]) == ["long-k"]
 
 
-def test_a_peer_cannot_hide_a_wrong_write_of_ours(benchmark, capsys):
+def test_a_peer_cannot_hide_a_wrong_write_of_ours(run_rows, capsys):
     idle = replace(small_program("scatter"), ours=lambda *args: args[-1])
     with pytest.raises(SystemExit, match="not recorded: any-rows"):
-        benchmark({"any-rows": [replace(idle, peers={"eager": Peer(lambda: idle.oracle)})]})
+        run_rows({"any-rows": [replace(idle, peers={"eager": Peer(lambda: idle.oracle)})]})
     assert "OUR RESULT IS WRONG" in capsys.readouterr().err
 
 
-def test_programs_are_recorded_with_a_copy_and_the_model(benchmark, tmp_path, capsys, monkeypatch):
+def test_programs_are_recorded_with_a_copy_and_the_model(run_rows, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     short, long = small_program("gather"), small_program("gather-reduce")
     monkeypatch.setattr(measure, "COPIED_FROM", short.traffic)
-    benchmark({"any-rows": [short, long]})
+    run_rows({"any-rows": [short, long]})
     cases = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-rows"]["cases"]
     assert [(case["copy_us"], case["model_us"]) for case in cases] == [(None, 15), (12, 15)]
     assert all(case["peers"] == {"Inductor": 12} for case in cases)
@@ -404,21 +404,21 @@ def test_a_row_without_cases_is_reported_as_missing():
     assert "| `any-rows` | 0 |  | missing |" in page and "model" not in page
 
 
-def test_the_first_cases_of_a_row_are_not_recorded_as_the_row(benchmark, tmp_path):
-    benchmark({"any-m": [small("any-m")] * 3}, "--cases", "2")
+def test_the_first_cases_of_a_row_are_not_recorded_as_the_row(run_rows, tmp_path):
+    run_rows({"any-m": [small("any-m")] * 3}, "--cases", "2")
     (path,) = tmp_path.rglob("*.json")
     assert path.parent.name == "partial"
     assert len(json.loads(path.read_bytes())["drawn"]["any-m"]["cases"]) == 2
 
 
-def test_a_run_that_was_stopped_goes_on_with_the_cases_that_are_missing(benchmark, tmp_path):
+def test_a_run_that_was_stopped_goes_on_with_the_cases_that_are_missing(run_rows, tmp_path):
     def stop(x, w):
         raise KeyboardInterrupt
 
     first, second = small("any-m", m=3), small("any-m", m=5)
     with pytest.raises(KeyboardInterrupt):
-        benchmark({"any-m": [first, replace(second, ours=stop)]})
-    benchmark({"any-m": [replace(first, ours=stop), second]}, "--resume")
+        run_rows({"any-m": [first, replace(second, ours=stop)]})
+    run_rows({"any-m": [replace(first, ours=stop), second]}, "--resume")
     cases = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-m"]["cases"]
     assert [case["shape"][0] for case in cases] == [3, 5]
 
@@ -427,15 +427,15 @@ def test_a_run_that_was_stopped_goes_on_with_the_cases_that_are_missing(benchmar
     "flags",
     [[], *(["--resume", *other] for other in (["--seed=8"], ["--commit=y"], ["--skip=cuBLAS"]))],
 )
-def test_cases_are_kept_only_on_request_and_from_an_equal_run(flags, benchmark, tmp_path):
-    benchmark({"any-m": [small("any-m", m=3)]})
-    benchmark({"any-m": [small("any-m", m=5)]}, *flags)
+def test_cases_are_kept_only_on_request_and_from_an_equal_run(flags, run_rows, tmp_path):
+    run_rows({"any-m": [small("any-m", m=3)]})
+    run_rows({"any-m": [small("any-m", m=5)]}, *flags)
     (case,) = json.loads((tmp_path / "card.json").read_bytes())["drawn"]["any-m"]["cases"]
     assert case["shape"][0] == 5
 
 
-def test_a_listed_row_keeps_its_quartiles(benchmark, tmp_path):
-    benchmark({"dense": [replace(small("any-m"), case=None)]}, "--skip", suite.TRITON)
+def test_a_listed_row_keeps_its_quartiles(run_rows, tmp_path):
+    run_rows({"dense": [replace(small("any-m"), case=None)]}, "--skip", suite.TRITON)
     (workload,) = json.loads((tmp_path / "card.json").read_bytes())["rows"]["dense"]["workloads"]
     assert workload["peers"] == {"cuBLAS": {"us": 12.0, "ratio": 1.2, "quartiles": [1.2, 1.2]}}
 
