@@ -266,7 +266,7 @@ def _from_libdevice(name: str, on_arrays: Callable[..., Any]) -> Any:
         first, *rest = tl.broadcast(*operands) if operands[1:] else operands
         result = first.handle.clone()
         arrays = (x.handle.data.astype(np.float64) for x in (first, *rest))
-        result.data = on_arrays(*arrays).astype(np.float32)
+        result.data = on_arrays(*arrays).astype(result.data.dtype)
         return tl.tensor(result, first.type)
 
     return interpreted
@@ -279,7 +279,13 @@ expm1 = _from_libdevice("expm1", np.expm1)
 floor = _from_libdevice("floor", np.floor)
 ceil = _from_libdevice("ceil", np.ceil)
 roundeven = _from_libdevice("rint", np.rint)
-power = _from_libdevice("pow", np.float_power)
+_pow = _from_libdevice("pow", np.float_power)
+
+
+@device
+def power(base: Value, exponent: Value) -> Value:
+    """In float64, since Triton's own `powf` loses digits as the result gets far from 1."""
+    return _pow(base.to(tl.float64), exponent.to(tl.float64)).to(tl.float32)
 
 
 @device
