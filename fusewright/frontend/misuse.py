@@ -98,7 +98,7 @@ def naming_untraceable_modules() -> Iterator[None]:
     """Those fail on whatever they try first, which would tell the user nothing."""
     try:
         yield
-    except (FusewrightError, TypeError) as problem:
+    except (FusewrightError, TypeError, ValueError) as problem:
         users = None
         for frame, line in traceback.walk_tb(problem.__traceback__):
             if instead := _UNTRACEABLE.get(frame.f_globals.get("__name__", "")):
