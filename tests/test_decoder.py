@@ -78,7 +78,7 @@ def test_in_triton(example, kind, form, monkeypatch):
 
 
 def test_a_llama_layer_is_six_kernels(example):
-    decoder, x = example.Decoder(tiny("llama")), torch.zeros(1, 5, 256).bfloat16()
+    decoder, x = example.Decoder(tiny("llama").cpu()), torch.zeros(1, 5, 256).bfloat16()
     (before, cache, after), state = decoder.layers[0], (decoder.pages, decoder.lengths)
     lowered = [
         example.project.lower(x, *before, decoder.rotations, *cache, *state, 1e-6),
