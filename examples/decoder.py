@@ -100,10 +100,13 @@ def sample(x, gain, head, temperature, seeds, lengths, eps):
 
 
 class Decoder:
-    """Takes the weights of a bfloat16 model from `transformers`, on the device that it is on."""
+    """Copies the weights of a bfloat16 model from `transformers` to `device`, or to its own.
 
-    def __init__(self, model, form="bf16", batch=1, longest=1024):
-        config, body, device = model.config, model.model, model.device
+    Leave a large model on the CPU, so that the GPU holds its weights only once.
+    """
+
+    def __init__(self, model, form="bf16", batch=1, longest=1024, device=None):
+        config, body, device = model.config, model.model, device or model.device
         if config.model_type not in ("llama", "qwen3_moe") or config.hidden_act != "silu":
             raise ValueError("This example takes Llama and Qwen3-MoE models with SiLU.")
         left_out = {
@@ -115,32 +118,35 @@ class Decoder:
         if feature := next(filter(left_out.get, left_out), None):
             raise ValueError(f"This example leaves out {feature}.")
 
+        def moved(part):
+            return getattr(part, "weight", part).to(device)
+
         def joined(*parts):
-            w = torch.cat([getattr(part, "weight", part) for part in parts], dim=-2)
+            w = torch.cat([moved(part) for part in parts], dim=-2)
             return fw.quantize(w, FORMATS[form]) if FORMATS[form] else w
 
         def weights(layer):
             own, mlp = layer.self_attn, layer.mlp
             qkv = joined(own.q_proj, own.k_proj, own.v_proj)
-            head_gains = hasattr(own, "q_norm") and (own.q_norm.weight, own.k_norm.weight)
+            head_gains = hasattr(own, "q_norm") and (moved(own.q_norm), moved(own.k_norm))
             if hasattr(mlp, "experts"):
-                routing = mlp.gate.weight, config.num_experts_per_tok
+                routing = moved(mlp.gate), config.num_experts_per_tok
                 rest = joined(mlp.experts.gate_up_proj), joined(mlp.experts.down_proj), routing
             else:
                 rest = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj), None
             shape = self.pages.numel(), PAGE, config.num_key_value_heads, own.head_dim
             cache = torch.zeros(2, *shape, dtype=BF16, device=device).unbind()
-            after = joined(own.o_proj), layer.post_attention_layernorm.weight, *rest
-            return (layer.input_layernorm.weight, qkv, head_gains), cache, after
+            after = joined(own.o_proj), moved(layer.post_attention_layernorm), *rest
+            return (moved(layer.input_layernorm), qkv, head_gains), cache, after
 
         model.requires_grad_(False)
         self.pages = torch.randperm(batch * -(-longest // PAGE), device=device).view(batch, -1)
         self.lengths, self.seeds = (torch.zeros_like(self.pages[:, 0]) for _ in range(2))
         self.temperature = torch.zeros(batch, device=device)
         self.layers = [weights(layer) for layer in body.layers]
-        angles = torch.arange(longest, device=device)[:, None] * body.rotary_emb.inv_freq
-        self.table, self.rotations = body.embed_tokens.weight, (angles.cos(), angles.sin())
-        self.last, self.eps = (body.norm.weight, model.lm_head.weight), config.rms_norm_eps
+        angles = torch.arange(longest, device=device)[:, None] * moved(body.rotary_emb.inv_freq)
+        self.table, self.rotations = moved(body.embed_tokens), (angles.cos(), angles.sin())
+        self.last, self.eps = (moved(body.norm), moved(model.lm_head)), config.rms_norm_eps
 
     def step(self, tokens):
         """The next token of each sequence, after these (sequences, count) tokens."""
@@ -206,13 +212,10 @@ def speed(decoder):
 
 if __name__ == "__main__":
     name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    device, tokenizer = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        AutoTokenizer.from_pretrained(name),
-    )
-    decoder = Decoder(
-        AutoModelForCausalLM.from_pretrained(name, dtype=BF16).to(device), *sys.argv[2:]
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=BF16)
+    decoder = Decoder(model, *sys.argv[2:], device=device)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     print(tokenizer.decode(decoder.generate(prompt["input_ids"].to(device), 24)[0]))

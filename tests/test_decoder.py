@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import DOWNLOADS, real_model
+from torch.utils._pytree import tree_leaves
 
 import fusewright as fw
 from fusewright.driver.fused import Fused
@@ -33,14 +34,14 @@ def tiny(kind):
         kind, initializer_range=0.08, **sizes, **counts, **more
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def regrets(example, model, form, prompt=61, count=6):
     """How far each generated token's logit is below the best, in units of the logits' spread."""
-    decoder = example.Decoder(model, form, batch=2, longest=128)
-    tokens = decoder.generate(torch.randint(300, (2, prompt)).to(model.device), count)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    decoder = example.Decoder(model, form, batch=2, longest=128, device=device)
+    tokens = decoder.generate(torch.randint(300, (2, prompt)).to(device), count).cpu()
     for name, w in model.float().named_parameters():
         if "proj" in name and example.FORMATS[form]:
             w.copy_(fw.quantize(w, example.FORMATS[form]).dequantize())
@@ -78,7 +79,7 @@ def test_in_triton(example, kind, form, monkeypatch):
 
 
 def test_a_llama_layer_is_six_kernels(example):
-    decoder, x = example.Decoder(tiny("llama").cpu()), torch.zeros(1, 5, 256).bfloat16()
+    decoder, x = example.Decoder(tiny("llama")), torch.zeros(1, 5, 256).bfloat16()
     (before, cache, after), state = decoder.layers[0], (decoder.pages, decoder.lengths)
     lowered = [
         example.project.lower(x, *before, decoder.rotations, *cache, *state, 1e-6),
@@ -93,6 +94,14 @@ def test_it_counts_the_weights_that_a_step_reads(example):
     matrices = {n: w.nbytes for n, w in model.named_parameters() if "proj" in n or "head" in n}
     read = sum(length * (6 / 8 if "experts" in name else 1) for name, length in matrices.items())
     assert example.Decoder(model).weight_bytes() == read
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_its_tensors_go_to_the_device_and_the_models_stay(example, kind):
+    decoder = example.Decoder(model := tiny(kind), device="meta")
+    held = [x for x in tree_leaves(vars(decoder)) if isinstance(x, torch.Tensor)]
+    assert {x.device.type for x in held} == {"meta"}
+    assert {x.device.type for x in model.state_dict().values()} == {"cpu"}
 
 
 def test_a_model_that_it_would_get_wrong_is_refused(example):
