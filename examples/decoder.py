@@ -13,8 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fusewright as fw
 
 PAGE = 64
-FORMATS = {"bf16": None, "fp8": fw.FP8_128x128, "int4": fw.Format(torch.int4, 32)}
+FORMATS = {"bf16": None, "fp8": fw.FP8_128x128, "int4": fw.Format(torch.int4, 64)}
 BF16 = torch.bfloat16
+
+
+def quantized(w, format):
+    """With scales in bfloat16, int4 is decoded two weights at a time."""
+    w = fw.quantize(w, format)
+    return fw.Quantized(w.data, w.scale.to(BF16), format) if format.element == torch.int4 else w
 
 
 def rounded(x, w):
@@ -123,7 +129,7 @@ class Decoder:
 
         def joined(*parts):
             w = torch.cat([moved(part) for part in parts], dim=-2)
-            return fw.quantize(w, FORMATS[form]) if FORMATS[form] else w
+            return quantized(w, FORMATS[form]) if FORMATS[form] else w
 
         def weights(layer):
             own, mlp = layer.self_attn, layer.mlp
