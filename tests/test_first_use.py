@@ -1,6 +1,8 @@
 """On a GPU that we have never run on, a kernel must match the reference before it is used."""
 
 import json
+import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from fusewright.conformance.case import assert_close
 from fusewright.conformance.cases import CASES
 from fusewright.driver.self_tests import _symbols, make_self_test
 from fusewright.ir import sizes
+from fusewright.passes.schedule import candidates
 from fusewright.runtime import first_use, self_test
 
 CPU = torch.device("cpu")
@@ -227,3 +230,33 @@ def test_a_self_test_leaves_out_partials_that_follow_from_masked_loads(monkeypat
     monkeypatch.setattr(Tile, "junk", 0)
     ReferenceKernel(partials, partials.variants[0])(*test.bound(memory))
     assert test.mismatch(memory) is None
+
+
+def with_several_rows_for_a_thread(x):
+    """A function with column reductions, and its first kernel's variants with a `row_chunk`."""
+    lowered = fw.fuse(lambda x: (2 * x, x.flatten(0, -2).sum(0), x.amax())).lower(x, target="sm90")
+    every = candidates(lowered._program.kernels[0], lowered._context, lambda variant: 0)
+    return lowered, [v for v in every if not v.split and v.schedule.row_chunk > 1]
+
+
+def test_the_partials_follow_a_thread_that_takes_several_rows():
+    """157 rows are three runs of 53, so four of the ten CTAs have rows."""
+    lowered, variants = with_several_rows_for_a_thread(torch.zeros(99, 67))
+    (variant,) = (v for v in variants if (v.schedule.rows_per_cta, v.schedule.row_chunk) == (16, 3))
+    test = make_self_test(lowered._program, lowered._program.kernels[0], variant, lowered._symbols)
+    x = test.memory(CPU)[0].view(torch.float32)[: 157 * 67].view(157, 67)
+    want = torch.zeros(10, 67).double().index_add(0, torch.arange(157) % 53 // 16, x.double())
+    got = torch.tensor(test.samples[1].values, dtype=torch.int32).view(torch.float32)
+    assert_close(got.view(10, 67), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(99, 67), (5, 70, 67)])
+def test_threads_that_take_several_rows_raise_no_alarm(shape, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    x = torch.randint(-8, 9, shape, device="cuda").float()
+    lowered, variants = with_several_rows_for_a_thread(x)
+    kernel, *rest = lowered._program.kernels
+    kernels = [(replace(kernel, variants=(variant,)), *rest) for variant in variants]
+    ops = lowered._compile_all([replace(lowered._program, kernels=k) for k in kernels], math.inf)
+    assert {torch.equal(op(x)[1], x.flatten(0, -2).sum(0)) for op in ops} == {True}

@@ -7,10 +7,20 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from fusewright.backends.reference.tile import Memory, Tile, whole
+from fusewright.ir import sizes
 from fusewright.ir.kernels import MemoryOp, RowKernel, RowTiling, Variant
 
 _ROWS_AT_ONCE = 61
 """Any number would do. An odd one shows up a body that depends on neighbouring rows."""
+
+
+def _tile_numbers(
+    kernel: RowKernel, schedule: RowTiling, symbols: Mapping[str, int]
+) -> torch.Tensor:
+    """For each row, the tile of the schedule that it is in."""
+    outer, last = whole(kernel.rows[:-1], symbols), whole(kernel.rows[-1:], symbols)
+    step = max(1, sizes.ceil_div(len(last), getattr(schedule, "row_chunk", 1)))
+    return (outer[:, None] * step + last % step).flatten() // schedule.rows_per_cta
 
 
 def row_tiles(
@@ -31,7 +41,8 @@ def row_tiles(
         return
     # A tile has all the rows of one CTA, so that the partials come out as the schedule's do.
     (count,) = kernel.counts(Variant(schedule, ()))
-    ctas, tiles = count.at(symbols), rows.split(schedule.rows_per_cta)
+    ctas = count.at(symbols)
+    owners = _tile_numbers(kernel, schedule, symbols) % (ctas or 1)
     for number, cta in enumerate(torch.arange(ctas).split(1)):
-        dims = [(kernel.partial_axes, cta), (kernel.rows, torch.cat(tiles[number :: ctas or 1]))]
+        dims = [(kernel.partial_axes, cta), (kernel.rows, rows[owners == number])]
         yield Tile(kernel, [*dims, *others], {**symbols, count.symbol: ctas})

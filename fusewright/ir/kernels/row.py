@@ -55,6 +55,8 @@ class RowTiling(Schedule, Protocol):
     """What other layers know of the schedule of a row kernel with column reductions.
 
     Of P CTAs, number p takes the tiles p, p + P and so on, and adds their terms in that order.
+    If the schedule has a `row_chunk`, the last axis of the rows is cut into that many runs. The
+    tiles cover only the first, and the rows at the same place in the others go to the same CTA.
     """
 
     @property
