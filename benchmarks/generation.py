@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 
 import torch
@@ -41,6 +42,7 @@ def main() -> None:
     for model in (x for x in MODELS if x.name in _LAYERS):
         for form in importlib.import_module("examples.decoder").FORMATS:
             print(f"{model.name}, {form}: {speed(model, form)}", flush=True)
+            gc.collect()  # Cycles from first calls hold the weights, and two sets may not fit.
 
 
 if __name__ == "__main__":
