@@ -374,4 +374,6 @@ def test_random_graphs(problem):
 
 @pytest.mark.parametrize("name", sampled(opinfo.listed(), 15))
 def test_pytorchs_own_samples(name):
+    if name not in opinfo.operators():
+        pytest.skip("this version of PyTorch has no samples of it")
     opinfo.check_gradients(name)

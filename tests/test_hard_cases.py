@@ -223,7 +223,8 @@ def test_a_forgotten_call_needs_no_garbage_collector():
     x, w, out = bf16(8, 64), bf16(128, 64), bf16(8, 64)
     op = Simulated(fw.fuse(fn).lower(x, w, out))
     runner = op._prepare((x, w, out), {})
-    gc.collect()
+    while gc.collect():  # Freeing what earlier tests left can make more garbage.
+        pass
     gc.disable()
     try:
         runner = op._prepare((x[:5], w, out[:5]), {})
