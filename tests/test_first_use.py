@@ -129,7 +129,8 @@ def verdicts(lowered, function, kernels=None):
                 yield from verdicts(lowered, function, kernel.steps(variant))
                 continue
             problem = make_self_test(lowered._program, kernel, variant, lowered._symbols)
-            yield first_use._verdict(function(kernel, variant), problem, CPU)
+            if problem.regions:
+                yield first_use._verdict(function(kernel, variant), problem, CPU)
 
 
 @pytest.mark.parametrize(
@@ -260,3 +261,22 @@ def test_threads_that_take_several_rows_raise_no_alarm(shape, monkeypatch):
     kernels = [(replace(kernel, variants=(variant,)), *rest) for variant in variants]
     ops = lowered._compile_all([replace(lowered._program, kernels=k) for k in kernels], math.inf)
     assert {torch.equal(op(x)[1], x.flatten(0, -2).sum(0)) for op in ops} == {True}
+
+
+def all_but_the_last_column(x, target):
+    return fw.fuse(lambda x: x[:, :-1].sum(1), dynamic={"x": [1]}).lower(x, target=target)
+
+
+def test_a_variant_is_tested_at_a_width_that_it_takes():
+    lowered = all_but_the_last_column(torch.zeros(8, 1000), "sm100")
+    (kernel,) = lowered._program.kernels
+    (variant,) = (v for v in kernel.variants if v.n_multiple > 1)
+    *_, width = make_self_test(lowered._program, kernel, variant, lowered._symbols).arguments
+    assert (width - 1) % variant.n_multiple == 0
+
+
+@pytest.mark.gpu
+def test_a_width_with_an_offset_raises_no_alarm(monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    x = torch.randint(-8, 9, (8, 1000), device="cuda").float()
+    assert torch.equal(all_but_the_last_column(x, "sm90").compile()(x), x[:, :-1].sum(1))

@@ -59,6 +59,13 @@ def test_conformance(name):
     assert run_case(CASES[name], Job(TARGET, "triton")) == f"passed on the {where}"
 
 
+@pytest.mark.parametrize("name", ["views", "group-of-row-alone"])
+def test_self_tests_keep_the_promises_at_widths_with_an_offset(name, monkeypatch, empty_cache):
+    """One width in `views` is always odd, so no call takes that kernel's variant with vectors."""
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    assert run_case(CASES[name], Job(TARGET, "triton")).startswith("passed")
+
+
 @pytest.mark.parametrize("name", sampled(CASES, 3))
 def test_it_fuses_as_much_as_cute(name):
     assert len(CASES[name].lower("sm90", "triton")._program.kernels) <= CASES[name].kernels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -47,6 +48,10 @@ _MOST_SAMPLES = 2048
 _SCALAR = 0.75
 
 
+def _allows(program: Program, symbols: Mapping[str, int]) -> bool:
+    return all(sizes.evaluate(guard, symbols) >= 0 for guard in program.guards)
+
+
 def _symbols(program: Program, kernel: Kernel, example: Mapping[str, int]) -> dict[str, int]:
     """Small values, or if the program's guards forbid them, those that it was lowered for."""
     buffers = (*program.arguments, *(op.buffer for op in kernel.accesses))
@@ -63,8 +68,20 @@ def _symbols(program: Program, kernel: Kernel, example: Mapping[str, int]) -> di
         rows, cols = sizes.evaluate(m, small), sizes.evaluate(n, small)
         if rows <= _MOST_ROWS and (multiplies or rows * cols <= _MOST_ROW_ELEMENTS):
             break
-    allowed = all(sizes.evaluate(guard, small) >= 0 for guard in program.guards)
-    return small if allowed else small | dict(example)
+    return small if _allows(program, small) else small | dict(example)
+
+
+def _accepted(
+    program: Program, kernel: Kernel, variant: Variant, symbols: dict[str, int]
+) -> dict[str, int] | None:
+    """The nearest values at which the variant runs, if its `n_multiple` ever divides N."""
+    n = kernel.extents.n
+    names = sorted(sizes.symbols(n))
+    for steps in itertools.product(range(variant.n_multiple), repeat=len(names)):
+        near = symbols | {x: symbols[x] + step for x, step in zip(names, steps, strict=True)}
+        if sizes.evaluate(n, near) % variant.n_multiple == 0 and _allows(program, near):
+            return near
+    return None
 
 
 class _Allocator:
@@ -202,17 +219,17 @@ def make_self_test(
     example: Mapping[str, int],
     constants: Iterable[int] = (),
 ) -> SelfTest:
-    symbols = _symbols(program, kernel, example)
+    domain, schedule = format_domain(kernel), format_schedule(variant.schedule)
+    name = f"{program.name}'s {kernel.skeleton}({domain}) with {schedule}"
+    symbols = _accepted(program, kernel, variant, _symbols(program, kernel, example))
+    if symbols is None:
+        return SelfTest(name, [], [])
     symbols |= {count.symbol: count.at(symbols) for count in kernel.counts(variant)}
     allocator = _Allocator(kernel, symbols)
     layouts = zip(kernel.accesses, variant.layouts, strict=True)
     pointers = {op: allocator.pointer(op, layout) for op, layout in layouts}
-    test = SelfTest(
-        f"{program.name}'s {kernel.skeleton}({format_domain(kernel)}) with "
-        + format_schedule(variant.schedule),
-        list(allocator.regions.values()),
-        kernel.signature.pack(pointers.values(), symbols),
-    )
+    arguments = kernel.signature.pack(pointers.values(), symbols)
+    test = SelfTest(name, list(allocator.regions.values()), arguments)
 
     reference, samples = _SomeTiles(kernel, variant), []
 

@@ -58,6 +58,8 @@ def _remember(record: Path, verdict: str) -> None:
 
 
 def _verdict(function: Callable[..., object], test: SelfTest, device: torch.device) -> str:
+    if not test.regions:
+        return _PASSED
     memory = test.memory(device)
     if device.type == "cuda":
         sm_count = torch.cuda.get_device_properties(device).multi_processor_count

@@ -92,6 +92,7 @@ class SelfTest:
     kernel: str
     """The kernel's name in messages."""
     regions: Sequence[Region]
+    """There are none for a variant that no call can launch, so its test launches nothing."""
     arguments: Sequence[Any]
     """The launch arguments before the SM count. An address is a region's number and an offset."""
     samples: Sequence[Sample] = ()
