@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -47,6 +48,15 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """The workers share one GPU, and a few tests take over ten gigabytes of it."""
+    yield
+    if torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(
