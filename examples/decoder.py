@@ -152,7 +152,9 @@ class Decoder:
         self.layers = [weights(layer) for layer in body.layers]
         angles = torch.arange(longest, device=device)[:, None] * moved(body.rotary_emb.inv_freq)
         self.table, self.rotations = moved(body.embed_tokens), (angles.cos(), angles.sin())
-        self.last, self.eps = (moved(body.norm), moved(model.lm_head)), config.rms_norm_eps
+        tied = model.lm_head.weight is body.embed_tokens.weight
+        head = self.table if tied else moved(model.lm_head)
+        self.last, self.eps = (moved(body.norm), head), config.rms_norm_eps
 
     def step(self, tokens):
         """The next token of each sequence, after these (sequences, count) tokens."""

@@ -104,6 +104,15 @@ def test_its_tensors_go_to_the_device_and_the_models_stay(example, kind):
     assert {x.device.type for x in model.state_dict().values()} == {"cpu"}
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tied_head_is_copied_once(example, tied):
+    model = tiny("llama")
+    table = model.model.embed_tokens.weight
+    model.lm_head.weight = table if tied else torch.nn.Parameter(table.clone())
+    decoder = example.Decoder(model, device="meta")
+    assert (decoder.last[1] is decoder.table) == tied
+
+
 def test_a_model_that_it_would_get_wrong_is_refused(example):
     model = tiny("qwen3_moe")
     model.config.norm_topk_prob = False
