@@ -1,11 +1,13 @@
 """What several test files share."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
 import textwrap
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,6 +56,17 @@ def swiglu_exactly(x, w):
 def schedule_at(kernel, size):
     """The cost model's choice when every size that varies is `size`."""
     return kernel.untuned(kernel.extents_at(defaultdict(lambda: size))).schedule
+
+
+def built_with_each(lowered, kernel, variants):
+    """The function, built once for each of `variants` as the only variant of `kernel`."""
+    program = lowered._program
+
+    def with_only(variant):
+        kernels = (replace(x, variants=(variant,)) if x is kernel else x for x in program.kernels)
+        return replace(program, kernels=tuple(kernels))
+
+    return lowered._compile_all(list(map(with_only, variants)), math.inf)
 
 
 def python(script, *args):

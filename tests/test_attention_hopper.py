@@ -1,12 +1,11 @@
 """The CuTe skeleton of attention: how it loads, what it narrows, and every schedule on a GPU."""
 
-import math
 import random
 from dataclasses import replace
 
 import pytest
 import torch
-from support import bf16, sampled
+from support import bf16, built_with_each, sampled
 from test_attention import NAMES, lowered, whole
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -26,12 +25,9 @@ def operands(name):
 def with_each_schedule(name, most=None):
     """The case, built for each schedule that is not split."""
     low = replace(CASES[name], pinned={}).lower("sm90")
-    *before, kernel = low._program.kernels
-    variants = (v for v in candidates(kernel, low._context, lambda v: 0) if not v.split)
-    programs = [
-        replace(low._program, kernels=(*before, replace(kernel, variants=(v,)))) for v in variants
-    ]
-    return low._compile_all(programs[:most], math.inf)
+    kernel = low._program.kernels[-1]
+    variants = [v for v in candidates(kernel, low._context, lambda v: 0) if not v.split]
+    return built_with_each(low, kernel, variants[:most])
 
 
 def test_dense_keys_and_values_come_by_tma():

@@ -1,13 +1,11 @@
 """On a GPU that we have never run on, a kernel must match the reference before it is used."""
 
 import json
-import math
-from dataclasses import replace
 
 import pytest
 import torch
 from emulator import Emulated, emulated
-from support import bf16, swiglu, swiglu_exactly
+from support import bf16, built_with_each, swiglu, swiglu_exactly
 
 import fusewright as fw
 from fusewright.backends.cutlass_cpp.row import RowTemplate
@@ -257,9 +255,7 @@ def test_threads_that_take_several_rows_raise_no_alarm(shape, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
     x = torch.randint(-8, 9, shape, device="cuda").float()
     lowered, variants = with_several_rows_for_a_thread(x)
-    kernel, *rest = lowered._program.kernels
-    kernels = [(replace(kernel, variants=(variant,)), *rest) for variant in variants]
-    ops = lowered._compile_all([replace(lowered._program, kernels=k) for k in kernels], math.inf)
+    ops = built_with_each(lowered, lowered._program.kernels[0], variants)
     assert {torch.equal(op(x)[1], x.flatten(0, -2).sum(0)) for op in ops} == {True}
 
 
