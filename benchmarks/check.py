@@ -40,6 +40,12 @@ def _tensors(result: Any) -> tuple[torch.Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def _relative_error(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """It makes one copy in float64, which for the gradient of the largest LM head is 11 GB."""
+    error: torch.Tensor = got.to(torch.float64, copy=True).sub_(wanted).norm() / wanted.norm()
+    return error
+
+
 def result_of(function: Function, workload: Workload, args: Sequence[Any]) -> Any:
     """It leaves `args` as they are, so that no contender's writes can hide another's errors."""
     return function(*(x.clone() if at in workload.written else x for at, x in enumerate(args)))
@@ -59,6 +65,5 @@ def errors(
         exact = _tensors(oracle(*own))
         for name, view in views.items():
             for got, wanted in zip(view, exact, strict=True):
-                difference = torch.atleast_1d(got)[rows].double() - wanted
-                found[name].append(difference.norm() / wanted.norm())
+                found[name].append(_relative_error(torch.atleast_1d(got)[rows], wanted))
     return {name: float(torch.stack(each).max()) for name, each in found.items()}
