@@ -176,6 +176,17 @@ def test_a_row_over_several_dynamic_axes_has_a_small_self_test():
     assert 1000 < sizes.evaluate(kernel.extents.n, symbols) < 3_000_000
 
 
+def test_a_sum_over_batch_and_tokens_in_ranges_has_a_small_self_test():
+    """Each range is a row, so the rows are many, and no symbol can make them fewer."""
+    lowered = CASES["several-leading-axes"].lower("sm120")
+    kernel = lowered._program.kernels[0]
+    first, _ = kernel.steps(next(variant for variant in kernel.variants if variant.split))
+    symbols = _symbols(lowered._program, first, lowered._symbols)
+    rows, cols = (sizes.evaluate(size, symbols) for size in first.extents[:2])
+    assert cols > 1000
+    assert rows * cols < 20_000_000
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
 def test_self_tests_pass_right_kernels_and_fail_idle_ones(name):

@@ -60,13 +60,20 @@ def _symbols(program: Program, kernel: Kernel, example: Mapping[str, int]) -> di
     (m, n, k, _), multiplies = kernel.extents, bool(kernel.find(Dot))
     tall = sizes.symbols(m, *(op.buffer.shape[0] for op in kernel.accesses if op.indirect))
     wide = dict.fromkeys(sizes.symbols(n, k), _MATRIX_WIDTH if multiplies else _ROW_WIDTH)
+
+    def with_rows(count: int) -> dict[str, int]:
+        return dict.fromkeys(names, _FEW) | dict.fromkeys(tall, count) | wide
+
+    def fits(symbols: Mapping[str, int]) -> bool:
+        return multiplies or sizes.evaluate(m * n, symbols) <= _MOST_ROW_ELEMENTS
+
     for name in sorted(wide):
-        if max(sizes.evaluate(size, wide) for size in (n, k)) > _MOST_ROW_ELEMENTS:
+        too_long = max(sizes.evaluate(size, wide) for size in (n, k)) > _MOST_ROW_ELEMENTS
+        # Where there cannot be fewer rows, one wide symbol is enough to test a long row.
+        if too_long or (name != max(wide) and not fits(with_rows(_ROW_COUNTS[-1]))):
             wide[name] = _NARROW
-    for count in _ROW_COUNTS:
-        small = dict.fromkeys(names, _FEW) | dict.fromkeys(tall, count) | wide
-        rows, cols = sizes.evaluate(m, small), sizes.evaluate(n, small)
-        if rows <= _MOST_ROWS and (multiplies or rows * cols <= _MOST_ROW_ELEMENTS):
+    for small in map(with_rows, _ROW_COUNTS):
+        if sizes.evaluate(m, small) <= _MOST_ROWS and fits(small):
             break
     return small if _allows(program, small) else small | dict(example)
 
