@@ -29,14 +29,26 @@ ROW, MXFP4_ROW = "moe", "moe-mxfp4"
 CHOSEN = {"Qwen3-30B-A3B": 8, "Mixtral-8x7B": 2, "gpt-oss-20b": 4}
 """The experts of each token."""
 _TURNS, _MOST_TOKENS, _MOST_MXFP4_TOKENS = 6, 8192, 64
+_CLEAR_LEAD = 1e-4
+"""Far more than the error of a router's logit that is summed in fp32."""
+
+
+def _without_ties(x: torch.Tensor, router: torch.Tensor, chosen: int) -> torch.Tensor:
+    """Replaces each token whose last expert barely leads the next one.
+
+    For such a token fp32 and the oracle's float64 may choose different experts, and both are right.
+    """
+    last, following = (x.double() @ router.double().T).topk(chosen + 1).values[:, -2:].chunk(2, -1)
+    lead = last - following
+    return torch.where(lead < _CLEAR_LEAD, x[lead.argmax(0)], x)
 
 
 def workload(model: Model, chosen: int, tokens: int) -> Workload:
     def inputs(device: str) -> list[torch.Tensor]:
         count, hidden, ffn = model.experts, model.hidden, model.ffn
         shapes = (count, hidden), (count, 2 * ffn, hidden), (count, hidden, ffn)
-        weights = (weight(device, *shape) for shape in shapes)
-        return [normal(device, tokens, hidden), *weights]
+        router, *experts = (weight(device, *shape) for shape in shapes)
+        return [_without_ties(normal(device, tokens, hidden), router, chosen), router, *experts]
 
     def layer(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
         best, ids = (x @ router.T).topk(chosen)
@@ -88,7 +100,8 @@ def in_mxfp4(model: Model, chosen: int, tokens: int) -> Workload:
 
     def inputs(device: str) -> list[torch.Tensor]:
         x, router, *experts = plain.inputs("meta")
-        tensors = [normal(device, *x.shape), weight(device, *router.shape)]
+        router = weight(device, *router.shape)
+        tensors = [_without_ties(normal(device, *x.shape), router, chosen), router]
         for *lines, k in (w.shape for w in experts):
             tensors.append(torch.randint(256, (*lines, k // 2), dtype=torch.uint8, device=device))
             scales = torch.empty(*lines, k // 32, device=device).uniform_(1 / 256, 1 / 64)

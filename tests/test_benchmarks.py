@@ -259,6 +259,12 @@ def test_the_decoders_layers_and_their_peer_are_right(run_rows, tmp_path, monkey
     assert 0 < case["error"] < 2**-5 and case["peers"]["Inductor"]
 
 
+def test_no_token_is_torn_between_its_last_expert_and_the_next():
+    """With this router a token's logits are the token. A tie among the chosen does no harm."""
+    x = torch.tensor([[3, 2, 2, 0], [2, 2, 1, 0], [0, 5, 1, 4], [1, 2e-5, 1e-5, 0]]).bfloat16()
+    assert torch.equal(moe._without_ties(x, torch.eye(4), 2), x[[2, 1, 2, 2]])
+
+
 @pytest.mark.parametrize("row", ["weights", "moe", *training.ROWS, *attention.ROWS])
 def test_a_seed_draws_layers_of_its_own(row):
     first, again, other = (
