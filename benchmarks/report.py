@@ -132,8 +132,16 @@ def _programs(row: str, cases: Sequence[scores.Measured]) -> Iterator[str]:
         yield from _table(heading, [["The model's time over ours", *_score_cells(*prediction)]])
 
 
+def _by_run(rows: Mapping[str, Any]) -> Iterable[tuple[str, list[tuple[str, Any]]]]:
+    """Each provenance once, with all the rows that have it."""
+    runs: dict[str, list[tuple[str, Any]]] = {}
+    for name, measured in rows.items():
+        runs.setdefault(_provenance(measured), []).append((name, measured))
+    return runs.items()
+
+
 def _drawn(rows: Mapping[str, Any]) -> Iterator[str]:
-    for source, group in itertools.groupby(rows.items(), lambda row: _provenance(row[1])):
+    for source, group in _by_run(rows):
         cases = {name: measured["cases"] for name, measured in group}
         lines = (line for row in cases.items() for line in _score_lines(*row))
         yield from [source, "", *_table(["Drawn row", *_SCORE_HEADING], lines)]
@@ -141,7 +149,7 @@ def _drawn(rows: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _tuning(rows: Mapping[str, Any]) -> Iterator[str]:
-    for source, group in itertools.groupby(rows.items(), lambda row: _provenance(row[1])):
+    for source, group in _by_run(rows):
         lines = (
             [f"`{name}`", ", ".join(f"{gain:.2f}" for gain in measured["gains"].values())]
             for name, measured in group
@@ -151,10 +159,7 @@ def _tuning(rows: Mapping[str, Any]) -> Iterator[str]:
 
 def tables(results: Mapping[str, Any]) -> str:
     lines = [f"## {results['card']}", "", *_drawn(results.get("drawn", {}))]
-    runs: dict[str, list[tuple[str, Any]]] = {}
-    for name, measured in results["rows"].items():
-        runs.setdefault(_provenance(measured), []).append((name, measured))
-    for source, rows in runs.items():
+    for source, rows in _by_run(results["rows"]):
         lines += [source, "", *(line for row in rows for line in _row(*row))]
     return "\n".join([*lines, *_tuning(results.get("tuning", {}))])
 
